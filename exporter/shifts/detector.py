@@ -1,0 +1,90 @@
+"""The shifts of one run and split, as a function of its steps in order."""
+
+import copy
+from typing import Self
+
+from exporter.shifts.evidence import Evidence, Tally
+from exporter.shifts.measures import Measure, ShareMeasure, TurnsMeasure
+from exporter.shifts.novelty import Novelty
+from exporter.shifts.onset import Criteria
+from exporter.shifts.readings import Reading
+from exporter.shifts.settings import ShiftSettings
+from exporter.shifts.shift import Shift, Signal
+from exporter.shifts.watch import Frame, Watch
+
+TURNS_STATISTIC = "mean"
+
+
+class Detector:
+    """Counts in steps and never looks at a clock, so a replay gives the same verdicts."""
+
+    def __init__(self, settings: ShiftSettings, split: str) -> None:
+        shares = _criteria(settings, split, ShareMeasure(settings.least_shift), falls=False)
+        turns = _criteria(settings, split, TurnsMeasure(settings.least_turns_shift), falls=True)
+        self._watches: dict[Signal, Watch] = {
+            "stop_reason": Watch("stop_reason", shares),
+            "status": Watch("status", shares),
+            "turns": Watch("turns", turns),
+        }
+        self._novelties: dict[Signal, Novelty] = {
+            "stop_reason": Novelty(settings.least_shift),
+            "status": Novelty(settings.least_shift),
+        }
+        self._ended: list[Shift] = []
+
+    def observe(self, step: int, evidence: Evidence) -> None:
+        """Take the next settled step. Steps come in ascending order, and may have gaps."""
+        if evidence.samples == 0:
+            return
+        self._observe_endings("stop_reason", step, evidence, evidence.stop_reasons)
+        self._observe_endings("status", step, evidence, evidence.statuses)
+        self._observe_turns(step, evidence)
+
+    def shifts(self) -> list[Shift]:
+        """Every shift so far, ended or active, in order of detection."""
+        active = [shift for watch in self._watches.values() for shift in watch.active()]
+        signals = list(self._watches)
+        return sorted(
+            self._ended + active, key=lambda s: (s.detected_step, signals.index(s.signal), s.name)
+        )
+
+    def copy(self) -> Self:
+        twin = copy.copy(self)
+        twin._watches = {signal: watch.copy() for signal, watch in self._watches.items()}
+        twin._novelties = {signal: novelty.copy() for signal, novelty in self._novelties.items()}
+        twin._ended = list(self._ended)
+        return twin
+
+    def _observe_endings(
+        self, signal: Signal, step: int, evidence: Evidence, tallies: dict[str, Tally]
+    ) -> None:
+        samples, group_size = evidence.samples, evidence.group_size
+        readings = {
+            name: Reading(step, samples, group_size, tally.count, tally.count, tally.variance)
+            for name, tally in tallies.items()
+        }
+        frame = Frame(readings, absent=Reading(step, samples, group_size, 0, 0, 0))
+        suspects, novel = self._novelties[signal].sift(tallies, samples)
+        self._ended += self._watches[signal].observe(step, frame, suspects, novel)
+
+    def _observe_turns(self, step: int, evidence: Evidence) -> None:
+        watch, sums = self._watches["turns"], evidence.turns
+        if sums is None:
+            self._ended += watch.observe(step, None, suspects=())
+            return
+        reading = Reading(
+            step, sums.samples, evidence.group_size, sums.total, sums.log_total, sums.log_variance
+        )
+        self._ended += watch.observe(step, Frame({}, reading), suspects=(TURNS_STATISTIC,))
+
+
+def _criteria(settings: ShiftSettings, split: str, measure: Measure, *, falls: bool) -> Criteria:
+    few_steps = split == "eval"
+    return Criteria(
+        measure=measure,
+        watches_falls=falls,
+        least_score=settings.least_score,
+        least_baseline_steps=2 if few_steps else 5,
+        least_recovery_steps=1 if few_steps else 3,
+        new_normal_after=settings.eval_new_normal_after if few_steps else settings.new_normal_after,
+    )
