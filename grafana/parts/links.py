@@ -1,0 +1,68 @@
+"""Links between the dashboards, and out to the exporter's pages."""
+
+from grafana.parts import Json
+
+# Grafana encodes too little by default: a run named "a&b" would end at the ampersand.
+SERIES_NAME = "${__field.name:percentencode}"
+
+
+def variable(name: str) -> str:
+    return f"${{{name}:percentencode}}"
+
+
+def cell(name: str) -> str:
+    return f'${{__data.fields["{name}"]:percentencode}}'
+
+
+def cell_number(name: str) -> str:
+    # Without `.numeric` this is the display text, unit and all.
+    return f'${{__data.fields["{name}"].numeric}}'
+
+
+def to_runs() -> Json:
+    return _to_dashboard("rollout-runs", "All runs", {})
+
+
+def to_run(title: str = "Open this run", **values: str) -> Json:
+    """The run that `values` name, or else the current one."""
+    return _to_dashboard("rollout-run", title, values or _current_run())
+
+
+def to_step(step: str, title: str = "Open this step", **values: str) -> Json:
+    # Grafana remembers a dashboard's variables, so a link clears the filters that it does not set.
+    run = {} if "run" in values else _current_run()
+    filters = {"reason": "", "status": "", "group": ""}
+    return _to_dashboard("rollout-step", title, run | {"step": step} | filters | values)
+
+
+def to_sample() -> Json:
+    """The leaf in the row that was clicked."""
+    address = {
+        "step": variable("step"),
+        "sample_index": cell_number("sample_index"),
+        "occurrence": cell_number("sample_occurrence"),
+        "revision": cell_number("revision"),
+        "first_token": "",
+    }
+    return _to_dashboard("rollout-sample", "Open this sample", _current_run() | address)
+
+
+def to_page(page: str, *variables: str) -> Json:
+    query = "&".join(f"{name}={variable(name)}" for name in ("run", "split", *variables))
+    url = f"${{exporter_url:raw}}/{page}?{query}"
+    return {"title": "Exporter's page", "url": url, "targetBlank": True}
+
+
+def to_address_in(name: str, title: str) -> Json:
+    """An address that the exporter has already encoded."""
+    return {"title": title, "url": f'${{__data.fields["{name}"]:raw}}', "targetBlank": True}
+
+
+def _current_run() -> dict[str, str]:
+    return {name: variable(name) for name in ("run", "split", "instance")}
+
+
+def _to_dashboard(uid: str, title: str, values: dict[str, str]) -> Json:
+    values = {"prometheus": variable("prometheus"), **values}
+    query = "&".join(f"var-{name}={value}" for name, value in values.items())
+    return {"title": title, "url": f"/d/{uid}?{query}&${{__url_time_range}}"}

@@ -1,0 +1,186 @@
+"""The kinds of panel that the dashboards use."""
+
+from collections.abc import Sequence
+
+from exporter.colours import KNOWN_COLOURS
+from grafana.parts import Json
+from grafana.parts.columns import Column, override, text, value_mappings, whole
+from grafana.parts.transforms import convert, keep_fields, keep_rows, pivot, sort_by
+
+# Without a version, Grafana takes a panel for an old one and migrates the scatter's options away.
+_PLUGIN_VERSION = "13.2.3"
+_LEGEND = {"showLegend": True, "displayMode": "list", "placement": "bottom", "calcs": []}
+_COLOUR_BY_NAME = {"mode": "palette-classic-by-name"}
+_OTHER_REASON_COLOUR = "#4c8dd9"
+
+
+def fixed_colours(colours: dict[str, str]) -> list[Json]:
+    return [
+        override(name, {"color": {"mode": "fixed", "fixedColor": colour}})
+        for name, colour in colours.items()
+    ]
+
+
+ENDING_COLOURS = fixed_colours(KNOWN_COLOURS)
+
+
+def stat(title: str, description: str, targets: list[Json], value: Column) -> Json:
+    defaults = {key: setting for key, setting in value.style.items() if key != "displayName"}
+    options = {
+        "reduceOptions": {"calcs": ["lastNotNull"], "values": False},
+        "colorMode": "none",
+        "graphMode": "none",
+        "textMode": "value",
+    }
+    return _panel("stat", title, description, targets, [], defaults, [], options)
+
+
+def table(
+    title: str,
+    description: str,
+    targets: list[Json],
+    columns: Sequence[Column],
+    *,
+    empty: str,
+    transforms: Sequence[Json] = (),
+) -> Json:
+    custom = {"align": "left", "cellOptions": {"type": "auto"}, "minWidth": 80}
+    return _panel(
+        "table",
+        title,
+        description,
+        targets,
+        [*transforms, keep_fields(*(column.name for column in columns))],
+        {"unit": "string", "noValue": empty, "custom": custom},
+        [override(column.name, column.style) for column in columns],
+        {"showHeader": True, "cellHeight": "sm"},
+    )
+
+
+def trend(
+    title: str,
+    description: str,
+    targets: list[Json],
+    transforms: Sequence[Json],
+    *,
+    unit: str,
+    x: str = "step",
+    link: Json | None = None,
+    colours: Sequence[Json] = (),
+    from_zero: bool = True,
+) -> Json:
+    """Lines over a numeric field. A step label is text, which would sort as 1, 10, 100, 11."""
+    # Defaults reach the x field too, so what suits only the lines is set on every field but x.
+    lines: Json = {"min": 0} if from_zero else {}
+    if link:
+        lines["links"] = [link | {"oneClick": True}]
+    custom = {"drawStyle": "line", "lineWidth": 1, "showPoints": "always", "pointSize": 4}
+    return _panel(
+        "trend",
+        title,
+        description,
+        targets,
+        [*transforms, convert(x, "number"), sort_by(x)],
+        {"unit": unit, "color": _COLOUR_BY_NAME, "custom": custom},
+        [
+            override(x, {"unit": "none", "decimals": 0, "custom.axisLabel": x}),
+            *([override(f"/^(?!{x}$).*/", lines, "byRegexp")] if lines else []),
+            *colours,
+        ],
+        {"xField": x, "legend": _LEGEND, "tooltip": {"mode": "multi", "sort": "desc"}},
+    )
+
+
+def shares_by_run(title: str, description: str, targets: list[Json], by: str, link: Json) -> Json:
+    """One bar for each run, divided by the label `by`."""
+    return _panel(
+        "barchart",
+        title,
+        description,
+        targets,
+        [*pivot("run", by, "Value", gaps="zero"), sort_by("run")],
+        {
+            "unit": "percentunit",
+            "min": 0,
+            "max": 1,
+            "color": _COLOUR_BY_NAME,
+            "noValue": "No run has a settled step in this split.",
+            "links": [link | {"oneClick": True}],
+            "custom": {"fillOpacity": 90, "lineWidth": 0},
+        },
+        [override("run", {"unit": "string"}), *ENDING_COLOURS],
+        {
+            "xField": "run",
+            "orientation": "horizontal",
+            "stacking": "normal",
+            "showValue": "auto",
+            "legend": _LEGEND,
+            "tooltip": {"mode": "multi", "sort": "desc", "hideZeros": True},
+        },
+    )
+
+
+# The scatter takes its colours only from a numeric field: the reason's place among the known ones.
+REASON_COLOUR = text("colour").read_from("stop_reason")
+
+
+def scatter(
+    title: str, description: str, targets: list[Json], x: Column, y: Column, *rest: Column
+) -> Json:
+    """One point a row, coloured by REASON_COLOUR, which `targets` must ask for."""
+    colours = {
+        str(place): {"text": reason, "color": colour}
+        for place, (reason, colour) in enumerate(KNOWN_COLOURS.items())
+    }
+    mappings = value_mappings(colours, {"text": "another reason", "color": _OTHER_REASON_COLOUR})
+    colour = whole(REASON_COLOUR.name).styled({"mappings": mappings})
+    axes = {"x": x, "y": y, "color": colour}
+    return _panel(
+        "xychart",
+        title,
+        description,
+        targets,
+        [
+            # The chart would draw a missing value at zero.
+            keep_rows(x.name, "isNotNull"),
+            keep_rows(y.name, "isNotNull"),
+            convert(colour.name, "enum", enumConfig={"text": list(KNOWN_COLOURS)}),
+            convert(colour.name, "number"),
+        ],
+        {"unit": "none", "custom": {"show": "points", "pointSize": {"fixed": 8}}},
+        [override(column.name, column.style) for column in (*axes.values(), *rest)],
+        {
+            "mapping": "auto",
+            "series": [
+                {
+                    axis: {"matcher": {"id": "byName", "options": column.name}}
+                    for axis, column in axes.items()
+                }
+            ],
+            "legend": _LEGEND | {"showLegend": False},
+            "tooltip": {"mode": "single", "sort": "none"},
+        },
+    )
+
+
+def _panel(
+    kind: str,
+    title: str,
+    description: str,
+    targets: list[Json],
+    transforms: list[Json],
+    defaults: Json,
+    overrides: list[Json],
+    options: Json,
+) -> Json:
+    return {
+        "type": kind,
+        "title": title,
+        "description": description,
+        "pluginVersion": _PLUGIN_VERSION,
+        "datasource": targets[0]["datasource"],
+        "targets": targets,
+        "transformations": transforms,
+        "fieldConfig": {"defaults": defaults, "overrides": overrides},
+        "options": options,
+    }

@@ -1,0 +1,76 @@
+"""The pickers at the top of a dashboard."""
+
+from grafana.parts import Json
+from grafana.parts.queries import API, PROMETHEUS, THIS_RUN
+
+_ON_LOAD, _ON_EVERY_REFRESH = 1, 2
+_ASCENDING, _DESCENDING = 1, 2
+_HIDDEN = 2
+
+
+def textbox(name: str, label: str, description: str, default: str = "") -> Json:
+    """Holds whatever a link gives it, where a list could fall back to another step or sample."""
+    return {
+        "type": "textbox",
+        "name": name,
+        "label": label,
+        "description": description,
+        "query": default,
+        "current": {"text": default, "value": default},
+    }
+
+
+def _from_prometheus(name: str, label: str, query: str, **settings: object) -> Json:
+    return {
+        "type": "query",
+        "name": name,
+        "label": label,
+        "datasource": PROMETHEUS,
+        "query": query,
+        "refresh": _ON_LOAD,
+        "sort": _ASCENDING,
+        **settings,
+    }
+
+
+def _current_label(name: str, label: str, source: str, selector: str, **settings: object) -> Json:
+    """`label_values` would also offer the addresses that an exporter had earlier in the range."""
+    query = f"query_result(count by ({source}) (rollout_run_info{{{selector}}}))"
+    regex = f'/{source}="(.*)"/'
+    return _from_prometheus(name, label, query, regex=regex, refresh=_ON_EVERY_REFRESH, **settings)
+
+
+PROMETHEUS_SOURCE: Json = {
+    "type": "datasource",
+    "name": "prometheus",
+    "label": "Prometheus",
+    "query": PROMETHEUS["type"],
+    "current": {"text": "Prometheus", "value": "rollout-prometheus"},
+}
+ANY_SPLIT: Json = {
+    "type": "custom",
+    "name": "split",
+    "label": "Split",
+    "description": "Chooses the bars. The tables list both splits.",
+    "query": "train,eval",
+    "current": {"text": "train", "value": "train"},
+}
+ONE_RUN: list[Json] = [
+    PROMETHEUS_SOURCE,
+    _from_prometheus("run", "Run", "label_values(rollout_run_info, run)"),
+    # Descending puts train before eval.
+    _from_prometheus(
+        "split", "Split", 'label_values(rollout_current_step{run="$run"}, split)', sort=_DESCENDING
+    ),
+    _current_label("instance", "Exporter", "instance", 'run="$run"'),
+    _current_label("exporter_url", "Exporter's address", "url", THIS_RUN, hide=_HIDDEN),
+    {
+        "type": "datasource",
+        "name": "api",
+        "label": "API",
+        "description": 'The Infinity data source "Rollout API", or "Rollout API <exporter>".',
+        "query": API["type"],
+        "regex": "/^Rollout API( ${instance})?$/",
+    },
+]
+STEP = textbox("step", "Step", "The training step.")
