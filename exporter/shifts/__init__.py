@@ -2,7 +2,7 @@
 
 from exporter.shifts.detector import Detector
 from exporter.shifts.evidence import Evidence, gather_evidence
-from exporter.shifts.settings import ShiftSettings
+from exporter.shifts.settings import NORMAL_ENDINGS, ShiftSettings
 from exporter.shifts.shift import Shift
 
-__all__ = ["Detector", "Evidence", "Shift", "ShiftSettings", "gather_evidence"]
+__all__ = ["NORMAL_ENDINGS", "Detector", "Evidence", "Shift", "ShiftSettings", "gather_evidence"]

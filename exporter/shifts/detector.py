@@ -1,16 +1,17 @@
 """The shifts of one run and split, as a function of its steps in order."""
 
 import copy
+from collections.abc import Container
 from typing import Self
 
 from exporter.shifts.evidence import Evidence, Tally
 from exporter.shifts.measures import Measure, ShareMeasure, TurnsMeasure
 from exporter.shifts.novelty import Novelty
 from exporter.shifts.onset import Criteria
-from exporter.shifts.readings import Reading
-from exporter.shifts.settings import ShiftSettings
+from exporter.shifts.readings import Frame, Reading
+from exporter.shifts.settings import NORMAL_ENDINGS, ShiftSettings
 from exporter.shifts.shift import Shift, Signal
-from exporter.shifts.watch import Frame, Watch
+from exporter.shifts.watch import Watch
 
 TURNS_STATISTIC = "mean"
 
@@ -18,7 +19,10 @@ TURNS_STATISTIC = "mean"
 class Detector:
     """Counts in steps and never looks at a clock, so a replay gives the same verdicts."""
 
-    def __init__(self, settings: ShiftSettings, split: str) -> None:
+    def __init__(
+        self, settings: ShiftSettings, split: str, normal_endings: Container[str] = NORMAL_ENDINGS
+    ) -> None:
+        self._normal_endings = normal_endings
         shares = _criteria(settings, split, ShareMeasure(settings.least_shift), falls=False)
         turns = _criteria(settings, split, TurnsMeasure(settings.least_turns_shift), falls=True)
         self._watches: dict[Signal, Watch] = {
@@ -64,18 +68,27 @@ class Detector:
             for name, tally in tallies.items()
         }
         frame = Frame(readings, absent=Reading(step, samples, group_size, 0, 0, 0))
-        suspects, novel = self._novelties[signal].sift(tallies, samples)
-        self._ended += self._watches[signal].observe(step, frame, suspects, novel)
+        watch = self._watches[signal]
+        self._ended += watch.advance(step, frame)
+        for name, novel in self._novelties[signal].sift(tallies, samples):
+            watch.examine(name, self._incidents(watch), novel=novel)
 
     def _observe_turns(self, step: int, evidence: Evidence) -> None:
         watch, sums = self._watches["turns"], evidence.turns
         if sums is None:
-            self._ended += watch.observe(step, None, suspects=())
+            self._ended += watch.advance(step, None)
             return
         reading = Reading(
             step, sums.samples, evidence.group_size, sums.total, sums.log_total, sums.log_variance
         )
-        self._ended += watch.observe(step, Frame({}, reading), suspects=(TURNS_STATISTIC,))
+        self._ended += watch.advance(step, Frame({}, reading))
+        # How an episode ends bears on its turns, so any shift can distort their baseline.
+        watch.examine(TURNS_STATISTIC, self._incidents(*self._watches.values()))
+
+    def _incidents(self, *watches: Watch) -> list[Shift]:
+        """Undoing the rise of a normal ending is a relapse, and must not pass for a rebound."""
+        recent = [shift for watch in watches for shift in watch.disturbances()]
+        return [shift for shift in recent if shift.name not in self._normal_endings]
 
 
 def _criteria(settings: ShiftSettings, split: str, measure: Measure, *, falls: bool) -> Criteria:

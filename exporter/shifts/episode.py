@@ -12,6 +12,9 @@ from exporter.shifts.shift import Shift, Signal
 CURRENT_STEPS = 3
 MOST_RECOVERY_STEPS = 10
 
+# The run drifts on during a shift, so afterwards the old baseline must not outweigh newer steps.
+OLD_BASELINE_STEPS = 8
+
 # Ending a shift takes less proof than starting one, but enough that a noisy run does not flap.
 RETURN_SCORE = 3.5
 STILL_SHIFTED_SCORE = 2.0
@@ -55,7 +58,8 @@ class Episode(msgspec.Struct, frozen=True):
         """What an ended episode leaves to judge the following steps by."""
         end = self.shift.end_step
         if self.shift.outcome == "recovered" and end is not None:
-            return (*self.baseline, *(r for r in self.readings if r.step >= end))
+            since = [r for r in self.readings if r.step >= end]
+            return (*self.baseline[-OLD_BASELINE_STEPS:], *since)
         return self.readings
 
     def _judge(self, criteria: Criteria) -> Shift:

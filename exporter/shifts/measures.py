@@ -5,11 +5,11 @@ from typing import Protocol
 
 from exporter.shifts.readings import Pool
 
-# Steps differ by more than their prompts explain. No baseline is credited with less noise than the
-# first figure, and a short one cannot rule out the second, which fades as it grows. They are
-# standard deviations: of the logit for shares, of log(1 + turns) for turns.
-SHARE_NOISE, UNKNOWN_SHARE_NOISE = 0.1, 0.3
-TURNS_NOISE, UNKNOWN_TURNS_NOISE = 0.03, 0.1
+# A healthy run wanders as the model learns, which pooling more steps does not average out. A short
+# baseline may also hide noise: the second figure allows for that, and fades as the baseline grows.
+# They are standard deviations: of the logit for shares, of log(1 + turns) for turns.
+SHARE_WANDER, UNSEEN_SHARE_NOISE = 0.12, 0.3
+TURNS_WANDER, UNSEEN_TURNS_NOISE = 0.03, 0.1
 
 
 class Measure(Protocol):
@@ -50,12 +50,9 @@ class TurnsMeasure:
     def score(self, before: Pool, after: Pool) -> float:
         # The later steps' own spread counts, or one odd group in a uniform run would be a shift.
         between_groups = max(before.variance / before.samples, after.variance / after.samples)
-        least_noise = TURNS_NOISE**2 + UNKNOWN_TURNS_NOISE**2 / before.steps
-        variance = _with_step_noise(
-            between_groups, before.variance_between_steps(), least_noise, before, after
-        )
-        error = sqrt(variance * (1 / before.samples + 1 / after.samples))
-        return (after.mean - before.mean) / error
+        noise = _with_step_noise(between_groups, before.variance_between_steps(), before, after)
+        wander = TURNS_WANDER**2 + UNSEEN_TURNS_NOISE**2 / before.steps
+        return (after.mean - before.mean) / sqrt(noise / _compared_samples(before, after) + wander)
 
 
 def _rounded(size: float) -> float:
@@ -80,14 +77,19 @@ def _dispersion(before: Pool, after: Pool) -> float:
 
     coin = before.mean * (1 - before.mean)
     between_steps = before.variance_between_steps() / coin if coin else 0.0
-    least_noise = coin * (SHARE_NOISE**2 + UNKNOWN_SHARE_NOISE**2 / before.steps)
-    return _with_step_noise(between_groups, between_steps, least_noise, before, after)
+    noise = _with_step_noise(between_groups, between_steps, before, after)
+    wander = coin * (SHARE_WANDER**2 + UNSEEN_SHARE_NOISE**2 / before.steps)
+    return noise + wander * _compared_samples(before, after)
 
 
 def _with_step_noise(
-    between_groups: float, between_steps: float, least_noise: float, before: Pool, after: Pool
+    between_groups: float, between_steps: float, before: Pool, after: Pool
 ) -> float:
     """Add the noise that a step's samples share, which a larger step does not average out."""
-    usual_size, size = before.samples / before.steps, after.samples / after.steps
-    shared = max(between_steps - between_groups, least_noise * usual_size)
-    return between_groups + shared * max(size / usual_size, 1)
+    growth = (after.samples / after.steps) / (before.samples / before.steps)
+    return between_groups + max(between_steps - between_groups, 0) * max(growth, 1)
+
+
+def _compared_samples(before: Pool, after: Pool) -> float:
+    """The size of one pool whose mean is as uncertain as the difference of these two."""
+    return 1 / (1 / before.samples + 1 / after.samples)

@@ -27,8 +27,8 @@ class Novelty:
         twin._seen = dict(self._seen)
         return twin
 
-    def sift(self, tallies: dict[str, Tally], samples: int) -> tuple[list[str], list[str]]:
-        """The names worth testing, commonest first, and those of them that are news as they are."""
+    def sift(self, tallies: dict[str, Tally], samples: int) -> list[tuple[str, bool]]:
+        """The names worth testing, commonest first, and whether each is news as it stands."""
         new = {name: tally for name, tally in tallies.items() if name not in self._seen}
         # Where texts carry a step number or a host name, every step brings a large new one.
         routine = 2 * median(self._largest_new_shares) if new and self._largest_new_shares else 0
@@ -41,13 +41,7 @@ class Novelty:
             if tally.count >= least / 2 + (routine * samples if name in new else 0)
         ]
         suspects.sort(key=lambda name: (-tallies[name].count, name))
-        novel = [
-            name
-            for name, tally in new.items()
-            if tally.groups >= LEAST_GROUPS
-            and tally.count >= max(LEAST_SAMPLES, LEAST_SHIFTS * least)
-        ]
-        return suspects, novel
+        return [(name, name in new and _is_substantial(new[name], least)) for name in suspects]
 
     def _remember(self, tallies: dict[str, Tally], largest_new_share: float) -> None:
         if self._seen:  # In the first step every name is new.
@@ -60,3 +54,8 @@ class Novelty:
             self._seen[name] = None
         if len(self._seen) > 2 * REMEMBERED_NAMES:
             self._seen = dict.fromkeys(list(self._seen)[-REMEMBERED_NAMES:])
+
+
+def _is_substantial(tally: Tally, least_shift_samples: float) -> bool:
+    least_count = max(LEAST_SAMPLES, LEAST_SHIFTS * least_shift_samples)
+    return tally.groups >= LEAST_GROUPS and tally.count >= least_count

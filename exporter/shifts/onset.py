@@ -1,12 +1,16 @@
 """Finds where in the latest steps a shift began, if one did."""
 
+from functools import partial
 from typing import NamedTuple
 
 from exporter.shifts.measures import Measure
 from exporter.shifts.readings import Pool, Readings, level
 
 BASELINE_STEPS = 30
-MOST_POOLED_STEPS = 5
+MOST_POOLED_STEPS = 10
+
+# In least shifts. An alert names the first and the last step, so each must show the move by itself.
+LEAST_EDGE_SIZE = 0.5
 
 
 class Onset(NamedTuple):
@@ -37,23 +41,22 @@ class Criteria(NamedTuple):
 
 
 def find_onset(readings: Readings, criteria: Criteria, not_before: int | None) -> Onset | None:
-    """Try the last 1 to 5 steps against those before them, and keep the clearest split."""
-    best, best_score = None, criteria.least_score
+    """Try the last 1 to 10 steps against those before them, and keep the clearest split."""
     longest = min(MOST_POOLED_STEPS, len(readings) - criteria.least_baseline_steps)
+    if longest < 1:
+        return None
+    latest = criteria.size(1, level(readings[:-1][-BASELINE_STEPS:]), readings[-1:])
+    sign = -1 if criteria.watches_falls and latest < 0 else 1
+    if sign * latest < LEAST_EDGE_SIZE / 2:
+        return None  # The usual, quiet step: a slightly earlier baseline will not change that.
+
+    best, best_score = None, criteria.least_score
     for length in range(1, longest + 1):
         before, after = readings[:-length][-BASELINE_STEPS:], readings[-length:]
         if not_before is not None and after[0].step < not_before:
             break
-        baseline = level(before)
-        sign = -1 if criteria.watches_falls and level(after) < baseline else 1
-        # An alert names the first and the last step, so each must show the move by itself.
-        if criteria.size(sign, baseline, after[-1:]) < 0.5:
-            if length == 1 and criteria.size(sign, baseline, after) < 0.25:
-                break  # The usual, quiet step: a slightly earlier baseline will not change that.
-            continue
-        if criteria.size(sign, baseline, after[:1]) < 0.5:
-            continue
-        if criteria.size(sign, baseline, after) < 1:
+        size = partial(criteria.size, sign, level(before))
+        if size(after) < 1 or min(size(after[:1]), size(after[-1:])) < LEAST_EDGE_SIZE:
             continue
         score = criteria.score(sign, before, after)
         if score >= best_score:

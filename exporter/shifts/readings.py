@@ -1,4 +1,4 @@
-"""One watched quantity over a stretch of steps."""
+"""What is watched, at one step and over a stretch of steps."""
 
 from collections.abc import Sequence
 
@@ -20,6 +20,21 @@ class Reading(msgspec.Struct, frozen=True, gc=False):
 
 
 Readings = Sequence[Reading]
+
+
+class Frame(msgspec.Struct, frozen=True, gc=False):
+    """Every name of one signal at one step."""
+
+    readings: dict[str, Reading]
+    absent: Reading
+    """The reading of every other name."""
+
+    @property
+    def step(self) -> int:
+        return self.absent.step
+
+    def of(self, name: str) -> Reading:
+        return self.readings.get(name, self.absent)
 
 
 def level(readings: Readings) -> float:
