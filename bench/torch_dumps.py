@@ -11,10 +11,9 @@ VOCABULARY = 150_000
 GROUP_SIZE = 8
 LAYERS, EXPERTS_PER_TOKEN, EXPERTS = 48, 8, 128
 
-PIECES = (
-    " the| of| file| test| return| self| error| function| value| import|ing|ed|def| if| not|"
-    " assert|Exception| subprocess|\n\n|    |):\n|.|,|(|)|\n| |0|1|=| →|问题|答案| naïve|é| ✅"
-).split("|")
+WORDS = " the| of| file| test| return| self| error| function| value| import|ing|ed|def| subprocess"
+SIGNS = "\n\n|    |):\n|.|,|(|)|\n| |0|1|=| if| not| assert|Exception| →|问题|答案| naïve|é| ✅"
+PIECES = f"{WORDS}|{SIGNS}".split("|")
 REASONS = ("env_done",) * 12 + ("max_turns", "max_turns", "finish_length", "env_error")
 
 Sample = dict[str, Any]

@@ -40,13 +40,18 @@ def write_with_tensors(path, value):
     stream = io.BytesIO()
     pickler = _TensorPickler(stream)
     pickler.dump(value)
+    storages = {key: storage.tobytes() for key, storage in pickler.storages.values()}
+    return write_pickle(path, stream.getvalue(), storages)
+
+
+def write_pickle(path, pickled, storages=None, stem="dump"):
+    """A torch zip around any bytes."""
+    entries = {"data.pkl": pickled, "byteorder": "little", "version": "3\n"}
+    entries |= {f"data/{key}": content for key, content in (storages or {}).items()}
     path.parent.mkdir(parents=True, exist_ok=True)
     with zipfile.ZipFile(path, "w") as archive:
-        archive.writestr(zipfile.ZipInfo("dump/data.pkl"), stream.getvalue())
-        archive.writestr(zipfile.ZipInfo("dump/byteorder"), "little")
-        for key, storage in pickler.storages.values():
-            archive.writestr(zipfile.ZipInfo(f"dump/data/{key}"), storage.tobytes())
-        archive.writestr(zipfile.ZipInfo("dump/version"), "3\n")
+        for name, content in entries.items():
+            archive.writestr(zipfile.ZipInfo(f"{stem}/{name}"), content)
     return path
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from exporter.containers.torch import limits
+from exporter.containers.torch import limits, strings
 from exporter.containers.torch.values import LazyArray, LazyBytes, LazyList, Placeholder
 
 # numpy parses far more than this, and none of the rest should be reachable from a file.
@@ -30,11 +30,9 @@ def scalar(description: Any, content: Any) -> Any:
     dtype = _dtype(description)
     if dtype is None or not isinstance(content, bytes | LazyBytes):
         return Placeholder("numpy.generic", (description, content))
-    stored = content.load() if isinstance(content, LazyBytes) else content
     if dtype.kind == "U":
-        codec = "utf-32-be" if dtype.str.startswith(">") else "utf-32-le"
-        return stored.decode(codec, "surrogatepass").rstrip("\0")
-    return np.frombuffer(stored, dtype).item()
+        return strings.as_text(content, "utf-32-be" if dtype.str[0] == ">" else "utf-32-le")
+    return content if dtype.kind == "S" else np.frombuffer(_short(content), dtype).item()
 
 
 def array(shape: Any, description: Any, fortran_order: bool, content: Any) -> Any:
@@ -45,7 +43,8 @@ def array(shape: Any, description: Any, fortran_order: bool, content: Any) -> An
     if dtype is None or not isinstance(content, bytes | LazyBytes):
         return Placeholder("numpy.ndarray", (shape, description, content))
     if not shape:
-        return scalar(description, content)
+        value = scalar(description, content)
+        return value.rstrip("\0") if isinstance(value, str) else value  # Arrays pad their text.
 
     def read() -> NDArray[Any]:
         limits.check_loadable(math.prod(shape) * dtype.itemsize)
@@ -56,6 +55,12 @@ def array(shape: Any, description: Any, fortran_order: bool, content: Any) -> An
         return flat.reshape(shape, order="F" if fortran_order else "C")
 
     return LazyArray(shape, dtype.name, read)
+
+
+def _short(content: bytes | LazyBytes) -> bytes:
+    if isinstance(content, LazyBytes):
+        raise ValueError("a numpy number is too long")
+    return content
 
 
 def _code(description: Any) -> str:

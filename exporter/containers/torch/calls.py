@@ -3,7 +3,7 @@
 import sys
 from typing import Any
 
-from exporter.containers.torch import arrays, limits, tensors
+from exporter.containers.torch import arrays, limits, strings, tensors
 from exporter.containers.torch.archive import Archive
 from exporter.containers.torch.values import LazyBytes, LazyList, LazyText, Placeholder
 
@@ -28,10 +28,8 @@ def name_of(callee: Any) -> str:
 def call(callee: Any, args: tuple[Any, ...], archive: Archive) -> Any:
     name = name_of(callee)
     match name, args:
-        case "_codecs.encode", (str(text), "latin1"):
-            return text.encode("latin-1")
-        case "_codecs.encode", (LazyText() as long_text, "latin1"):
-            return long_text.as_latin1()
+        case "_codecs.encode", (str() | LazyText() as text, "latin1"):
+            return strings.as_latin1(text)
         case "numpy._core.multiarray.scalar", (dtype, content):
             return arrays.scalar(dtype, content)
         case "numpy._core.numeric._frombuffer", (content, dtype, shape, "C" | "F" as order):

@@ -24,6 +24,9 @@ class Directory:
         self._stops = array("q")
         self._first_ids = array("q")
 
+    def __len__(self) -> int:
+        return len(self._starts)
+
     def add(self, sample: Span) -> None:
         self._starts.append(sample.start)
         self._stops.append(sample.stop)

@@ -6,7 +6,7 @@ MIB = 1 << 20
 
 NESTING = 200
 ZIP_DIRECTORY_BYTES = 32 * MIB
-NAME_BYTES = 1024
+NAME_BYTES = 512
 INTEGER_BYTES = 1024
 KEY_PARTS = 64
 DIMENSIONS = 32
@@ -15,6 +15,7 @@ LOADED_BYTES = 1024 * MIB
 # Memory is reckoned, not measured: an opcode that is not stepped over weighs as much as the empty
 # dict it could make, plus its own bytes.
 OPCODE_WEIGHT = 72
+LAZY_WEIGHT = 1024
 SAMPLE_WEIGHT = 256 * MIB
 
 

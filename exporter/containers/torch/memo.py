@@ -35,7 +35,10 @@ class Memo:
     def begin_sample(self) -> None:
         self._sample_weight = 0
 
-    def charge(self, weight: int, *, recalled: bool) -> None:
+    def sample_is_large(self) -> bool:
+        return self._sample_weight > KEPT_WEIGHT
+
+    def charge(self, weight: int, *, recalled: bool = False) -> None:
         self._sample_weight += weight
         if self._sample_weight > limits.SAMPLE_WEIGHT:
             raise Unreadable(
@@ -74,20 +77,23 @@ class Memo:
         """The stretch of the pickle that builds an entry which is not in `values`."""
         row = bisect_right(self._skipped, memo_id, key=_first_id) - 1
         if row >= 0 and memo_id < self._skipped_until[self._skipped[row]]:
-            around = self._skipped[row]
+            run = self._skipped[row]
         else:
-            around = self.directory.span_defining(memo_id)
-        return self._outline(around).span_of(memo_id)
+            sample = self._outline(self.directory.span_defining(memo_id), skips_strings=True)
+            run = sample.span_of(memo_id)
+            if run not in sample.string_runs:
+                return run
+        return self._outline(run, skips_strings=False).span_of(memo_id)
 
-    def _outline(self, span: Span) -> Outline:
+    def _outline(self, span: Span, *, skips_strings: bool) -> Outline:
         outline = self._outlines.get(span)
         if outline is None:
             if self._outline_rows > KEPT_OUTLINE_ROWS:
                 self._outlines.clear()
                 self._outline_rows = 0
-            outline = self._outlines[span] = Outline(self.pickle, span)
+            outline = self._outlines[span] = Outline(self.pickle, span, skips_strings=skips_strings)
             self._outline_rows += len(outline) + 32  # An outline of no rows takes room too.
-            self._charge_reread(outline.opcodes * limits.OPCODE_WEIGHT)
+            self._charge_reread(outline.opcodes * limits.OPCODE_WEIGHT + len(outline))
         return outline
 
     def _charge_reread(self, weight: int) -> None:

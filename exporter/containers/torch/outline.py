@@ -33,7 +33,11 @@ _MOST_OPCODES = limits.SAMPLE_WEIGHT // limits.OPCODE_WEIGHT
 
 
 class Outline:
-    def __init__(self, pickle: Entry, span: Span) -> None:
+    """With `skips_strings`, each entry in a long run of strings gets the span of the whole run."""
+
+    def __init__(self, pickle: Entry, span: Span, *, skips_strings: bool) -> None:
+        self.string_runs: set[Span] = set()
+        self._skips_strings = skips_strings
         self._first_id = span.first_id
         self._starts = array("q")
         self._stops = array("q")
@@ -60,19 +64,17 @@ class Outline:
         marks: list[tuple[int, int, int]] = []
         while offset < window.stop:
             self.opcodes += 1
-            if self.opcodes > _MOST_OPCODES:
+            if max(self.opcodes, len(self)) > _MOST_OPCODES:
                 raise Unreadable(f"a shared value is among more than {_MOST_OPCODES:,} others")
             opcode, _, end = op.decode(window, offset)
             next_id = self._first_id + len(self._starts)
             if opcode in op.PUTS or opcode == op.MEMOIZE:
                 start, first_id, _ = stack[-1]
                 stack[-1] = start, first_id, len(self._starts)
-                self._starts.append(start)
-                self._stops.append(end)
-                self._first_ids.append(first_id)
+                self._add(Span(start, end, first_id), 1)
             elif opcode == op.MARK:
-                if (skipped := bulk.skip_numbers(window, offset)).items:
-                    end = skipped.stop
+                if (stop := self._skip_batches(window, offset, next_id)) > offset:
+                    end = stop
                     self._extend(stack[-1][2], end)
                 else:
                     marks.append((len(stack), offset, next_id))
@@ -92,6 +94,20 @@ class Outline:
             elif opcode not in (op.PROTO, op.FRAME):
                 stack.append((offset, next_id, _NO_ROW))
             offset = end
+
+    def _skip_batches(self, window: Window, offset: int, next_id: int) -> int:
+        items, stop = bulk.skip_numbers(window, offset)
+        if not items and self._skips_strings:
+            _, stop, defined = bulk.skip_strings(window, offset, next_id)
+            if defined:
+                run = Span(offset, stop, next_id)
+                self.string_runs.add(run)
+                self._add(run, defined)
+        return stop
+
+    def _add(self, span: Span, rows: int) -> None:
+        for column, value in zip((self._starts, self._stops, self._first_ids), span, strict=True):
+            column.extend(array("q", [value]) * rows)
 
     def _extend(self, row: int, stop: int) -> None:
         if row != _NO_ROW:

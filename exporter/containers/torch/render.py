@@ -39,7 +39,7 @@ def _materialise(value: Any, copies: dict[int, tuple[Any, Any]]) -> Any:
     if isinstance(value, dict):
         copy = keep({})
         for key, item in value.items():
-            copy[key] = _materialise(item, copies)
+            copy[key.load() if isinstance(key, LazyText) else key] = _materialise(item, copies)
     elif isinstance(value, list | LazyList):
         copy = keep([])
         for item in value.load() if isinstance(value, LazyList) else value:
@@ -88,7 +88,7 @@ class _Rendering:
                 return self._container(value, value)
             case LazyList() if len(value) <= self._values_left:
                 return self._container(value, value.load())
-            case LazyArray() | np.ndarray() if _is_small(value.shape):
+            case LazyArray() | np.ndarray() if _is_small(value.shape) and self._characters_left > 0:
                 return self.of((value.load() if isinstance(value, Lazy) else value).tolist())
             case np.ndarray():
                 return f"<{value.dtype} array of shape {list(value.shape)}>"

@@ -11,7 +11,7 @@ from exporter.containers.torch.archive import Archive
 from exporter.containers.torch.arrays import checked_shape
 from exporter.containers.torch.values import LazyArray, Placeholder
 
-STORAGE = "persistent_id"
+_MOST_ARGUMENTS = 8
 
 _DTYPES = {
     "torch.DoubleStorage": "float64",
@@ -33,7 +33,7 @@ _DTYPES = {
 
 def tensor(archive: Archive, args: tuple[Any, ...]) -> Any:
     """What `torch._utils._rebuild_tensor_v2` or `_v3` would make of `args`."""
-    match args:
+    match args[:_MOST_ARGUMENTS]:
         case (
             Placeholder(args=(("storage", Placeholder(name=kind), str(key), *_),)),
             int(offset),

@@ -2,20 +2,15 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
-import xxhash
 from numpy.typing import NDArray
 
-from exporter.containers.torch import limits
-from exporter.containers.torch.source import Entry
 from exporter.errors import Unreadable
 
-LONGEST_PLAIN_TEXT = 4096
-HEAD_BYTES = 2048
-HEAD_CHARACTERS = 500
-
 ATOMS = frozenset({str, int, float, bool, bytes, type(None)})
+
+String = TypeVar("String", str, bytes)
 
 
 class Record(NamedTuple):
@@ -56,7 +51,7 @@ class Lazy(ABC):
 
 
 class LazyList(Lazy):
-    """A long list of numbers or short strings, whose batches lie from `start` to `stop`."""
+    """A long list of numbers or short strings, whose last batch ends at offset `stop`."""
 
     __slots__ = ("_head_hash", "_read", "length", "stop")
 
@@ -83,72 +78,40 @@ class LazyList(Lazy):
         return f"<list of {self.length:,}>"
 
 
-class _LazyString(Lazy):
-    __slots__ = ("_entry", "_hash", "_head", "_start", "size")
+class _LazyString(Lazy, Generic[String]):
+    """`head` is how it starts, and `size` the room that it takes in the file."""
 
-    def __init__(self, entry: Entry, start: int, size: int, head: bytes, hashed: int = 0) -> None:
-        self._entry = entry
-        self._start = start
-        self._head = head
-        self._hash = hashed
+    __slots__ = ("_read", "hashed", "head", "size")
+
+    def __init__(self, read: Callable[[], String], head: String, size: int, hashed: int) -> None:
+        self._read: Callable[[], String] = read
+        self.head: String = head
         self.size = size
+        self.hashed = hashed
+
+    def load(self) -> String:
+        return self._read()
 
     def signature(self) -> tuple[Any, ...]:
-        return "string", self.size, self._hash or xxhash.xxh3_64_intdigest(self._head)
-
-    def _stored(self) -> bytes:
-        limits.check_loadable(self.size)
-        with self._entry.source.unchanged():
-            return b"".join(self._entry.chunks(self._start, self._start + self.size))
-
-    def _decoded(self) -> str:
-        try:
-            return self._stored().decode("utf-8", "surrogatepass")
-        except UnicodeDecodeError:
-            raise Unreadable(f"the text at byte {self._start:,} is not UTF-8") from None
+        return type(self.head).__name__, self.size, self.hashed
 
 
-class LazyText(_LazyString):
-    """A long string. `size` is its length in UTF-8."""
+class LazyText(_LazyString[str]):
+    """A string of more than 4,096 characters."""
 
     __slots__ = ()
-
-    @property
-    def head(self) -> str:
-        return self._head.decode(errors="replace")[:HEAD_CHARACTERS]
-
-    def load(self) -> str:
-        return self._decoded()
-
-    def as_latin1(self) -> "LazyBytes":
-        return _Latin1Bytes(self._entry, self._start, self.size, self._head)
 
     def __repr__(self) -> str:
         return f"<text of {self.size:,} bytes>"
 
 
-class LazyBytes(_LazyString):
-    """A long byte string, such as an image. `size` is the room it takes in the file."""
+class LazyBytes(_LazyString[bytes]):
+    """A long byte string, such as an image."""
 
     __slots__ = ()
-
-    def load(self) -> bytes:
-        return self._stored()
 
     def __repr__(self) -> str:
         return "<bytes>"
-
-
-class _Latin1Bytes(LazyBytes):
-    """Protocol 2 has no opcode for bytes, and writes them as text."""
-
-    __slots__ = ()
-
-    def load(self) -> bytes:
-        try:
-            return self._decoded().encode("latin-1")
-        except UnicodeEncodeError:
-            raise Unreadable(f"the bytes at byte {self._start:,} are damaged") from None
 
 
 class LazyArray(Lazy):

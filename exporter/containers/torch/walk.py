@@ -17,9 +17,10 @@ from exporter.errors import NotADump, Unreadable
 SAMPLES = "samples"
 
 # Pickle is postfix: a value is known to be a sample, and not the first part of one, only when
-# enough others lie on top of it. A filled dict can still become part of a short tuple, and
-# anything else the start of a whole chain of them.
-_ABOVE_A_DICT = 6
+# enough others lie on top of it. A filled dict can still become part of a short tuple, and anything
+# else the start of a whole chain of them. If a part is ever let go too early, the opcode that
+# needs it fails: the outcome is a refusal and never a wrong sample.
+_ABOVE_A_DICT = 12
 _ABOVE_ANYTHING = 3 * limits.NESTING
 
 
@@ -37,26 +38,24 @@ class Walk:
         start = first_id = 0
         while not machine.stopped:
             opcode = machine.peek()
-            if samples is None and self._at_samples():
+            if not self.directory and self._at_samples():
                 samples = stack[-1]
-            on_samples = samples is not None and bool(stack) and stack[-1] is samples
-            if on_samples:
+            if self._is_at_depth(samples, 1):
                 start, first_id = machine.offset, machine.next_id
-            if opcode == op.MARK and on_samples:
+            if opcode == op.MARK and self._is_at_depth(samples, 1):
                 yield from self._batch()
-            elif opcode == op.MARK and len(stack) == 1 and not machine.marks:
-                machine.open_mark()
-            elif (
-                opcode == op.APPEND
-                and samples is not None
-                and stack[-2:-1]
-                and stack[-2] is samples
-            ):
+            elif opcode == op.APPEND and self._is_at_depth(samples, 2):
                 yield self._record(stack.pop(), Span(start, machine.offset, first_id))
                 machine.offset += 1
+            elif opcode == op.MARK and len(stack) == 1 and not machine.marks:
+                machine.open_mark()
             else:
                 machine.run(len(machine.marks))
         self._finish(samples)
+
+    def _is_at_depth(self, samples: list[Any] | None, depth: int) -> bool:
+        stack = self._machine.stack
+        return samples is not None and len(stack) >= depth and stack[-depth] is samples
 
     def _at_samples(self) -> bool:
         """Whether the stack is the top dict, whole pairs, the key and a list not yet filled."""
@@ -77,23 +76,29 @@ class Walk:
         bottom, level = len(stack), len(machine.marks)
         # Value n of the batch lies between bounds n and n + 1, each an offset and a memo id.
         bounds = [(machine.offset, machine.next_id)]
-        while (opcode := machine.peek()) != op.APPENDS:
-            if opcode == op.SETITEMS or opcode == op.TUPLE or opcode == op.STOP:
-                raise machine.damage("the list of samples has no end")
+        while machine.peek() != op.APPENDS:
             machine.run(level)
             held = len(stack) - bottom
-            if held < 0 or len(machine.marks) != level:
+            if held < 0 or len(machine.marks) != level or machine.stopped:
                 raise machine.damage("the list of samples has no end")
             if held:
                 bounds[held:] = [(machine.offset, machine.next_id)]
-            if held > _ABOVE_A_DICT and (
-                held > _ABOVE_ANYTHING or (type(stack[bottom]) is dict and stack[bottom])
-            ):
+            for _ in range(self._whole_samples(held)):
                 yield self._release(bottom, bounds)
         while len(stack) > bottom:
             yield self._release(bottom, bounds)
         machine.marks.pop()
         machine.offset += 1
+
+    def _whole_samples(self, held: int) -> int:
+        """How many values at the bottom of the batch can be let go."""
+        stack = self._machine.stack
+        # Large samples cannot wait for so many others: the start of the next dict has to do.
+        hurried = self._memo.sample_is_large() and type(stack[-1]) is dict
+        above = 1 if hurried else _ABOVE_A_DICT
+        if held > above and type(stack[-above - 1]) is dict and stack[-above - 1]:
+            return held - above
+        return held - _ABOVE_ANYTHING
 
     def _release(self, bottom: int, bounds: list[tuple[int, int]]) -> Record:
         (start, first_id), (stop, next_id) = bounds.pop(0), bounds[0]
