@@ -29,6 +29,8 @@ HEALTHY_VARIATIONS = {
     "no group ids, shuffled indices": replace(_MIDDLE, identity="none"),
     "128 groups, step noise 0.3": replace(_MIDDLE, groups=128, step_noise=(0.3, 0.3)),
     "128 groups, step noise that lingers": replace(_MIDDLE, groups=128, noise_memory=0.7),
+    "eval every 20 steps": replace(_MIDDLE, stride=20),
+    "eval every 20 steps, 128 groups": replace(_MIDDLE, groups=128, stride=20),
 }
 
 
@@ -74,6 +76,7 @@ INCIDENT_VARIATIONS = {
     "30% to 50%": _prompt_bound(Model(prompt_bound=0.3), 0.5, within=5),
     "30% to 40%": _prompt_bound(Model(prompt_bound=0.3), 0.4, within=10),
     "independent 1% to 15%, 8 groups": _independent(Model(groups=8), 0.15, within=3),
+    "5% to 30%, eval every 20 steps": _prompt_bound(Model(stride=20), 0.3, within=2),
     "median turns 8 to 2": _turns(2, within=1),
     "median turns 8 to 12": _turns(12, within=3),
 }

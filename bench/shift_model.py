@@ -41,6 +41,12 @@ class Model:
     mean_leaves: float = 1.0
     identity: Literal["groups", "indices", "none"] = "groups"
     """What the dump tells of prompts: group ids, only consecutive indices, or nothing."""
+    stride: int = 1
+    """Train steps from one dump to the next. Above 1, the dumps are eval steps."""
+
+    @property
+    def split(self) -> str:
+        return "train" if self.stride == 1 else "eval"
 
 
 class Run:
@@ -60,7 +66,7 @@ class Run:
     def _step(self) -> Evidence:
         model, random = self.model, self._random
         wave = self._drift_sign * sin(2 * pi * self._since_level / DRIFT_PERIOD)
-        self._since_level += 1
+        self._since_level += model.stride
         batch = round(model.groups * (1 + model.batch_spread * random.uniform(-1, 1)))
         groups = np.repeat(np.arange(batch), model.group_size)
         endings = self._endings(groups, wave)

@@ -24,10 +24,10 @@ RECOVERY_STEPS = 10
 def false_alarms(model: Model, runs: int, random: np.random.Generator) -> Counter[str]:
     """By method. Every run starts afresh, so short baselines are judged too."""
     counts: Counter[str] = Counter()
-    for _ in range(runs):
+    for _ in range(runs * model.stride):
         run = Run(model, random, level_at=int(random.integers(DRIFT_PERIOD)))
-        steps = list(run.steps(RUN_STEPS))
-        counts[DETECTOR] += len(_replay(steps))
+        steps = list(run.steps(RUN_STEPS // model.stride))
+        counts[DETECTOR] += len(_replay(steps, model.split))
         for (method, margin), reason in product(BASELINES.items(), REASONS):
             firing = firing_steps(margin, steps, reason)
             counts[method] += sum(step - 1 not in firing for step in firing)
@@ -39,7 +39,8 @@ def detections(incident: Incident, trials: int, random: np.random.Generator) -> 
     counts: Counter[str] = Counter()
     for _ in range(trials):
         _, steps = _stage(incident, incident.within, random)
-        detected = [s.detected_step for s in _replay(steps) if s.name == incident.name]
+        shifts = _replay(steps, incident.before.split)
+        detected = [s.detected_step for s in shifts if s.name == incident.name]
         counts[DETECTOR] += max(detected, default=0) >= CALM_STEPS
         if incident.name in REASONS:
             for method, margin in BASELINES.items():
@@ -54,7 +55,7 @@ def episodes(incident: Incident, trials: int, random: np.random.Generator) -> Co
     for _ in range(trials):
         run, steps = _stage(incident, INCIDENT_STEPS, random)
         run.model = incident.before
-        shifts = _replay([*steps, *run.steps(RECOVERY_STEPS)])
+        shifts = _replay([*steps, *run.steps(RECOVERY_STEPS)], incident.before.split)
         own = [shift for shift in shifts if shift.name == incident.name]
         start, end = (own[0].start_step, own[-1].end_step) if own else (None, None)
         counts["one shift"] += len(own) == 1
@@ -71,7 +72,7 @@ def _near(step: int | None, truth: int) -> bool:
 def _stage(
     incident: Incident, length: int, random: np.random.Generator
 ) -> tuple[Run, list[Evidence]]:
-    run = Run(incident.before, random, level_at=CALM_STEPS)
+    run = Run(incident.before, random, level_at=CALM_STEPS * incident.before.stride)
     steps = list(run.steps(CALM_STEPS))
     ends = incident.before.prompt_bound, incident.after.prompt_bound
     for step in range(1, length + 1):
@@ -81,8 +82,8 @@ def _stage(
     return run, steps
 
 
-def _replay(steps: Sequence[Evidence]) -> list[Shift]:
-    detector = Detector(ShiftSettings(), "train")
+def _replay(steps: Sequence[Evidence], split: str) -> list[Shift]:
+    detector = Detector(ShiftSettings(), split)
     for step, evidence in enumerate(steps):
         detector.observe(step, evidence)
     return detector.shifts()

@@ -4,10 +4,10 @@ import copy
 from collections.abc import Container
 from typing import Self
 
+from exporter.shifts.criteria import EVAL_SPANS, TRAIN_SPANS, Criteria
 from exporter.shifts.evidence import Evidence, Tally
 from exporter.shifts.measures import Measure, ShareMeasure, TurnsMeasure
 from exporter.shifts.novelty import Novelty
-from exporter.shifts.onset import Criteria
 from exporter.shifts.readings import Frame, Reading
 from exporter.shifts.settings import NORMAL_ENDINGS, ShiftSettings
 from exporter.shifts.shift import Shift, Signal
@@ -23,8 +23,8 @@ class Detector:
         self, settings: ShiftSettings, split: str, normal_endings: Container[str] = NORMAL_ENDINGS
     ) -> None:
         self._normal_endings = normal_endings
-        shares = _criteria(settings, split, ShareMeasure(settings.least_shift), falls=False)
-        turns = _criteria(settings, split, TurnsMeasure(settings.least_turns_shift), falls=True)
+        shares = _criteria(settings, split, ShareMeasure(settings.least_shift))
+        turns = _criteria(settings, split, TurnsMeasure(settings.least_turns_shift))
         self._watches: dict[Signal, Watch] = {
             "stop_reason": Watch("stop_reason", shares),
             "status": Watch("status", shares),
@@ -91,13 +91,7 @@ class Detector:
         return [shift for shift in recent if shift.name not in self._normal_endings]
 
 
-def _criteria(settings: ShiftSettings, split: str, measure: Measure, *, falls: bool) -> Criteria:
-    few_steps = split == "eval"
-    return Criteria(
-        measure=measure,
-        watches_falls=falls,
-        least_score=settings.least_score,
-        least_baseline_steps=2 if few_steps else 5,
-        least_recovery_steps=1 if few_steps else 3,
-        new_normal_after=settings.eval_new_normal_after if few_steps else settings.new_normal_after,
-    )
+def _criteria(settings: ShiftSettings, split: str, measure: Measure) -> Criteria:
+    if split == "eval":
+        return Criteria(measure, settings.least_score, EVAL_SPANS, settings.eval_new_normal_after)
+    return Criteria(measure, settings.least_score, TRAIN_SPANS, settings.new_normal_after)

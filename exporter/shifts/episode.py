@@ -5,7 +5,8 @@ from typing import Self
 import msgspec
 from msgspec.structs import replace
 
-from exporter.shifts.onset import Criteria, Onset
+from exporter.shifts.criteria import Criteria
+from exporter.shifts.onset import Onset
 from exporter.shifts.readings import Reading, Readings, level
 from exporter.shifts.shift import Shift, Signal
 
@@ -77,7 +78,7 @@ class Episode(msgspec.Struct, frozen=True):
         latest = self.readings[-MOST_RECOVERY_STEPS:]
         longest = sum(r.step > self.shift.detected_step for r in latest)
         best, best_score = 0, 0.0
-        for length in range(criteria.least_recovery_steps, longest + 1):
+        for length in range(criteria.spans.least_recovery, longest + 1):
             during, since = self.readings[:-length], self.readings[-length:]
             if self._still_shifted(since, criteria):
                 continue

@@ -13,6 +13,8 @@ TURNS_WANDER, UNSEEN_TURNS_NOISE = 0.03, 0.1
 
 
 class Measure(Protocol):
+    watches_falls: bool
+
     def size(self, baseline: float, level: float) -> float:
         """The move in least shifts; negative for a fall."""
 
@@ -22,6 +24,8 @@ class Measure(Protocol):
 
 class ShareMeasure:
     """A binomial likelihood ratio, divided by how much noisier than coin flips the run is."""
+
+    watches_falls = False  # One ending's fall is another's rise.
 
     def __init__(self, least_shift: float) -> None:
         self._least_shift = least_shift
@@ -40,6 +44,8 @@ class ShareMeasure:
 
 class TurnsMeasure:
     """A difference of mean log(1 + turns), since turn counts have long tails."""
+
+    watches_falls = True
 
     def __init__(self, least_shift: float) -> None:
         self._least_shift = least_shift

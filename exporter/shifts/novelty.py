@@ -5,9 +5,9 @@ from statistics import median
 from typing import Self
 
 from exporter.shifts.evidence import Tally
-from exporter.shifts.onset import BASELINE_STEPS
 
 REMEMBERED_NAMES = 512
+REMEMBERED_STEPS = 30
 
 # A name is new only once, so it can be held to a lower standard of proof than the others. It must
 # still be more than one awkward prompt or a handful of samples.
@@ -46,7 +46,7 @@ class Novelty:
     def _remember(self, tallies: dict[str, Tally], largest_new_share: float) -> None:
         if self._seen:  # In the first step every name is new.
             self._largest_new_shares = (
-                *self._largest_new_shares[1 - BASELINE_STEPS :],
+                *self._largest_new_shares[1 - REMEMBERED_STEPS :],
                 largest_new_share,
             )
         for name in sorted(tallies):

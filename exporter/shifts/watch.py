@@ -6,12 +6,12 @@ from typing import Self
 
 import msgspec
 
+from exporter.shifts.criteria import Criteria
 from exporter.shifts.episode import Episode
-from exporter.shifts.onset import BASELINE_STEPS, MOST_POOLED_STEPS, Criteria, Onset, find_onset
+from exporter.shifts.onset import Onset, find_onset
 from exporter.shifts.readings import Frame, Readings
 from exporter.shifts.shift import Shift, Signal
 
-COMPARED_STEPS = BASELINE_STEPS + MOST_POOLED_STEPS
 MOST_ACTIVE = 8  # Each active shift is three series and an alert.
 
 
@@ -21,10 +21,10 @@ class Aftermath(msgspec.Struct, frozen=True):
     shift: Shift
     readings: Readings
     """Its name's history, without the steps of a shift that went away."""
-    steps_left: int = COMPARED_STEPS
+    steps_left: int
 
     def after(self, frame: Frame) -> "Aftermath":
-        readings = (*self.readings[1 - COMPARED_STEPS :], frame.of(self.shift.name))
+        readings = (*self.readings, frame.of(self.shift.name))
         return Aftermath(self.shift, readings, self.steps_left - 1)
 
 
@@ -32,6 +32,7 @@ class Watch:
     def __init__(self, signal: Signal, criteria: Criteria) -> None:
         self._signal = signal
         self._criteria = criteria
+        self._spans = criteria.spans
         self._frames: tuple[Frame, ...] = ()
         self._active: dict[str, Episode] = {}
         self._aftermaths: dict[str, Aftermath] = {}
@@ -60,7 +61,9 @@ class Watch:
             self._active[name] = episode = episode.after(step, reading, self._criteria)
             if episode.shift.end_step is not None:
                 ended.append(self._active.pop(name).shift)
-                self._aftermaths[name] = Aftermath(episode.shift, episode.next_baseline())
+                self._aftermaths[name] = Aftermath(
+                    episode.shift, episode.next_baseline(), self._spans.compared
+                )
         return ended
 
     def examine(self, name: str, disturbances: Iterable[Shift], *, novel: bool = False) -> None:
@@ -70,10 +73,11 @@ class Watch:
         if aftermath := self._aftermaths.get(name):
             readings, not_before = aftermath.readings, aftermath.shift.end_step
         else:
-            readings, not_before = [f.of(name) for f in self._frames[-COMPARED_STEPS:]], None
+            frames = self._frames[-self._spans.compared :]
+            readings, not_before = [frame.of(name) for frame in frames], None
         onset = find_onset(readings, self._criteria, not_before)
-        if onset is None and novel and len(readings) > self._criteria.least_baseline_steps:
-            onset = Onset(1, readings[:-1][-BASELINE_STEPS:], readings[-1:])
+        if onset is None and novel and len(readings) > self._spans.least_baseline:
+            onset = Onset(1, self._criteria.baseline(readings, 1), readings[-1:])
         if onset is None:
             return
         if novel or not any(self._is_rebound(name, onset, other) for other in disturbances):
@@ -81,7 +85,7 @@ class Watch:
 
     def _remember(self, frame: Frame) -> None:
         # Enough for the baseline of the oldest disturbance.
-        kept = self._criteria.new_normal_after + 2 * COMPARED_STEPS
+        kept = self._criteria.new_normal_after + 2 * self._spans.compared
         self._frames = (*self._frames[-kept:], frame)
         self._aftermaths = {
             name: old.after(frame) for name, old in self._aftermaths.items() if old.steps_left > 0
@@ -92,5 +96,6 @@ class Watch:
         own = (other.signal, other.name) == (self._signal, name)
         if own or other.start_step >= onset.shifted[0].step:
             return False
-        calm = [f.of(name) for f in self._frames if f.step < other.start_step][-BASELINE_STEPS:]
+        earlier = [frame for frame in self._frames if frame.step < other.start_step]
+        calm = [frame.of(name) for frame in earlier[-self._spans.baseline :]]
         return bool(calm) and not self._criteria.holds(onset.sign, calm, onset.shifted)

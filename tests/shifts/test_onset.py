@@ -119,6 +119,12 @@ def test_eval_needs_a_baseline_of_two_steps_and_train_one_of_five():
     assert spans(steps, "train") == []
 
 
+def test_the_drift_between_eval_steps_is_no_shift():
+    steps = [step(samples=1000, timeout=min(max(n - 20, 10), 30)) for n in range(0, 80, 2)]
+    assert spans(steps, "eval") == []
+    assert spans(steps, "train") != []
+
+
 def test_a_burst_of_reasons_opens_a_bounded_number_of_shifts_commonest_first():
     burst = step(samples=4000, **{f"error {n:02}": 2 + n / 4 for n in range(20)})
     shifts = replay([step(samples=4000)] * 10 + [burst], least_shift=0.01)
