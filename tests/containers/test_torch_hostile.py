@@ -1,5 +1,6 @@
 """Pickles that try to run code, or to take unbounded time or memory."""
 
+import codecs
 import json
 import os
 import pickle
@@ -117,6 +118,16 @@ def test_a_key_that_would_take_forever_to_hash_is_not_hashed(path):
 def test_refusals_name_their_cause(path, opcodes, cause):
     with pytest.raises(Unreadable, match=cause):
         read_all_ways(write_pickle(path, dump_of(opcodes)))
+
+
+def test_lazy_values_cannot_be_wrapped_in_one_another_without_end(path):
+    text = "\0" * 5000
+    for _ in range(2):
+        text = Call(
+            np.str_("").__reduce__()[0], np.dtype("U1"), Call(codecs.encode, text, "latin1")
+        )
+    with pytest.raises(Unreadable, match="encodes a numpy string"):
+        read_all_ways(write_pt(path, [{"a": text}]))
 
 
 def test_nesting_up_to_the_limit_reads(path):

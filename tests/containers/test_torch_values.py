@@ -23,7 +23,6 @@ from exporter.containers.torch import (
     TorchFile,
     materialise,
     memo,
-    plain,
     source,
 )
 from tests.support.tensors import Tensor, bfloat16, write_pickle, write_with_tensors
@@ -362,6 +361,5 @@ def test_files_written_by_torch_read_as_pickle_reads_them(dump):
         else:
             read = file.load()
         for sample in read.get("samples", []):
-            if "tags" in (sample["metadata"] or {}):
-                sample["metadata"]["tags"] = set(plain(sample["metadata"]["tags"]))
+            (sample["metadata"] or {}).get("tags", []).sort()  # A set, in the order of the file.
         assert comparable(materialise(read)) == comparable(expected)

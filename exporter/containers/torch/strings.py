@@ -17,6 +17,12 @@ _WIDEST_CHARACTER = 4
 _CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
 
 
+class _DecodedText(LazyText):
+    """Made from bytes, and never made into bytes again: such a chain could be of any depth."""
+
+    __slots__ = ()
+
+
 def read_text(window: Window, start: int, size: int, *, is_bulk: bool) -> str | LazyText:
     """Text is hashed whole for the digest, unless it only carries an array or an image."""
     if size <= LONGEST_PLAIN * _WIDEST_CHARACTER:
@@ -41,6 +47,8 @@ def as_latin1(text: str | LazyText) -> bytes | LazyBytes:
     """Protocol 2 has no opcode for bytes, and writes them as text."""
     if isinstance(text, str):
         return text.encode("latin-1")
+    if isinstance(text, _DecodedText):
+        raise ValueError("it encodes a numpy string")
 
     def read() -> bytes:
         try:
@@ -55,7 +63,7 @@ def as_text(stored: bytes | LazyBytes, codec: str) -> str | LazyText:
     if isinstance(stored, bytes):
         return stored.decode(codec, "surrogatepass")
     read = partial(_decode, stored.load, codec)
-    return LazyText(read, stored.head.decode(codec, "ignore"), stored.size, stored.hashed)
+    return _DecodedText(read, stored.head.decode(codec, "ignore"), stored.size, stored.hashed)
 
 
 def _is_short(utf8: bytes) -> bool:
