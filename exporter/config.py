@@ -1,0 +1,117 @@
+"""The config file. See docs/configuration.md."""
+
+import difflib
+import os
+import re
+from collections.abc import Hashable
+from typing import Annotated, Any, TypeVar
+
+import msgspec
+import yaml
+
+from exporter.errors import UsageError
+from exporter.layouts.custom import CustomLayout, Name
+from exporter.layouts.places import Split
+from exporter.samples.extract import ReadingSettings
+from exporter.shifts import ShiftSettings
+
+T = TypeVar("T")
+YEAR = 365 * 86400
+Seconds = Annotated[float, msgspec.Meta(gt=0, le=100 * YEAR)]
+Positive = Annotated[int, msgspec.Meta(gt=0)]
+
+
+class JoinedFolder(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    name: Name
+    path: Name
+    split: Split | None = None
+
+
+class Config(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
+    runs: tuple[JoinedFolder, ...] = ()
+    layouts: tuple[CustomLayout, ...] = ()
+    stop_reason_fallback: Name | None = None
+    reward_keys: tuple[Name, ...] = ("score", "reward")
+
+    rescan_interval: Seconds = 10
+    settle: Annotated[float, msgspec.Meta(ge=0, le=YEAR)] = 10
+    incomplete_after: Seconds = 300
+    read_timeout: Annotated[float, msgspec.Meta(ge=1, le=86400)] = 60
+
+    steps_window: Positive = 100
+    max_runs: Positive = 20
+    max_reason_labels: Positive = 32
+
+    normal_endings: tuple[Name, ...] = (
+        "env_done",
+        "completed",
+        "stop",
+        "Submitted",
+        "agent_completed",
+    )
+    retire_after: Seconds = 6 * 3600
+    shifts: ShiftSettings = ShiftSettings()
+
+    def __post_init__(self) -> None:
+        names = [layout.name for layout in self.layouts]
+        if len(set(names)) < len(names):
+            raise ValueError("two entries of `layouts` have the same name")
+
+    @property
+    def reading(self) -> ReadingSettings:
+        return ReadingSettings(self.stop_reason_fallback, self.reward_keys, self.layouts)
+
+
+def load_config(path: str) -> Config:
+    config = load_yaml(path, Config)
+    beside = os.path.dirname(os.path.abspath(path))
+    runs = tuple(
+        msgspec.structs.replace(run, path=os.path.join(beside, os.path.expanduser(run.path)))
+        for run in config.runs
+    )
+    return msgspec.structs.replace(config, runs=runs)
+
+
+def load_yaml(path: str, shape: type[T]) -> T:
+    """Raises a UsageError that names the file, the key and the cause."""
+    try:
+        with open(path, "rb") as file:
+            document = yaml.load(file, _StrictLoader)
+    except OSError as error:
+        raise UsageError(f"{path}: {error.strerror}") from None
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        raise UsageError(f"{path}: not valid YAML: {' '.join(str(error).split())}") from None
+    try:
+        return msgspec.convert({} if document is None else document, shape)
+    except msgspec.ValidationError as error:
+        raise UsageError(f"{path}: {_reworded(str(error), shape)}") from None
+
+
+class _StrictLoader(yaml.SafeLoader):
+    """YAML parsers let the later of two equal keys win in silence."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    raise ValueError(
+                        f"`{key.value}` is given again on line {key.start_mark.line + 1}"
+                    )
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+def _reworded(message: str, shape: type) -> str:
+    cause, _, where = message.partition(" - at `$")
+    if unknown := re.fullmatch(r"Object contains unknown field `(.*)`", cause, re.DOTALL):
+        schemas = msgspec.json.schema(shape)["$defs"].values()
+        keys = [key for schema in schemas for key in schema.get("properties", ())]
+        similar = [key for key in difflib.get_close_matches(unknown[1], keys) if key != unknown[1]]
+        cause = f"unknown key `{unknown[1]}`" + (
+            f"; did you mean `{similar[0]}`?" if similar else ""
+        )
+    elif missing := re.fullmatch(r"Object missing required field (`.*`)", cause):
+        cause = f"the key {missing[1]} is missing"
+    where = where.removeprefix(".").removesuffix("`")
+    return f"{where}: {cause[0].lower()}{cause[1:]}" if where else cause

@@ -1,0 +1,97 @@
+"""Decodes JSONL rows, fast where it can and correctly where it must."""
+
+import codecs
+import json
+import shlex
+from collections.abc import Iterable
+from typing import Any, TypedDict
+
+import msgspec
+
+Row = dict[str, Any]
+
+_REFUSED = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+
+
+class BadLine(Exception):
+    """The message says why the line is no row."""
+
+
+class RowDecoder:
+    """Builds only the top-level `keys` of a row, or all of them."""
+
+    def __init__(self, keys: Iterable[str] | None = None) -> None:
+        make_shape: Any = TypedDict
+        shape = Row if keys is None else make_shape("Row", dict.fromkeys(keys, Any), total=False)
+        self._decode = msgspec.json.Decoder(shape).decode
+
+    def all_or_none(self, lines: list[bytes]) -> list[Row] | None:
+        """The quick way through lines that are all strict JSON objects."""
+        try:
+            return list(map(self._decode, lines))
+        except _REFUSED:
+            return None
+
+    def row(self, line: bytes) -> Row:
+        try:
+            row: Row = self._decode(line)
+        except _REFUSED:
+            return _decode_leniently(line)
+        return row
+
+    def is_row(self, line: bytes) -> bool:
+        try:
+            self.row(line)
+        except BadLine:
+            return False
+        return True
+
+
+def content_of(line: bytes) -> bytes:
+    """A line without what editors add around it."""
+    return line.removeprefix(codecs.BOM_UTF8).strip()
+
+
+def _decode_leniently(line: bytes) -> Row:
+    """Python writes NaN, Infinity and lone surrogates, which are not JSON."""
+    try:
+        value = json.loads(line.decode("utf-8-sig", "replace"), strict=False)
+    except json.JSONDecodeError as error:
+        raise BadLine(
+            f"not JSON: {error.msg.removesuffix(' at')} at column {error.colno}"
+        ) from None
+    except RecursionError:
+        raise BadLine("nested too deeply") from None
+    except ValueError:
+        raise BadLine("a number has too many digits") from None
+    if not isinstance(value, dict):
+        raise BadLine("not a JSON object")
+    return value
+
+
+def misformat(head: bytes, path: str) -> str | None:
+    """If a file that starts with `head` is JSON in another form: which, and how to convert it."""
+    source = f"{'zcat' if path.lower().endswith('.gz') else 'cat'} {shlex.quote(path)}"
+    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        return f"UTF-32, not UTF-8; convert it with: {source} | iconv -f UTF-32 -t UTF-8"
+    for start, encoding in (
+        ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "UTF-16"),
+        ((b"{\0", b"[\0"), "UTF-16LE"),
+        ((b"\0{\0", b"\0[\0"), "UTF-16BE"),
+    ):
+        if head.startswith(start):
+            return f"UTF-16, not UTF-8; convert it with: {source} | iconv -f {encoding} -t UTF-8"
+    if head.startswith(b"\x1f\x8b"):
+        return "gzip data; add .gz to its name"
+    text = content_of(head)
+    if text.startswith(b"[") and text[1:].lstrip()[:1] in (b"{", b"]"):
+        return f"a JSON array, not one object per line; convert it with: {source} | jq -c '.[]'"
+    first, newline, _ = text.partition(b"\n")
+    if newline and first.startswith(b"{") and _continues_on_the_next_line(text, first):
+        return f"indented JSON, not one object per line; convert it with: {source} | jq -c ."
+    return None
+
+
+def _continues_on_the_next_line(text: bytes, first: bytes) -> bool:
+    following = text[len(first) :].lstrip()
+    return first.rstrip().endswith((b"{", b"[", b",")) and following.startswith(b'"')

@@ -1,0 +1,1 @@
+"""One file for each trainer. See docs/trainers.md."""

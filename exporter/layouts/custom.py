@@ -1,0 +1,94 @@
+"""A layout described in the config file."""
+
+import re
+from dataclasses import replace
+from functools import cache, partial
+from pathlib import PurePath
+from typing import Annotated, Any
+
+import msgspec
+
+from exporter.errors import Unreadable
+from exporter.layouts.layout import Layout
+from exporter.layouts.places import Place, split_named
+from exporter.layouts.plain import PLAIN
+
+Name = Annotated[str, msgspec.Meta(min_length=1)]
+Paths = Name | tuple[Name, ...] | None
+
+_WILDCARDS = {
+    "{run}": "(?P<run>[^/]+)",
+    "{split}": "(?P<split>[^/]+?)",
+    "{step}": "(?P<step>[0-9]{1,15})",
+    "**/": "(?:[^/]+/)*",
+    "*": "[^/]*",
+}
+_WILDCARD = re.compile(r"(\{[^{}]*\}|\*\*/|\*)")
+
+
+class CustomLayout(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
+    name: Name
+    path: Name
+    step: Paths = None
+    split: Paths = None
+    index: Paths = None
+    group: Paths = None
+    stop_reason: Paths = None
+    status: Paths = None
+    turns: Paths = None
+    reward: Paths = None
+    response_length: Paths = None
+    dataset: Paths = None
+    prompt: Paths = None
+    response: Paths = None
+    messages: Paths = None
+
+    def __post_init__(self) -> None:
+        _compile(self.path)
+
+    def matches(self, path: str) -> bool:
+        return _compile(self.path).search(path) is not None
+
+    def layout(self) -> Layout:
+        """Fields that are not named keep the names of plain JSONL."""
+        named: dict[str, Any] = {
+            field: (paths,) if isinstance(paths, str) else paths
+            for field, paths in msgspec.structs.asdict(self).items()
+            if paths is not None and field not in ("name", "path")
+        }
+        return replace(
+            PLAIN,
+            name=f"custom:{self.name}",
+            trainer=self.name,
+            recognises=lambda row: True,
+            locate=partial(_locate, self.path),
+            shares_steps="*" in self.path,
+            stop_reason_advice=f"set `stop_reason` of the layout `{self.name}` in the config",
+            **named,
+        )
+
+
+@cache
+def _compile(pattern: str) -> re.Pattern[str]:
+    pieces = _WILDCARD.split(pattern.removeprefix("/").removesuffix(".gz"))
+    for wildcard in pieces[1::2]:
+        if wildcard not in _WILDCARDS:
+            raise ValueError(
+                f"`path` has {wildcard}, which is none of {{run}}, {{split}}, {{step}}"
+            )
+        if wildcard.startswith("{") and pieces.count(wildcard) > 1:
+            raise ValueError(f"`path` has {wildcard} twice; write * for one of them")
+    body = "".join(_WILDCARDS.get(piece) or re.escape(piece) for piece in pieces)
+    return re.compile(rf"/{body}(?:\.gz)?\Z", re.IGNORECASE)
+
+
+def _locate(pattern: str, path: PurePath) -> Place | None:
+    match = _compile(pattern).search(str(path))
+    if match is None:
+        return None
+    found = match.groupdict()
+    split = split_named(found["split"]) if "split" in found else None
+    if "split" in found and split is None:
+        raise Unreadable(f"{{split}} matches `{found['split']}`, which is neither train nor eval")
+    folder = str(path)[: match.end("run") if "run" in found else match.start()]
+    return Place(PurePath(folder or "/"), split, int(found["step"]) if "step" in found else None)

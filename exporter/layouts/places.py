@@ -1,0 +1,89 @@
+"""What a file's path says about its run, split and step."""
+
+import re
+from itertools import pairwise
+from pathlib import PurePath
+from typing import Literal, NamedTuple
+
+Split = Literal["train", "eval"]
+SPLITS: tuple[Split, ...] = ("train", "eval")
+HIGHEST_STEP = 10**15
+
+_EVAL_WORDS = frozenset(("eval", "evals", "evaluation", "val", "valid", "validation"))
+_STEP_WORDS = frozenset(("step", "iter", "iteration"))
+_DUMP_WORDS = frozenset(("rollout", "rollouts", "generation", "generations"))
+_FILLER_WORDS = frozenset(
+    {"train", "training", "global", "debug", "data", "dir", "dump", "dumps", "log", "logs"}
+    | {"result", "results", "sample", "samples", "episodes", "batch", "output", "outputs"}
+)
+_USUAL_WORDS = _EVAL_WORDS | _STEP_WORDS | _DUMP_WORDS | _FILLER_WORDS
+_WORD = re.compile(r"[0-9]+|[^\W0-9_]+")
+_EXTENSION = re.compile(r"\.[a-z]+(\.(gz|zstd?|bz2|xz|lz4|zip))?$", re.IGNORECASE)
+_STEP_FOLDER = re.compile(r"(?:global_)?step[_-]?([0-9]{1,15})", re.IGNORECASE)
+
+
+class Place(NamedTuple):
+    folder: PurePath
+    """The run's folder."""
+    split: Split | None = None
+    step: int | None = None
+    """None leaves it to the rows, as does a split of None."""
+
+
+def split_named(word: str) -> Split | None:
+    word = word.strip().lower()
+    if word in ("train", "training"):
+        return "train"
+    return "eval" if word in _EVAL_WORDS or word == "test" else None
+
+
+def words_of(name: str) -> list[str]:
+    return _WORD.findall(name.lower())
+
+
+def mentions_eval(name: str) -> bool:
+    return not _EVAL_WORDS.isdisjoint(words_of(name))
+
+
+def stem_of(name: str) -> str:
+    return _EXTENSION.sub("", name)
+
+
+def step_in_name(name: str) -> int | None:
+    """The 12 of `12.jsonl`, `eval_012.pt` or `qwen3-step12.jsonl`, but not of `rank12.jsonl`."""
+    words = words_of(stem_of(name))
+    for before, word in pairwise(words):
+        if before in _STEP_WORDS and _is_step(word):
+            return int(word)
+    unusual = [word for word in words if word not in _USUAL_WORDS]
+    return int(unusual[0]) if len(unusual) == 1 and _is_step(unusual[0]) else None
+
+
+def last_number_in_name(name: str) -> int | None:
+    """The step of a file named by some other template, if its content names none."""
+    words = words_of(stem_of(name))
+    return int(words[-1]) if words and _is_step(words[-1]) else None
+
+
+def usual_place(path: PurePath) -> Place:
+    """Reads `<run>/[<dump folder>/][<split>/][step_<n>/]<file>`, with the last two in any order."""
+    folder, step = path.parent, step_in_name(path.name)
+    split: Split | None = "eval" if mentions_eval(stem_of(path.name)) else None
+    for _ in range(2):
+        if numbered := _STEP_FOLDER.fullmatch(folder.name):
+            folder, step = folder.parent, int(numbered[1])
+        elif folder.name.lower() != "test" and (named := split_named(folder.name)):
+            folder, split = folder.parent, split or named
+    if _is_dump_folder(folder.name):
+        folder, split = folder.parent, "eval" if mentions_eval(folder.name) else split
+    return Place(folder, split, step)
+
+
+def _is_step(word: str) -> bool:
+    # Longer numbers in names are dates and Unix times.
+    return word.isascii() and word.isdigit() and len(word.lstrip("0")) <= 7
+
+
+def _is_dump_folder(name: str) -> bool:
+    words = set(words_of(name))
+    return words <= _USUAL_WORDS and not words.isdisjoint(_DUMP_WORDS | _EVAL_WORDS | {"train"})

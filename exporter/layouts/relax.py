@@ -1,0 +1,47 @@
+"""Relax: `rollout_data/<step>.pt`, and `rollout_result/{train,eval}/<step>.jsonl`."""
+
+from pathlib import Path, PurePath
+
+from exporter.layouts.layout import Layout
+from exporter.layouts.places import SPLITS, Place, usual_place
+
+
+def _locate_result(path: PurePath) -> Place:
+    """The result folder can have any name. But several of them side by side are several runs."""
+    place = usual_place(path)
+    results = path.parent.parent
+    if path.parent.name not in SPLITS or place.folder != results:
+        return place
+    neighbours = (
+        found.parent for split in SPLITS for found in Path(results.parent).glob(f"*/{split}")
+    )
+    if any(neighbour != results for neighbour in neighbours):
+        return place
+    return place._replace(folder=results.parent)
+
+
+RELAX = Layout(
+    name="relax",
+    trainer="relax",
+    recognises=lambda row: "abort_count" in row or "decoded_tokens" in row,
+    stop_reason_advice=(
+        "set metadata['rollout_stop_reason'] in the agent, or pass --stop-reason.fallback status"
+    ),
+    index=("index", "sample_index"),
+    group=("group_index",),
+)
+
+RELAX_RESULTS = Layout(
+    name="relax-results",
+    trainer="relax",
+    recognises=lambda row: {"agent_turns", "rollout_id", "total_length"} <= row.keys(),
+    locate=_locate_result,
+    stop_reason_advice=(
+        "Relax's result files have none; start the trainer with --dump-details DIR for .pt dumps, "
+        "or pass --stop-reason.fallback status"
+    ),
+    step=("step", "rollout_id"),
+    index=("sample_index",),
+    group=("group_index",),
+    turns=("agent_turns",),
+)

@@ -1,0 +1,25 @@
+"""slime: the dumps of miles, which descends from it, with a few fields of its own."""
+
+from dataclasses import replace
+
+from exporter.containers.jsonl import Row
+from exporter.layouts.miles import MILES
+
+_SLIME_FIELDS = frozenset(("session_id", "custom_rm_path", "rollout_top_p_token_ids"))
+_MILES_FIELDS = frozenset(("rollout_indexer_topk", "opd_reverse_kl", "reward_spec", "routing_key"))
+
+
+def _recognises(row: Row) -> bool:
+    return not _SLIME_FIELDS.isdisjoint(row) and _MILES_FIELDS.isdisjoint(row)
+
+
+SLIME = replace(
+    MILES,
+    name="slime",
+    trainer="slime",
+    recognises=_recognises,
+    stop_reason_advice=(
+        "slime's agents record one only on failure, so `unknown` may be the healthy ending; "
+        "set metadata['stop_reason'], or pass --stop-reason.fallback status"
+    ),
+)

@@ -1,0 +1,1 @@
+"""The body of /metrics. See docs/metrics.md."""

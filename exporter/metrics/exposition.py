@@ -1,0 +1,122 @@
+"""Answers scrapes from bytes that were encoded when their step changed, and not again."""
+
+import threading
+import zlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from prometheus_client.exposition import choose_encoder, gzip_accepted
+
+from exporter.config import Config
+from exporter.layouts.places import Split
+from exporter.metrics.families import FAMILIES, Encoder, Fragments, footer, header
+from exporter.metrics.series import Seen, alerting_series, health_series, run_series, step_series
+from exporter.runs.board import Board
+from exporter.runs.views import RunView, StepView
+from exporter.shifts import Shift
+
+_GZIP = 16 + zlib.MAX_WBITS
+_Alerting = tuple[str, bool, tuple[tuple[Split, Shift], ...]]
+
+
+class Body(NamedTuple):
+    content: bytes
+    headers: dict[str, str]
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class _EncodedRun:
+    view: RunView
+    fragments: Fragments
+    steps: dict[tuple[StepView, Seen], Fragments] | None
+    """None for a run that is not among the most recently active."""
+
+
+class Exposition:
+    def __init__(self, board: Board, config: Config, url: str) -> None:
+        self._board, self._config, self._url = board, config, url
+        self._preparing, self._scraping = threading.Lock(), threading.Lock()
+        self._runs: tuple[_EncodedRun, ...] = ()
+        self._alerting: dict[_Alerting, Fragments] = {}
+        self._kept_for: object = None
+        self._kept: tuple[bytes, zlib._Compress | None] = (b"", None)
+        self.prepare(with_steps=False)
+
+    def prepare(self, with_steps: bool = True) -> None:
+        """Encode what has changed on the board. Scrapes meanwhile get the snapshot before."""
+        with self._preparing:
+            views = sorted(self._board.runs.values(), key=lambda view: -view.last_dump_at)
+            active = set(views[: self._config.max_runs]) if with_steps else set()
+            before = {run.view.id: run for run in self._runs}
+            views.sort(key=lambda view: view.name)
+            self._runs = tuple(
+                self._encode(view, view in active, before.get(view.id)) for view in views
+            )
+
+    def scrape(self, accept: str = "", accept_encoding: str = "") -> Body:
+        encoder, content_type = choose_encoder(accept)
+        compress = gzip_accepted(accept_encoding)
+        # Taken first, so that "ready" is never shown beside the numbers from before it.
+        health = b"".join(_lines([health_series(self._board)], encoder)) + footer(encoder)
+        with self._scraping:
+            runs, alerting = self._runs, self._alerting_now(self._runs)
+            wanted = (runs, list(alerting), content_type, compress)
+            if wanted != self._kept_for:
+                self._kept = (b"", None)
+                self._kept, self._kept_for = (
+                    _join(runs, list(alerting.values()), encoder, compress),
+                    wanted,
+                )
+            start, compressor = self._kept
+        headers = {"Content-Type": content_type, "Vary": "Accept, Accept-Encoding"}
+        if compressor is None:
+            return Body(start + health, headers)
+        compressor = compressor.copy()
+        return Body(
+            start + compressor.compress(health) + compressor.flush(),
+            headers | {"Content-Encoding": "gzip"},
+        )
+
+    def _encode(self, view: RunView, active: bool, before: _EncodedRun | None) -> _EncodedRun:
+        if before and before.view is view and (before.steps is not None) == active:
+            return before
+        steps = None
+        if active:
+            known, steps = (before and before.steps) or {}, {}
+            for name, split in view.splits.items():
+                seen = Seen.within(split)
+                for step in split.window:
+                    steps[step, seen] = known.get((step, seen)) or step_series(
+                        view.name, name, step, seen
+                    )
+        return _EncodedRun(view, run_series(view, self._url, self._config.normal_endings), steps)
+
+    def _alerting_now(self, runs: Sequence[_EncodedRun]) -> dict[_Alerting, Fragments]:
+        now, states = self._board.clock(), []
+        for view in (run.view for run in runs):
+            firing = tuple(
+                (split, shift) for split in view.splits for shift in view.firing(split, now)
+            )
+            states.append((view.name, view.is_retired(now), firing))
+        self._alerting = {
+            state: self._alerting.get(state) or alerting_series(*state) for state in states
+        }
+        return self._alerting
+
+
+def _join(
+    runs: Sequence[_EncodedRun], alerting: list[Fragments], encoder: Encoder, compress: bool
+) -> "tuple[bytes, zlib._Compress | None]":
+    steps = [fragments for run in runs for fragments in (run.steps or {}).values()]
+    lines = _lines([*(run.fragments for run in runs), *alerting, *steps], encoder)
+    if not compress:
+        return b"".join(lines), None
+    compressor = zlib.compressobj(1, wbits=_GZIP)
+    return b"".join(map(compressor.compress, lines)), compressor
+
+
+def _lines(sources: list[Fragments], encoder: Encoder) -> Iterator[bytes]:
+    for family in FAMILIES:
+        if lines := [fragments[family] for fragments in sources if family in fragments]:
+            yield b"".join([header(family, encoder), *lines])

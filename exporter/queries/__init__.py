@@ -1,0 +1,1 @@
+"""The answers that the JSON API, the pages and `report` share."""

@@ -1,0 +1,121 @@
+"""Runs, and what is known of each step by step."""
+
+from collections import Counter
+
+from exporter.index.records import Step, Summary
+from exporter.layouts.places import Split
+from exporter.queries.library import Library
+from exporter.queries.links import Links
+from exporter.queries.parameters import Nothing, OfRatios, OfRun
+from exporter.queries.rows import RatioRow, Rows, RunRow, ShiftRow, StepRow, all_of
+from exporter.runs.views import RunView
+from exporter.shifts import Shift
+
+# Reasons can be free text, and a row of 0 for each in every step would swamp a chart.
+MOST_NAMES_WITH_ZEROS = 32
+
+
+def runs(library: Library, _: Nothing) -> Rows[RunRow]:
+    now = library.board.clock()
+    return all_of(
+        [
+            RunRow(
+                run=view.name,
+                split=name,
+                trainer=view.trainer,
+                current_step=split.current_step,
+                attempt=view.attempt,
+                last_dump_at=split.last_dump_at,
+                state=_state(view, name, now),
+                url=library.links.to("run", run=view.name, split=name),
+            )
+            for view in sorted(library.board.runs.values(), key=lambda view: view.name)
+            for name, split in view.splits.items()
+        ]
+    )
+
+
+def steps(library: Library, asked: OfRun) -> Rows[StepRow]:
+    if asked.run is None:
+        return all_of([])
+    with library.lock:
+        run = library.run(asked.run)
+        known = [step for _, step in sorted(run.steps[asked.split].items()) if step.edition]
+        return all_of(
+            [step_row(library.links, asked.run, step, run.index.summary(step)) for step in known]
+        )
+
+
+def step_row(links: Links, run: str, step: Step, summary: Summary) -> StepRow:
+    stats = summary.stats
+    return StepRow(
+        step=step.step,
+        attempt=step.attempt,
+        revision=step.revision,
+        settled=step.settled,
+        superseded=step.superseded,
+        samples=stats.samples,
+        stop_reasons=stats.stop_reasons,
+        statuses=stats.statuses,
+        turns=stats.turns,
+        reward_mean=stats.reward_mean,
+        response_tokens=stats.response_tokens,
+        flat_group_ratio=stats.flat_group_ratio,
+        recorded=stats.recorded,
+        dumped_at=step.dumped_at,
+        url=links.to("step", run=run, split=step.split, step=step.step),
+    )
+
+
+def ratios(library: Library, asked: OfRatios) -> Rows[RatioRow]:
+    current = [step for step in steps(library, asked).rows if step.samples and not step.superseded]
+    counts = [step.statuses if asked.signal == "status" else step.stop_reasons for step in current]
+    totals: Counter[str] = Counter()
+    for counted in counts:
+        totals.update(counted)
+    zeros = {name: 0 for name, _ in totals.most_common(MOST_NAMES_WITH_ZEROS)}
+    return all_of(
+        [
+            RatioRow(step.step, name, count, count / step.samples)
+            for step, counted in zip(current, counts, strict=True)
+            for name, count in (zeros | counted).items()
+        ]
+    )
+
+
+def shifts(library: Library, asked: OfRun) -> Rows[ShiftRow]:
+    if asked.run is None:
+        return all_of([])
+    return all_of(
+        [
+            ShiftRow(
+                signal=shift.signal,
+                name=shift.name,
+                direction=shift.direction,
+                start_step=shift.start_step,
+                detected_step=shift.detected_step,
+                end_step=shift.end_step,
+                baseline=shift.baseline,
+                current=shift.current,
+                outcome=shift.outcome,
+                url=library.links.shift(asked.run, asked.split, shift),
+            )
+            for shift in shifts_of(library, asked.run, asked.split)
+        ]
+    )
+
+
+def shifts_of(library: Library, run: str, split: Split) -> tuple[Shift, ...]:
+    with library.lock:
+        view = library.board.runs.get(library.run(run).record.id)
+    return view.splits[split].shifts if view and split in view.splits else ()
+
+
+def covers(shift: Shift | ShiftRow, step: int) -> bool:
+    return shift.start_step <= step and (shift.end_step is None or step < shift.end_step)
+
+
+def _state(view: RunView, split: Split, now: float) -> str:
+    if view.is_retired(now):
+        return "retired" if view.retires_at else "finished"
+    return "shifted" if view.firing(split, now) else "active"

@@ -1,0 +1,1 @@
+"""Turns one file into tables of samples, in a worker process."""

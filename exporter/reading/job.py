@@ -1,0 +1,105 @@
+"""What a worker is asked, and what it answers."""
+
+import os
+import time
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from exporter.layouts.layout import Layout
+from exporter.layouts.places import Place, Split
+from exporter.samples.extract import ReadingSettings
+from exporter.samples.table import NO_SAMPLES, SampleTable
+
+MOST_SAMPLES = 1_000_000
+TOO_MANY_SAMPLES = f"a step has more than {MOST_SAMPLES:,} samples, which is the limit"
+TORCH_EXTENSIONS = (".pt", ".pth")
+
+
+class Signature(NamedTuple):
+    """Changes whenever the file may have."""
+
+    size: int
+    mtime_ns: int
+    ctime_ns: int
+
+    @classmethod
+    def of(cls, stat: os.stat_result) -> "Signature":
+        return cls(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+
+
+def is_recent(ctime_ns: int) -> bool:
+    """File times are coarse: a second write within the same tick would leave them as they are."""
+    tick_ns = 20_000_000 if ctime_ns % 1_000_000_000 else 2_000_000_000
+    return abs(time.time_ns() - ctime_ns) < tick_ns
+
+
+def is_torch(path: str) -> bool:
+    return path.lower().endswith(TORCH_EXTENSIONS)
+
+
+@dataclass(frozen=True, slots=True)
+class Origin:
+    """What a file was found to be."""
+
+    layout: str
+    trainer: str
+    shares_steps: bool
+    folder: str
+    real_folder: str
+    split: Split | None
+    step: int | None
+
+    @classmethod
+    def of(cls, layout: Layout, place: Place, split: Split | None) -> "Origin":
+        folder = str(place.folder)
+        real = os.path.realpath(folder)
+        return cls(
+            layout.name,
+            layout.trainer,
+            layout.shares_steps,
+            folder,
+            real,
+            split or place.split,
+            place.step,
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    path: str
+    settings: ReadingSettings
+    split: Split | None = None
+    """Set by the config, against whatever the file says."""
+    origin: Origin | None = None
+    bookmark: bytes | None = None
+    """From the last read of this file. Without them it is read from the start."""
+    at_rest: bool = False
+    """The file has stopped changing, so if it is empty it is an empty step."""
+
+
+class Segment(NamedTuple):
+    """Consecutive rows of a table that belong to one step."""
+
+    split: Split
+    step: int
+    start: int
+    stop: int
+
+
+@dataclass(slots=True)
+class Slice:
+    """Some samples of a file, and how to go on after them. It is committed as a whole."""
+
+    origin: Origin
+    signature: Signature
+    bookmark: bytes
+    from_start: bool
+    """The file is new, or no longer holds what was read from it."""
+    table: SampleTable = NO_SAMPLES
+    segments: list[Segment] = field(default_factory=list)
+    bad_rows: list[str] = field(default_factory=list)
+    """Where each is, and why it is bad."""
+    is_last: bool = False
+    torn: bool = False
+    unsure: bool = False
+    """The signature is too recent to rely on."""

@@ -1,0 +1,161 @@
+"""All runs and files. The index is the truth; this is its image in memory, under one lock."""
+
+import itertools
+import logging
+import sqlite3
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import msgspec
+from xxhash import xxh3_64_hexdigest
+
+from exporter.config import Config
+from exporter.index.database import is_damage
+from exporter.index.records import NEVER, File, Part, RunRecord, Step
+from exporter.index.store import Index
+from exporter.reading.job import Origin
+from exporter.runs.roots import Root, name_run
+from exporter.runs.run import Run
+
+log = logging.getLogger(__name__)
+
+FIRST_SCAN = 1
+MOST_RUNS = 10_000
+
+
+class Catalog:
+    def __init__(self, index: Index, config: Config, roots: Sequence[Root]) -> None:
+        self.index, self.config, self.roots = index, config, roots
+        self.settings = xxh3_64_hexdigest(msgspec.json.encode(config.reading))
+        self.lock = threading.RLock()
+        self.later_scans = itertools.count(FIRST_SCAN + 1)
+        self.runs: dict[int, Run] = {}
+        self.files: dict[str, File] = {}
+        self._by_key: dict[str, Run] = {}
+        self._by_name: dict[str, Run] = {}
+        try:
+            self._load()
+        except sqlite3.DatabaseError as error:
+            if not is_damage(error):
+                raise
+            index.database.start_afresh(error)
+            self._load()
+        with self.change():
+            self._pick_up_where_left()
+            self._apply_aliases()
+
+    @contextmanager
+    def change(self) -> Iterator[None]:
+        """All or nothing. After a failure, records from before it must be looked up again."""
+        with self.lock:
+            try:
+                with self.index.transaction():
+                    yield
+            except Exception:
+                self._load()
+                raise
+
+    def run_named(self, name: str) -> Run | None:
+        run = self._by_name.get(name)
+        return run if run and run.roots else None
+
+    def runs_under(self, root: Root) -> list[Run]:
+        return [run for run in self.runs.values() if root.path in run.roots]
+
+    def file_at(self, root: Root, key: str, path: str) -> File:
+        file = self.files.get(key)
+        if file is None:
+            file = self.files[key] = File(
+                id=self.index.new_id(File), key=key, path=path, scope=root.scope
+            )
+        file.path, file.root = path, root.path
+        if file.run is not None and root.path not in (run := self.runs[file.run]).roots:
+            run.roots.add(root.path)
+            run.changed = True
+        self.index.save(file)
+        return file
+
+    def forget(self, file: File) -> None:
+        del self.files[file.key]
+        self.index.delete(file)
+
+    def has_room_for(self, root: Root, origin: Origin) -> bool:
+        return len(self.runs) < MOST_RUNS or _run_key(root, origin) in self._by_key
+
+    def run_of(self, root: Root, file: File, origin: Origin) -> Run:
+        """A file stays in the run that it was first found to be of."""
+        run = self._by_key.get(_run_key(root, origin)) if file.run is None else self.runs[file.run]
+        if run is None:
+            record = RunRecord(
+                id=self.index.new_id(RunRecord),
+                key=_run_key(root, origin),
+                name=name_run(root, origin.folder, self._by_name),
+                alias=root.name,
+                folder=origin.folder,
+                layout=origin.layout,
+                trainer=origin.trainer,
+            )
+            run = self._add(record)
+            run.save(record)
+            log.info("found the run %s in %s", record.name, record.folder)
+        file.run, file.origin = run.record.id, origin
+        run.files[file.id] = file
+        run.roots.add(root.path)
+        return run
+
+    def _add(self, record: RunRecord) -> Run:
+        run = Run(record, self.index)
+        self.runs[record.id] = self._by_key[record.key] = self._by_name[record.name] = run
+        return run
+
+    def _load(self) -> None:
+        finished = {number: run.finished_at for number, run in self.runs.items()}
+        self.runs, self.files, self._by_key, self._by_name = {}, {}, {}, {}
+        for record in self.index.records(RunRecord):
+            self._add(record).finished_at = finished.get(record.id)
+        innermost_first = sorted(self.roots, key=lambda root: -len(root.path))
+        run_of_file = {}
+        for file in self.index.records(File):
+            root = next((root for root in innermost_first if root.contains(file.path)), None)
+            file.root = root.path if root and root.scope == file.scope else ""
+            self.files[file.key] = file
+            if file.run is not None:
+                run = run_of_file[file.id] = self.runs[file.run]
+                run.files[file.id] = file
+                if file.root:
+                    run.roots.add(file.root)
+        for part in self.index.records(Part):
+            run_of_file[part.file].add_part(part)
+        for step in self.index.records(Step):
+            self.runs[step.run].add_step(step)
+
+    def _pick_up_where_left(self) -> None:
+        """Scans are numbered anew. What the last process left unjudged joins the first scan."""
+        for run in self.runs.values():
+            unjudged = min((part.scan for part in run.waiting.values()), default=None)
+            for step in run.all_steps():
+                scan = FIRST_SCAN if unjudged is not None and step.scan >= unjudged else 0
+                if step.scan != scan:
+                    step.scan = scan
+                    self.index.save(step)
+            for parts in run.parts.values():
+                for part in parts:
+                    part.scan, part.stamp = FIRST_SCAN, NEVER
+
+    def _apply_aliases(self) -> None:
+        for run in self.runs.values():
+            record = run.record
+            named = [root for root in self.roots if root.name and root.path in run.roots]
+            if named and record.alias not in (root.name for root in named):
+                del self._by_name[record.name]
+                record.name, record.alias = (
+                    name_run(named[0], record.folder, self._by_name),
+                    named[0].name,
+                )
+                self._by_name[record.name] = run
+                run.save(record)
+
+
+def _run_key(root: Root, origin: Origin) -> str:
+    return f"name:{root.name}" if root.joined else origin.real_folder

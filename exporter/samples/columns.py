@@ -1,0 +1,83 @@
+"""Reads one field from many rows at once, which is several times faster than row by row."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from exporter.containers.jsonl import Row
+from exporter.layouts.layout import Source, child
+
+T = TypeVar("T")
+MISSING = np.iinfo(np.int64).min
+_NO_ROW: Row = {}
+
+
+class Columns:
+    def __init__(self, rows: list[Row]) -> None:
+        self.rows = rows
+        self.keys: set[Any] = set().union(*rows)
+        self._nested: dict[str, Columns] = {}
+
+    def nested(self, key: str) -> "Columns":
+        if key not in self._nested:
+            values = [row.get(key) for row in self.rows]
+            self._nested[key] = Columns([v if type(v) is dict else _NO_ROW for v in values])
+        return self._nested[key]
+
+    def raw(self, source: Source) -> list[Any] | None:
+        """The values as they stand, or None if no row can have one."""
+        if not isinstance(source, str):
+            return list(map(source, self.rows))
+        if source in self.keys:
+            return [row.get(source) for row in self.rows]
+        first, dot, rest = source.partition(".")
+        if not dot or first not in self.keys:
+            return None
+        if not rest.partition(".")[0].removeprefix("-").isdecimal():
+            return self.nested(first).raw(rest)
+        values = [row.get(first) for row in self.rows]
+        for key in rest.split("."):
+            values = [child(value, key) for value in values]
+        return values
+
+    def first(self, choices: Iterable[tuple[Source, Callable[[Any], T | None]]]) -> list[T | None]:
+        """For each row, the first source whose value its function accepts."""
+        found: list[T | None] | None = None
+        for source, accept in choices:
+            if (values := self.raw(source)) is None:
+                continue
+            accepted = _map_distinct(accept, values)
+            if found is not None:
+                pairs = zip(found, accepted, strict=True)
+                accepted = [new if old is None else old for old, new in pairs]
+            found = accepted
+            if None not in found:
+                break
+        return [None] * len(self.rows) if found is None else found
+
+    def each(self, sources: Iterable[Source], accept: Callable[[Any], T | None]) -> list[T | None]:
+        return self.first((source, accept) for source in sources)
+
+    def of_one_type(self, sources: Iterable[Source], *types: type) -> list[Any] | None:
+        """The first source that any row has, if all its values have one of these exact types."""
+        values = next((found for s in sources if (found := self.raw(s)) is not None), None)
+        return values if values is not None and set(map(type, values)) <= set(types) else None
+
+    def integers(
+        self, sources: tuple[Source, ...], accept: Callable[[Any], int | None]
+    ) -> NDArray[np.int64]:
+        """MISSING where there is none."""
+        values = self.of_one_type(sources, int)
+        if values and accept(min(values)) is not None and accept(max(values)) is not None:
+            return np.array(values, np.int64)
+        return np.array([MISSING if v is None else v for v in self.each(sources, accept)], np.int64)
+
+
+def _map_distinct(function: Callable[[Any], T], values: list[Any]) -> list[T]:
+    # Only these types are safe as keys together: True equals 1, and lists have no hash.
+    if set(map(type, values)) <= {str, int, type(None)}:
+        results = {value: function(value) for value in set(values)}
+        return list(map(results.__getitem__, values))
+    return list(map(function, values))

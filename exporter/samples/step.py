@@ -1,0 +1,85 @@
+"""A step's full sample list, which alone decides each sample's address."""
+
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from exporter.samples.columns import MISSING
+from exporter.samples.table import Coded, SampleTable
+
+UNKNOWN = "unknown"
+DEFAULT_TURNS = 1
+
+
+class StepSamples:
+    def __init__(self, table: SampleTable) -> None:
+        self.table = table
+
+    def __len__(self) -> int:
+        return len(self.table)
+
+    @cached_property
+    def indices(self) -> NDArray[np.int64]:
+        """Without a numeric index, a sample gets the position of its episode's first leaf."""
+        numbers = self.table.numbers
+        positions = np.arange(len(self)) - numbers["leaf"]
+        indices = np.where(numbers["index"] == MISSING, positions, numbers["index"])
+        if (hashed := np.flatnonzero(numbers["index_is_hash"])).size:
+            _, first, episode = np.unique(indices[hashed], return_index=True, return_inverse=True)
+            indices[hashed] = hashed[first][episode]
+        return indices
+
+    @cached_property
+    def occurrences(self) -> NDArray[np.int64]:
+        order = np.argsort(self.indices, kind="stable")
+        ascending = self.indices[order]
+        occurrences = np.empty(len(self), np.int64)
+        occurrences[order] = np.arange(len(self)) - np.searchsorted(ascending, ascending)
+        return occurrences
+
+    @cached_property
+    def groups(self) -> Coded:
+        """Groups that are not named by a number are numbered in order of first appearance."""
+        groups = self.table.column("group")
+        if not any(isinstance(name, str) for name in groups.names):
+            return groups
+        numbers = iter(range(len(groups.names)))
+        return Coded(
+            groups.codes, [None if name is None else next(numbers) for name in groups.names]
+        )
+
+    @cached_property
+    def group_codes(self) -> NDArray[np.int32]:
+        """-1 for a sample in no group."""
+        return np.where(self.groups.is_in({None}), np.int32(-1), self.groups.codes)
+
+    @cached_property
+    def stop_reasons(self) -> Coded:
+        return self._with_unknown("stop_reason")
+
+    @cached_property
+    def statuses(self) -> Coded:
+        return self._with_unknown("status")
+
+    @cached_property
+    def turns(self) -> NDArray[np.int64]:
+        recorded = self.table.numbers["turns"]
+        return np.where(recorded == MISSING, DEFAULT_TURNS, recorded)
+
+    @property
+    def rewards(self) -> NDArray[np.float64]:
+        return self.table.numbers["reward"]
+
+    def endings(self, signal: str) -> Coded:
+        return self.statuses if signal == "status" else self.stop_reasons
+
+    def row_of(self, index: int, occurrence: int) -> int | None:
+        rows = np.flatnonzero(self.indices == index)
+        return int(rows[occurrence]) if occurrence < len(rows) else None
+
+    def _with_unknown(self, name: str) -> Coded:
+        column = self.table.column(name)
+        if None not in column.names:
+            return column
+        return column.renamed([name or UNKNOWN for name in column.names])

@@ -1,0 +1,87 @@
+"""Puts the index, the catalog and the watchers together."""
+
+import sqlite3
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Self
+
+from exporter.config import Config
+from exporter.errors import StartupError
+from exporter.index.database import Database
+from exporter.index.store import Index
+from exporter.reading.pool import WorkerPool
+from exporter.runs.board import Board
+from exporter.runs.catalog import Catalog
+from exporter.runs.roots import Root
+from exporter.watching.intake import Read
+from exporter.watching.loop import WatchLoop
+from exporter.watching.scanner import Claims
+from exporter.watching.watcher import Watcher
+
+SECONDS_TO_STOP = 2.0
+
+
+class Service:
+    """Does nothing by itself until `start`. Until then, its watchers can be stepped by hand."""
+
+    def __init__(
+        self,
+        roots: Sequence[Root],
+        config: Config,
+        state_folder: Path,
+        clock: Callable[[], float] = time.time,
+        read: Read | None = None,
+    ) -> None:
+        self._database = Database(state_folder)
+        try:
+            self.catalog = Catalog(Index(self._database), config, roots)
+            self.board = Board(self.catalog, clock)
+        except sqlite3.Error as error:
+            self._database.close()
+            raise StartupError(f"cannot use the index {self._database.path}: {error}") from None
+        self.pool = WorkerPool(config.read_timeout)
+        claims = Claims()
+        self.watchers = [
+            Watcher(root, self.catalog, self.board, read or self.pool.read, claims)
+            for root in roots
+        ]
+        self._loops: list[WatchLoop] = []
+
+    def start(self) -> None:
+        self.pool.warm_up()
+        self._loops = [WatchLoop(watcher, self.catalog, self.board) for watcher in self.watchers]
+        for loop in self._loops:
+            loop.start()
+
+    def read_everything(
+        self, progress: Callable[[int, int], None] = lambda done, total: None
+    ) -> None:
+        """Once, taking every step as settled."""
+        for watcher in self.watchers:
+            watcher.survey.scan()
+        total = self._unread()
+        for watcher in self.watchers:
+            while watcher.turn(scan=False, final=True):
+                progress(max(total - self._unread(), 0), total)
+
+    def close(self) -> None:
+        for loop in self._loops:
+            loop.stop()
+        self.pool.close()
+        deadline = time.monotonic() + SECONDS_TO_STOP
+        for loop in self._loops:
+            loop.join(max(deadline - time.monotonic(), 0))
+        # Without the lock the index stays open, which is as safe as a crash is.
+        if self.catalog.lock.acquire(timeout=1):
+            self._database.close()
+            self.catalog.lock.release()
+
+    def _unread(self) -> int:
+        return sum(len(watcher.tasks.by_key) for watcher in self.watchers)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

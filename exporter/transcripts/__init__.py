@@ -1,0 +1,1 @@
+"""Reads one sample's text and its companions from the dumps, on demand."""

@@ -1,0 +1,117 @@
+"""A window of a sample's per-token values."""
+
+import logging
+import os
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import msgspec
+
+from exporter.containers.jsonl import Row
+from exporter.containers.torch import LazyList
+from exporter.reading.job import Signature
+from exporter.samples import values
+from exporter.text import encodable
+from exporter.transcripts.train import TrainRow, Vector, vector
+
+log = logging.getLogger(__name__)
+
+USUAL_WINDOW = 2000
+WIDEST_WINDOW = 20_000
+
+
+class Token(msgspec.Struct, gc=False):
+    position: int
+    token_id: int | None
+    text: str | None
+    loss_mask: int | None
+    rollout_log_prob: float | None
+    train_log_prob: float | None
+    advantage: float | None
+    entropy: float | None
+
+
+class TokenWindow(NamedTuple):
+    rows: list[Token]
+    total: int
+    response_start: int
+
+
+def token_window(
+    sample: Row, train: TrainRow, dump: str, start: int | None, end: int | None
+) -> TokenWindow:
+    """Positions count from the start of the prompt, whose tokens have no values."""
+    ids = vector(sample.get("tokens"))
+    if ids is None:
+        return TokenWindow([], 0, 0)
+    length = values.count(sample.get("response_length"))
+    first = max(len(ids) - length, 0) if length is not None else 0
+    start = (first if end is None or end > first else 0) if start is None else start
+    end = min(start + USUAL_WINDOW if end is None else end, start + WIDEST_WINDOW, len(ids))
+
+    def column(train_name: str, own_name: str | None = None) -> list[float | None]:
+        numbers = train.columns.get(train_name)
+        if numbers is None and own_name:
+            numbers = vector(sample.get(own_name))
+        return _aligned(numbers, len(ids), start, end)
+
+    token_ids = [values.integer(number) for number in ids[start:end].tolist()]
+    rows = map(
+        Token,
+        range(start, end),
+        token_ids,
+        _texts(sample, token_ids, dump, len(ids), start),
+        map(values.integer, column("loss_masks", "loss_mask")),
+        column("rollout_log_probs", "rollout_log_probs"),
+        column("log_probs"),
+        column("advantages"),
+        column("entropy"),
+    )
+    return TokenWindow(list(rows), len(ids), first)
+
+
+def _aligned(numbers: Vector | None, total: int, start: int, end: int) -> list[float | None]:
+    """Per-token values end where the tokens end."""
+    first = total if numbers is None or len(numbers) > total else total - len(numbers)
+    return [
+        None if numbers is None or at < first else values.number(float(numbers[at - first]))
+        for at in range(start, end)
+    ]
+
+
+def _texts(
+    sample: Row, ids: list[int | None], dump: str, total: int, start: int
+) -> list[str | None]:
+    if tokenizer := _tokenizer_beside(dump):
+        known = {
+            i
+            for i in ids
+            if i is not None and 0 <= i < 2**32 and tokenizer.id_to_token(i) is not None
+        }
+        texts = {i: tokenizer.decode([i], skip_special_tokens=False) for i in known}
+        return [texts.get(i) if i is not None else None for i in ids]
+    decoded = sample.get("decoded_tokens")
+    decoded = decoded.load() if isinstance(decoded, LazyList) else decoded
+    if not isinstance(decoded, list) or len(decoded) > total:
+        return [None] * len(ids)
+    padded = ([None] * (total - len(decoded)) + decoded)[start : start + len(ids)]
+    return [encodable(text) if isinstance(text, str) else None for text in padded]
+
+
+def _tokenizer_beside(dump: str) -> Any:
+    path = os.path.join(os.path.dirname(os.path.dirname(dump)), "tokenizer", "tokenizer.json")
+    return _load_tokenizer(path, Signature.of(os.stat(path))) if os.path.isfile(path) else None
+
+
+@lru_cache(maxsize=1)
+def _load_tokenizer(path: str, _version: Signature) -> Any:
+    try:
+        from tokenizers import Tokenizer
+    except ImportError:
+        log.info("%s: install the `tokenizers` extra to see the text of tokens", path)
+        return None
+    try:
+        return Tokenizer.from_file(path)
+    except Exception as error:  # The library raises nothing more specific.
+        log.warning("%s: not a usable tokenizer: %s", path, error)
+        return None

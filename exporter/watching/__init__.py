@@ -1,0 +1,1 @@
+"""Finds dumps, notices changes, and has them read."""

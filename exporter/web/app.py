@@ -1,0 +1,141 @@
+"""The ASGI application."""
+
+from collections.abc import Awaitable, Callable
+from functools import partial
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import msgspec
+from starlette.applications import Starlette
+from starlette.datastructures import Headers, MutableHeaders
+from starlette.requests import Request
+from starlette.responses import HTMLResponse, PlainTextResponse, Response
+from starlette.routing import Route
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from exporter.metrics.exposition import Exposition
+from exporter.queries.library import Library
+from exporter.queries.parameters import parse
+from exporter.web import api
+from exporter.web.failures import EXPECTED, failure_of
+from exporter.web.lanes import Lane
+from exporter.web.pages import PAGES, Page, Site
+from exporter.web.security import Gate
+
+Handler = Callable[[Request], Awaitable[Response]]
+
+ANSWER_SECONDS = 30
+_STATIC = {"style.css": "text/css", "icon.svg": "image/svg+xml"}
+_HEADERS = {
+    "Content-Security-Policy": (
+        "default-src 'none'; style-src 'self'; img-src 'self'; form-action 'self'; "
+        "base-uri 'none'; frame-ancestors 'none'"
+    ),
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "no-referrer",
+    "Cache-Control": "no-store",
+}
+
+
+def make_app(library: Library, exposition: Exposition, gate: Gate, metrics_only: bool) -> ASGIApp:
+    prefix = urlsplit(library.links.base or "").path
+    site = Site(library, prefix)
+    scrapes, queries, dump_reads = (Lane(width, ANSWER_SECONDS) for width in (2, 4, 4))
+
+    async def metrics(request: Request) -> Response:
+        accepted = (request.headers.get(name, "") for name in ("accept", "accept-encoding"))
+        body = await scrapes.run(partial(exposition.scrape, *accepted))
+        return Response(body.content, headers=body.headers)
+
+    async def ready(_: Request) -> Response:
+        if library.board.ready:
+            return PlainTextResponse("Ready.\n")
+        return PlainTextResponse("Still reading the dumps that were there at the start.\n", 503)
+
+    def endpoint(spec: api.Endpoint) -> Handler:
+        shape, lane = spec.parameters, dump_reads if spec.reads_dumps else queries
+
+        async def handle(request: Request) -> Response:
+            asked = parse(request.query_params.multi_items(), shape)
+            return await lane.run(lambda: _json(spec.answer(library, asked)))
+
+        return handle
+
+    def page(spec: Page) -> Handler:
+        async def handle(request: Request) -> Response:
+            asked = parse(request.query_params.multi_items(), spec.parameters)
+            lane = dump_reads if spec.reads_dumps else queries
+            return HTMLResponse(*await lane.run(lambda: site.render(spec, asked)))
+
+        return handle
+
+    async def failed(request: Request, error: Exception) -> Response:
+        failure, headers = failure_of(error), getattr(error, "headers", None)
+        if metrics_only or request.url.path.startswith("/api/"):
+            return _json(api.Error(failure.cause), failure.status, headers)
+        return HTMLResponse(site.error(failure, request.query_params), failure.status, headers)
+
+    routes = {
+        "/metrics": metrics,
+        "/-/healthy": _fixed(b"Healthy.\n", "text/plain"),
+        "/-/ready": ready,
+    }
+    for name, media_type in _STATIC.items():
+        routes[f"/static/{name}"] = _fixed(
+            (Path(__file__).parent / "static" / name).read_bytes(), media_type
+        )
+    routes |= {spec.path: page(spec) for spec in PAGES if not (metrics_only and spec.is_private)}
+    if metrics_only:
+        routes["/"] = _fixed(b"rollout-exporter serves only /metrics here.\n", "text/plain")
+    else:
+        routes |= {spec.path: endpoint(spec) for spec in api.ENDPOINTS}
+        description = _fixed(msgspec.json.encode(api.openapi()), "application/json")
+        routes |= {"/openapi.json": description, f"{api.PREFIX}/openapi.json": description}
+    app = Starlette(
+        routes=[Route(path, handler) for path, handler in routes.items()],
+        exception_handlers=dict.fromkeys(EXPECTED, failed),
+    )
+    app.router.redirect_slashes = False
+    return _Front(app, gate, prefix, set(routes))
+
+
+def _json(value: object, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+    return Response(msgspec.json.encode(value), status, headers, "application/json")
+
+
+def _fixed(content: bytes, media_type: str) -> Handler:
+    async def handle(_: Request) -> Response:
+        return Response(content, media_type=media_type)
+
+    return handle
+
+
+class _Front:
+    """Asks for the password and adds the headers, for every response alike."""
+
+    def __init__(self, app: ASGIApp, gate: Gate, prefix: str, paths: set[str]) -> None:
+        self._app, self._gate, self._prefix, self._paths = app, gate, prefix, paths
+        self._checks = Lane(1, ANSWER_SECONDS)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def send_with_headers(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                MutableHeaders(scope=message).update(_HEADERS)
+            await send(message)
+
+        # A proxy may or may not take the external URL's path off.
+        if scope["path"] not in self._paths:
+            scope["path"] = scope["path"].removeprefix(self._prefix) or "/"
+        app = self._app
+        if not await self._admits(Headers(scope=scope).get("authorization", "")):
+            challenge = {"WWW-Authenticate": 'Basic realm="rollout-exporter"'}
+            app = _json(api.Error("a user name and password are needed"), 401, challenge)
+        await app(scope, receive, send_with_headers)
+
+    async def _admits(self, authorization: str) -> bool:
+        try:
+            return self._gate.knows(authorization) or await self._checks.run(
+                lambda: self._gate.check(authorization)
+            )
+        except TimeoutError:
+            return False

@@ -1,0 +1,38 @@
+"""The status and the words for each way in which a request can fail."""
+
+import sqlite3
+from typing import NamedTuple
+
+from starlette.exceptions import HTTPException
+
+from exporter.errors import Gone
+from exporter.queries.parameters import BadParameter, NotFound
+from exporter.text import encodable
+
+EXPECTED = (HTTPException, BadParameter, NotFound, Gone, OSError, sqlite3.DatabaseError)
+
+
+class Failure(NamedTuple):
+    status: int
+    cause: str
+
+
+def failure_of(error: Exception) -> Failure:
+    match error:
+        case HTTPException():
+            status, cause = error.status_code, error.detail.lower()
+        case BadParameter():
+            status, cause = 400, str(error)
+        case NotFound():
+            status, cause = 404, str(error)
+        case Gone():
+            status, cause = 410, str(error)
+        case PermissionError():
+            status, cause = 410, f"the text is gone: {error.filename} may no longer be read"
+        case TimeoutError():
+            status, cause = 503, "no answer in time: the storage is slow or unreachable"
+        case OSError():
+            status, cause = 503, f"the storage failed: {error}"
+        case _:
+            status, cause = 503, f"the index cannot be read: {error}"
+    return Failure(status, encodable(cause))

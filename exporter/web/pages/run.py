@@ -1,0 +1,96 @@
+"""A run: its endings and turns, step by step."""
+
+from collections.abc import Callable
+from typing import Annotated, Any
+
+from msgspec import Meta
+
+from exporter.queries import runs
+from exporter.queries.library import Library
+from exporter.queries.parameters import Natural, OfRun
+from exporter.queries.rows import StepRow
+from exporter.queries.wording import recorded_shares
+from exporter.web import charts
+
+SPANS = (100, 300, 1000)
+WIDE, NARROW = 1120, 540
+_QUANTILE_COLOURS = {"p50": "#3b82d6", "p90": "#8a6fe0", "p95": "#c75fd1", "p99": "#e0803a"}
+
+
+class OfRunPage(OfRun, frozen=True):
+    until: Natural | None = None
+    span: Annotated[int, Meta(ge=1, le=SPANS[-1])] = SPANS[0]
+
+
+def run_page(library: Library, asked: OfRunPage) -> dict[str, Any] | None:
+    if asked.run is None:
+        return None
+    everything, shifts = runs.steps(library, asked).rows, runs.shifts(library, asked).rows
+    current = [step for step in everything if not step.superseded]
+    end = sum(asked.until is None or step.step <= asked.until for step in current)
+    start = max(end - asked.span, 0)
+    steps, view = current[start:end], library.board.named(asked.run)
+    states = {
+        row.split: row.state for row in runs.runs(library, asked).rows if row.run == asked.run
+    }
+    recorded = recorded_shares(steps)
+    silent = view and recorded.get("stop_reason") == 0
+    return {
+        "view": view,
+        "split": view and view.splits.get(asked.split),
+        "state": states.get(asked.split),
+        "steps": steps,
+        "step_count": len(current),
+        "superseded": [step for step in everything if step.superseded],
+        "earlier": current[start - 1].step if start else None,
+        "later": current[min(end + asked.span, len(current)) - 1].step
+        if end < len(current)
+        else None,
+        "spans": SPANS,
+        "shifts": shifts[::-1],
+        "recorded": recorded,
+        "advice": library.layouts.named(view.layout).stop_reason_advice
+        if view and silent
+        else None,
+        "charts": _charts(library, asked, steps, shifts) if steps else {},
+    }
+
+
+def _charts(
+    library: Library, asked: OfRun, steps: list[StepRow], shifts: list[Any]
+) -> dict[str, charts.Chart | None]:
+    normal = library.catalog.config.normal_endings
+
+    def shifted(signal: str) -> set[int]:
+        own = [shift for shift in shifts if shift.signal == signal]
+        return {step.step for step in steps if any(runs.covers(shift, step.step) for shift in own)}
+
+    def narrowed(parameter: str) -> Callable[[StepRow, str | None], str | None]:
+        return lambda step, name: library.links.to(
+            "step", run=asked.run, split=asked.split, step=step.step, **{parameter: name}
+        )
+
+    def quantiles(spread_of: Callable[[StepRow], object]) -> dict[str, Any]:
+        return {
+            name: (colour, lambda step, name=name: getattr(spread_of(step), name, None))
+            for name, colour in _QUANTILE_COLOURS.items()
+        }
+
+    turns = quantiles(lambda step: step.turns if step.recorded.get("turns") else None)
+    reward = {"mean": (_QUANTILE_COLOURS["p50"], lambda step: step.reward_mean)}
+    return {
+        "reasons": charts.stacked(
+            steps,
+            lambda s: s.stop_reasons,
+            narrowed("reason"),
+            normal,
+            shifted("stop_reason"),
+            WIDE,
+        ),
+        "statuses": charts.stacked(
+            steps, lambda s: s.statuses, narrowed("status"), normal, shifted("status"), NARROW
+        ),
+        "turns": charts.lines(steps, turns, shifted("turns"), NARROW),
+        "tokens": charts.lines(steps, quantiles(lambda step: step.response_tokens), (), NARROW),
+        "reward": charts.lines(steps, reward, (), NARROW),
+    }

@@ -1,0 +1,72 @@
+"""A step: how its samples ended, where a rise is concentrated, and the samples themselves."""
+
+import math
+from itertools import islice
+from typing import Annotated, Any
+
+from msgspec import Meta
+from msgspec.structs import asdict
+
+from exporter.queries import runs
+from exporter.queries.explain import explain_step
+from exporter.queries.library import Library
+from exporter.queries.parameters import LARGEST_PAGE, OfSamples
+from exporter.queries.samples import group_rows, sample_rows, select
+from exporter.web import charts
+
+PAGE_SIZE = 100
+MOST_DOTS = 2000
+MOST_GROUPS = 1024
+MOST_ENDINGS = 12
+
+
+class OfStepPage(OfSamples, frozen=True):
+    limit: Annotated[int, Meta(ge=1, le=LARGEST_PAGE)] = PAGE_SIZE
+
+
+def step_page(library: Library, asked: OfStepPage) -> dict[str, Any] | None:
+    if (step := library.step(asked)) is None:
+        return None
+    links, number = library.links, step.record.step
+    with library.lock:
+        numbers = library.run(step.run).steps[asked.split]
+        previous = max((n for n in numbers if n < number), default=None)
+        following = min((n for n in numbers if n > number), default=None)
+
+    def changed(**changes: object) -> str | None:
+        """This page with other filters, from its first row."""
+        limit = None if asked.limit == PAGE_SIZE else asked.limit
+        return links.to(
+            "step", **{**asdict(asked), "offset": None, "revision": None, "limit": limit, **changes}
+        )
+
+    chosen, row = select(step, asked), runs.step_row(links, step.run, step.record, step.summary)
+    every = max(math.ceil(len(chosen) / MOST_DOTS), 1)
+    normal = library.catalog.config.normal_endings
+    shifts = [
+        s for s in runs.shifts(library, asked).rows if runs.covers(s, number) and not row.superseded
+    ]
+    subject = (
+        ("stop_reason", asked.reason)
+        if asked.reason
+        else ("status", asked.status)
+        if asked.status
+        else (None, None)
+    )
+    groups = group_rows(step.samples)
+    return {
+        "step": row,
+        "previous": previous,
+        "following": following,
+        "changed": changed,
+        "shifts": shifts,
+        "reasons": dict(islice(row.stop_reasons.items(), MOST_ENDINGS)),
+        "statuses": dict(islice(row.statuses.items(), MOST_ENDINGS)),
+        "explanation": explain_step(library, step, *subject),
+        "total": len(chosen),
+        "samples": sample_rows(links, step, chosen[asked.offset :][: asked.limit]),
+        "scatter": charts.scatter(sample_rows(links, step, chosen[::every]), normal, 1120),
+        "every": every,
+        "groups": groups[:MOST_GROUPS],
+        "group_count": len(groups),
+    }
