@@ -2,7 +2,6 @@
 
 import json
 import math
-import pathlib
 
 import numpy as np
 import pytest
@@ -29,7 +28,7 @@ from tests.support.dumps import write_torch
         (np.zeros((1 << 40, 0), np.int8), "<int8 array of shape [1099511627776, 0]>"),
         ([b"ab", bytes(5000)], ["<2 bytes>", "<bytes>"]),
         (range(3), "<builtins.xrange(0, 3, 1)>"),
-        (pathlib.PurePath, "<pathlib.PurePath>"),
+        (math.sqrt, "<math.sqrt>"),
     ],
     ids=lambda value: type(value).__name__,
 )

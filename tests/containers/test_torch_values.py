@@ -34,6 +34,10 @@ PROTOCOLS = [2, 3, 4, 5]
 class Status(enum.Enum):
     DONE = "completed"
 
+    def __reduce_ex__(self, protocol):
+        """By value, as in all but a few versions of Python."""
+        return Status, (self.value,)
+
 
 class Log(list):
     pass

@@ -6,11 +6,12 @@ from typing import Any
 import xxhash
 
 from exporter.containers.torch import limits
-from exporter.containers.torch.values import ATOMS, Lazy, Placeholder
+from exporter.containers.torch.values import ATOMS, Placeholder
 
 # The last version of marshal whose output does not depend on which objects are identical.
 _MARSHAL_VERSION = 2
 _PARTS_AT_ONCE = 1000
+_CONTAINERS = frozenset({dict, list, tuple, Placeholder})
 # The height of a value that leads into a cycle. Its parent leaves its content out, since that
 # would depend on where the cycle was entered.
 _ENDLESS = -1
@@ -30,28 +31,38 @@ class Digester:
             raise limits.too_deep() from None
 
     def _visit(self, value: Any, depth: int) -> tuple[int, int, Any]:
-        if (known := self._known.get(id(value))) is not None:
-            return known
+        identity = id(value)
+        if identity in self._known:
+            return self._known[identity]
+        parts = _parts(value)
+        height = 0
+        if not ATOMS.issuperset(map(type, parts)):
+            self._known[identity] = 0, _ENDLESS, value
+            height = self._condense(parts, depth)
+        known = self._known[identity] = _hash(parts), height, value
+        return known
+
+    def _condense(self, parts: list[Any], depth: int) -> int:
+        """Replaces each part that is no atom by what stands for it, and returns their height."""
         if depth > limits.NESTING:
             raise limits.too_deep()
-        self._known[id(value)] = 0, _ENDLESS, value
-        parts = _parts(value)
         height, endless = 0, False
         for position, part in enumerate(parts):
             if type(part) in ATOMS:
                 continue
-            if isinstance(part, Lazy):
+            if type(part) not in _CONTAINERS:
                 parts[position] = part.signature()
                 continue
             digest, below, _ = self._visit(part, depth + 1)
             if below == _ENDLESS:
                 parts[position], endless = (), True
             else:
-                parts[position], height = (digest,), max(height, below + 1)
+                parts[position] = (digest,)
+                if below >= height:
+                    height = below + 1
         if height > limits.NESTING:
             raise limits.too_deep()
-        known = self._known[id(value)] = _hash(parts), _ENDLESS if endless else height, value
-        return known
+        return _ENDLESS if endless else height
 
 
 def _parts(value: Any) -> list[Any]:
@@ -63,6 +74,8 @@ def _parts(value: Any) -> list[Any]:
 
 
 def _hash(parts: list[Any]) -> int:
+    if len(parts) <= _PARTS_AT_ONCE:
+        return xxhash.xxh3_64_intdigest(marshal.dumps(parts, _MARSHAL_VERSION))
     digest = 0
     for start in range(0, len(parts), _PARTS_AT_ONCE):
         packed = marshal.dumps(parts[start : start + _PARTS_AT_ONCE], _MARSHAL_VERSION)

@@ -104,6 +104,9 @@ class Machine(Builder):
             elif opcode == op.EMPTY_DICT:
                 stack.append({})
                 at += 1
+            elif opcode == op.SETITEMS:
+                at += 1
+                self._update(self._pop_marked())
             elif opcode == op.EMPTY_LIST:
                 stack.append([])
                 at += 1
@@ -163,7 +166,8 @@ class Machine(Builder):
         return Machine(self.archive, self.memo, span, depth=self._depth + 1).value()
 
     def _mark(self) -> None:
-        if self._skips and self.stack and self._skip_batches(self.stack[-1]):
+        target = self.stack[-1] if self.stack else None
+        if type(target) in (list, LazyList) and self._skips and self._skip_batches(target):
             return
         if len(self.marks) >= limits.NESTING:
             raise limits.too_deep()
