@@ -41,8 +41,8 @@ def _runs() -> Json:
     run = {name: links.cell(name) for name in ("run", "split", "instance")}
     return table(
         "Runs",
-        "The most recently active first. Recent pace is the median of the last three steps. "
-        "A retired run has finished or has long been silent, and raises no alerts.",
+        "Recent pace is the median of the last three steps. Retired runs come last: they have "
+        "finished or have long been silent, and raise no alerts.",
         promql(
             "max by (instance, run, split) (rollout_current_step)",
             "time() - max by (instance, run, split) (rollout_last_dump_timestamp_seconds)",
@@ -66,7 +66,8 @@ def _runs() -> Json:
             text("trainer"),
             text("instance", "exporter"),
         ],
-        transforms=[MERGE, sort_by("Value #B")],
+        # The last sort counts most. None is by age: rows would move under the pointer.
+        transforms=[MERGE, sort_by("split", descending=True), sort_by("run"), sort_by("Value #G")],
         empty="No runs. See Exporters and Watched paths below.",
     )
 

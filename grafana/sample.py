@@ -1,7 +1,7 @@
 """Sample: what happened in this episode?"""
 
 from grafana.parts import Json, links
-from grafana.parts.columns import Column, ending, number, passage, text, whole
+from grafana.parts.columns import Column, ending, flag, number, passage, text, whole
 from grafana.parts.layout import Folded, Line, dashboard
 from grafana.parts.panels import table, trend
 from grafana.parts.queries import api
@@ -65,6 +65,7 @@ def _ending() -> Json:
             passage("stop_detail", "detail"),
             ending("status").wide(110),
             whole("turns").wide(70),
+            flag("turns_recorded", "turns recorded").wide(130),
             number("reward").wide(90),
             whole("response_length", "tokens").wide(80),
             whole("group_index", "group").wide(80),

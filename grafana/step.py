@@ -11,7 +11,6 @@ from grafana.parts.variables import ONE_RUN, STEP, textbox
 _THIS_STEP = links.variable("step")
 _FILTERS = ("reason", "status", "group")
 _SELECTION = {name: f"${{{name}}}" for name in ("step", *_FILTERS)} | {"limit": "10000"}
-_CHOOSE_A_STEP = "No samples. Choose a step above."
 
 
 def build() -> Json:
@@ -56,6 +55,7 @@ def _summary() -> Json:
         number("reward_mean", "mean reward"),
         number("median_turns", "median turns", decimals=1).read_from("turns.p50"),
         share("reason_recorded", "reason recorded").read_from("recorded.stop_reason"),
+        share("turns_recorded", "turns recorded").read_from("recorded.turns"),
         flag("settled"),
         flag("superseded"),
         whole("attempt"),
@@ -98,7 +98,7 @@ def _breakdown(signal: str, title: str) -> Json:
             keep_rows("count", "greater", value=0),
             sort_by("count", descending=True),
         ],
-        empty=_CHOOSE_A_STEP,
+        empty="Choose a step above. An empty or superseded step has no breakdown.",
     )
 
 

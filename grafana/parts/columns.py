@@ -86,8 +86,8 @@ def seconds(name: str, heading: str = "") -> Column:
 
 
 def flag(name: str, heading: str = "") -> Column:
-    style = {"displayName": heading or name, "unit": "bool_yes_no", "noValue": "–"}
-    return Column(name, "boolean", style)
+    words = value_mappings({"true": {"text": "yes"}, "false": {"text": "no"}})
+    return Column(name, "boolean", {"displayName": heading or name, "mappings": words})
 
 
 def state(name: str, heading: str, *, one: Json, zero: Json, missing: str = "–") -> Column:

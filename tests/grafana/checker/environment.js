@@ -11,6 +11,7 @@ class IdleObserver {
 
 Object.assign(window, {
   matchMedia: () => ({ matches: false, addEventListener() {}, removeEventListener() {} }),
+  grafanaBootData: { settings: {}, user: {}, navTree: [], assets: {} },
   ResizeObserver: IdleObserver,
   IntersectionObserver: IdleObserver,
 });

@@ -1,0 +1,91 @@
+"""Two exporters and a Prometheus with the shipped rules, over runs that fill every panel."""
+
+import os
+import time
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+
+from tests.grafana.browser import Browser
+from tests.support.dumps import sample, samples, write_jsonl
+from tests.support.servers import Exporter, Prometheus, eventually
+from tests.support.tools import REPO, RUNS
+
+INCIDENT = "team a/r&d #1 + 100%"
+ODD_REASON = "tool:a&b limit"
+STEPS = [*range(30), 1000, 1001, 1002]
+STEP_SECONDS = 600
+INFINITY = "yesoreyeram-infinity-datasource"
+
+
+@dataclass
+class Stack:
+    exporter: Exporter
+    second_exporter: Exporter
+    prometheus: Prometheus
+    browser: Browser
+
+
+def incident_rows(step):
+    """128 samples. From step 1000 a quarter fail in the sandbox, and all take fewer turns."""
+    broken = step >= 1000
+
+    def row(index):
+        turns = (2 if broken else 8) + index % 2
+        if broken and index % 4 == 0:
+            reason = f"env_error: sandbox {index} died"
+            return sample(index, reason, turns=turns, status="failed", reward=None)
+        if index == 1:
+            return sample(index, turns=turns, metadata={"rollout_stop_reason": ODD_REASON})
+        return sample(index, "max_turns" if index % 16 == 2 else "env_done", turns=turns)
+
+    return [row(index) for index in range(128)]
+
+
+def write_runs(folder):
+    for age, step in enumerate(reversed(STEPS)):
+        path = write_jsonl(folder / INCIDENT / f"{step}.jsonl", incident_rows(step))
+        written = time.time() - age * STEP_SECONDS
+        os.utime(path, (written, written))
+    write_jsonl(folder / INCIDENT / "eval_10.jsonl", samples(8, "timeout"))
+    write_jsonl(folder / "007" / "eval_3.jsonl", [{"response": "no reason, reward or group"}])
+    for step in range(5):
+        write_jsonl(folder / "resumed" / f"{step}.jsonl", samples(4))
+
+
+@contextmanager
+def running_stack(folder):
+    write_runs(folder / "runs")
+    write_jsonl(folder / "elsewhere" / "5.jsonl", samples(3))
+    with ExitStack() as servers:
+
+        def started(server):
+            servers.callback(server.stop)
+            return server
+
+        # All four start at once, since each takes seconds.
+        browser = servers.enter_context(Browser([]))
+        exporter = started(Exporter(folder / "first", RUNS, folder / "runs"))
+        second = started(Exporter(folder / "second", folder / "elsewhere"))
+        rules = [str(REPO / "prometheus" / "rules.yml")]
+        targets = [exporter.address, second.address]
+        prometheus = started(Prometheus(folder / "prometheus", targets, rule_files=rules))
+        for server in (exporter, second, prometheus):
+            server.wait_for("/-/ready")
+        write_jsonl(folder / "runs" / "resumed" / "2.jsonl", samples(4, "timeout"))
+        for awaited in (
+            'rollout_attempt{run="resumed"} == 2',
+            "sum(rollout_exporter_ready) == 2",
+            'ALERTS{alertstate="firing", name="env_error"}',
+        ):
+            eventually(lambda awaited=awaited: prometheus.query(awaited))
+        browser.datasources = [
+            datasource("Prometheus", "prometheus", prometheus),
+            datasource("Somebody's weather feed", INFINITY, prometheus),
+            datasource(f"Rollout API {exporter.address}", INFINITY, exporter),
+            datasource(f"Rollout API {second.address}", INFINITY, second),
+        ]
+        yield Stack(exporter, second, prometheus, browser)
+
+
+def datasource(name, kind, server):
+    return {"name": name, "uid": f"{kind[:4]}-{server.address}", "type": kind, "url": server.url}
