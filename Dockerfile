@@ -4,7 +4,7 @@ COPY pyproject.toml README.md ./
 COPY docs/runbook.md docs/
 COPY exporter exporter/
 RUN python -m venv /usr/local/rollout-exporter
-RUN /usr/local/rollout-exporter/bin/pip install --no-cache-dir ".[tokenizers]"
+RUN /usr/local/rollout-exporter/bin/pip install ".[tokenizers]"
 
 FROM python:3.11.14-slim-trixie
 COPY --from=build /usr/local/rollout-exporter /usr/local/rollout-exporter
