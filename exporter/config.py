@@ -13,7 +13,7 @@ from exporter.errors import UsageError
 from exporter.layouts.custom import CustomLayout, Name
 from exporter.layouts.places import Split
 from exporter.samples.extract import ReadingSettings
-from exporter.shifts import ShiftSettings
+from exporter.shifts import NORMAL_ENDINGS, ShiftSettings
 
 T = TypeVar("T")
 YEAR = 365 * 86400
@@ -42,13 +42,7 @@ class Config(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=Tr
     max_runs: Positive = 20
     max_reason_labels: Positive = 32
 
-    normal_endings: tuple[Name, ...] = (
-        "env_done",
-        "completed",
-        "stop",
-        "Submitted",
-        "agent_completed",
-    )
+    normal_endings: tuple[Name, ...] = NORMAL_ENDINGS
     retire_after: Seconds = 6 * 3600
     shifts: ShiftSettings = ShiftSettings()
 

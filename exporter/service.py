@@ -8,7 +8,7 @@ from typing import Self
 
 from exporter.config import Config
 from exporter.errors import StartupError
-from exporter.index.database import Database
+from exporter.index.database import Database, is_damage
 from exporter.index.store import Index
 from exporter.reading.pool import WorkerPool
 from exporter.runs.board import Board
@@ -35,8 +35,7 @@ class Service:
     ) -> None:
         self._database = Database(state_folder)
         try:
-            self.catalog = Catalog(Index(self._database), config, roots)
-            self.board = Board(self.catalog, clock)
+            self.catalog, self.board = _load(self._database, config, roots, clock)
         except sqlite3.Error as error:
             self._database.close()
             raise StartupError(f"cannot use the index {self._database.path}: {error}") from None
@@ -64,6 +63,7 @@ class Service:
         for watcher in self.watchers:
             while watcher.turn(scan=False, final=True):
                 progress(max(total - self._unread(), 0), total)
+            watcher.turn(scan=False, final=True)  # Gives up on what the last one left pending.
 
     def close(self) -> None:
         for loop in self._loops:
@@ -85,3 +85,19 @@ class Service:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+def _load(
+    database: Database, config: Config, roots: Sequence[Root], clock: Callable[[], float]
+) -> tuple[Catalog, Board]:
+    def load() -> tuple[Catalog, Board]:
+        catalog = Catalog(Index(database), config, roots)
+        return catalog, Board(catalog, clock)
+
+    try:
+        return load()
+    except sqlite3.DatabaseError as error:
+        if not is_damage(error):
+            raise
+        database.start_afresh(error)
+    return load()

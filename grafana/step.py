@@ -61,15 +61,13 @@ def _summary() -> Json:
         whole("attempt"),
         whole("revision"),
     ]
-    # The end of a text is followed by nothing, so the second half matches when step is blank.
-    this_step_or_all = keep_rows("step", "regex", value="^${step}$|$${step}")
     return table(
         "Step",
         "The chosen step, or all steps while Step is blank. Until it has settled a step may still "
         "grow; a superseded one was left behind by a resume.",
-        api("steps", columns),
+        api("steps", columns, step="${step}"),
         columns,
-        transforms=[this_step_or_all, sort_by("step", descending=True)],
+        transforms=[sort_by("step", descending=True)],
         empty="No such step. Clear Step to list them all.",
     )
 
@@ -91,14 +89,14 @@ def _breakdown(signal: str, title: str) -> Json:
     return table(
         title,
         f"The whole step, whatever the filters. A click on a {label} filters the samples to it.",
-        api("ratios", [whole("step"), *columns], signal=signal),
+        api("ratios", [whole("step"), *columns], signal=signal, step="${step}"),
         columns,
         transforms=[
+            # While step is blank, the answer holds the whole run.
             keep_rows("step", "regex", value="^${step}$"),
-            keep_rows("count", "greater", value=0),
             sort_by("count", descending=True),
         ],
-        empty="Choose a step above. An empty or superseded step has no breakdown.",
+        empty="Choose a step above. An empty step has no breakdown.",
     )
 
 

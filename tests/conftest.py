@@ -3,6 +3,9 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests.support.rig import Rig
+from tests.support.tools import RUNS
+
 settings.register_profile(
     "repeatable", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
 )
@@ -17,3 +20,18 @@ def pytest_runtest_makereport(item, call):
         report.outcome = "failed"
         report.longrepr = f"skipped with CI=true: {report.longrepr[2]}"
     return report
+
+
+@pytest.fixture
+def rig(tmp_path):
+    rig = Rig(tmp_path)
+    yield rig
+    rig.stop()
+
+
+@pytest.fixture(scope="session")
+def sample_runs(tmp_path_factory):
+    """The sample dumps, read and settled. Tests must leave it as it is."""
+    rig = Rig(tmp_path_factory.mktemp("sample-runs"))
+    yield rig.start(RUNS).settle()
+    rig.stop()

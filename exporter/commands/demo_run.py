@@ -88,6 +88,7 @@ def _episode(
         thought, command, output = (
             text.format(file=file) for text in _ACTIONS[turn % len(_ACTIONS)]
         )
+        thought += " Check the edge cases too." * chance.randrange(3)
         messages += [_call(thought, command), {"role": "tool", "content": output}]
     if broken:
         sandbox, seconds = chance.getrandbits(32), chance.randint(30, 90)

@@ -21,7 +21,7 @@ from exporter.logs import log_to
 from exporter.queries import runs
 from exporter.queries.library import Library
 from exporter.queries.links import Links
-from exporter.queries.parameters import Nothing, OfRun
+from exporter.queries.parameters import Nothing, OfSteps
 from exporter.runs.roots import parse_roots
 from exporter.service import Service
 from exporter.text import encodable, printable
@@ -96,7 +96,7 @@ def _read(service: Service) -> None:
 def _reports(library: Library) -> list[RunReport]:
     reports = []
     for row in runs.runs(library, Nothing()).rows:
-        asked, view = OfRun(row.run, row.split), library.board.named(row.run)
+        asked, view = OfSteps(row.run, row.split), library.board.named(row.run)
         assert view
         steps, shifts = runs.steps(library, asked).rows, runs.shifts(library, asked).rows
         silent = any(s.samples for s in steps) and not any(

@@ -1,5 +1,6 @@
 """Opens the index: one process at a time, in a known format, and undamaged."""
 
+import contextlib
 import fcntl
 import logging
 import os
@@ -50,9 +51,13 @@ class Database:
         self.connection.close()
         os.close(self._lock)
 
-    def note_damage(self) -> None:
-        """The next start will begin a new index."""
-        self._damage_marker.touch()
+    def remedy_for(self, error: sqlite3.DatabaseError) -> str:
+        """After damage, this also has the next start begin a new index."""
+        if not is_damage(error):
+            return "the numbers stand still until its disk has room and works, and then catch up"
+        with contextlib.suppress(OSError):
+            self._damage_marker.touch()
+        return "restart the exporter, and it will read the dumps into a new index"
 
     def start_afresh(self, cause: object) -> None:
         self.connection.close()

@@ -45,7 +45,8 @@ class File(msgspec.Struct, kw_only=True, gc=False):
     run: int | None = None
     origin: Origin | None = None
     signature: Signature | None = None
-    """Set once everything that the file held at the time has been read."""
+    recheck: bool = False
+    """The file may hold more than has been read, even if its signature stays the same."""
     settings: str = ""
     """What its rows were read with,"""
     tried_with: str = ""

@@ -21,16 +21,13 @@ BASELINE_STEPS = 20
 BASELINE_SAMPLES = 200_000
 MOST_DETAILS = 5
 MOST_VALUES = 8
-MOST_GROUPS = 5
+MOST_GROUPS = 8
 MOST_DISTINCT_VALUES = 32
 # In standard errors above the step's own rate. Below it, a value is no lead worth following.
 LEAST_CONCENTRATION = 1.0
 
-_ID = re.compile(
-    r"(?<![^\W_])(?:[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}|0x[0-9a-f]+"
-    r"|(?=[a-f]{0,64}[0-9])(?=[0-9]{0,64}[a-f])[0-9a-f]{6,64})(?![^\W_])",
-    re.IGNORECASE,
-)
+_WORD = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}|[0-9a-z]{5,}", re.IGNORECASE)
+_HEX = re.compile(r"(0x)?[0-9a-f-]+", re.IGNORECASE)
 _NUMBER = re.compile(r"[0-9]+(?:\.[0-9]+)*")
 
 Hits = NDArray[np.bool_]
@@ -83,7 +80,16 @@ def explain_step(
 
 def fold(detail: str) -> str:
     """Texts that differ only in ids and numbers are one text."""
-    return _NUMBER.sub("<n>", _ID.sub("<id>", " ".join(detail.split())))
+    return _NUMBER.sub("<n>", _WORD.sub(_fold_id, " ".join(detail.split())))
+
+
+def _fold_id(match: re.Match[str]) -> str:
+    """A word with one number in it, such as bfloat16, is a name and no id."""
+    word = match[0]
+    numbers = len(_NUMBER.findall(word))
+    if word.isdigit():
+        return "<id>" if len(word) >= 8 else word
+    return "<id>" if numbers > 1 or (numbers and _HEX.fullmatch(word)) else word
 
 
 class _Side:
@@ -159,6 +165,12 @@ def _groups(now: _Side) -> Iterator[Finding]:
     ranked = sorted(
         now.by(now.samples.groups).items(), key=lambda item: -now.concentration(*item[1])
     )
-    for group, (hits, size) in ranked[:MOST_GROUPS]:
-        if hits > 1 and now.concentration(hits, size) >= 2 * LEAST_CONCENTRATION:
+    leads = [
+        (group, hits, size)
+        for group, (hits, size) in ranked[:MOST_GROUPS]
+        if hits > 1 and now.concentration(hits, size) >= 2 * LEAST_CONCENTRATION
+    ]
+    # The worst few of many failing groups would make a widespread fault look local.
+    if 2 * sum(hits for _, hits, _ in leads) >= now.hits.sum():
+        for group, hits, size in leads:
             yield "group_index", group, hits, hits / size, None

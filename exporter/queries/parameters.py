@@ -37,7 +37,12 @@ class OfRun(Nothing, frozen=True):
     split: Split = "train"
 
 
-class OfRatios(OfRun, frozen=True):
+class OfSteps(OfRun, frozen=True):
+    step: Natural | None = None
+    """Only this one."""
+
+
+class OfRatios(OfSteps, frozen=True):
     signal: Ending = "stop_reason"
 
 

@@ -6,7 +6,7 @@ from exporter.index.records import Step, Summary
 from exporter.layouts.places import Split
 from exporter.queries.library import Library
 from exporter.queries.links import Links
-from exporter.queries.parameters import Nothing, OfRatios, OfRun
+from exporter.queries.parameters import Nothing, OfRatios, OfRun, OfSteps
 from exporter.queries.rows import RatioRow, Rows, RunRow, ShiftRow, StepRow, all_of
 from exporter.runs.views import RunView
 from exporter.shifts import Shift
@@ -35,12 +35,13 @@ def runs(library: Library, _: Nothing) -> Rows[RunRow]:
     )
 
 
-def steps(library: Library, asked: OfRun) -> Rows[StepRow]:
+def steps(library: Library, asked: OfSteps) -> Rows[StepRow]:
     if asked.run is None:
         return all_of([])
     with library.lock:
         run = library.run(asked.run)
         known = [step for _, step in sorted(run.steps[asked.split].items()) if step.edition]
+        known = [step for step in known if asked.step in (None, step.step)]
         return all_of(
             [step_row(library.links, asked.run, step, run.index.summary(step)) for step in known]
         )
@@ -68,7 +69,9 @@ def step_row(links: Links, run: str, step: Step, summary: Summary) -> StepRow:
 
 
 def ratios(library: Library, asked: OfRatios) -> Rows[RatioRow]:
-    current = [step for step in steps(library, asked).rows if step.samples and not step.superseded]
+    current = [step for step in steps(library, asked).rows if step.samples]
+    if asked.step is None:
+        current = [step for step in current if not step.superseded]
     counts = [step.statuses if asked.signal == "status" else step.stop_reasons for step in current]
     totals: Counter[str] = Counter()
     for counted in counts:

@@ -11,7 +11,6 @@ import msgspec
 from xxhash import xxh3_64_hexdigest
 
 from exporter.config import Config
-from exporter.index.database import is_damage
 from exporter.index.records import NEVER, File, Part, RunRecord, Step
 from exporter.index.store import Index
 from exporter.reading.job import Origin
@@ -36,11 +35,8 @@ class Catalog:
         self._by_name: dict[str, Run] = {}
         try:
             self._load()
-        except sqlite3.DatabaseError as error:
-            if not is_damage(error):
-                raise
-            index.database.start_afresh(error)
-            self._load()
+        except KeyError as error:
+            raise sqlite3.DatabaseError(f"a record names the missing record {error}") from None
         with self.change():
             self._pick_up_where_left()
             self._apply_aliases()
@@ -142,6 +138,8 @@ class Catalog:
             for parts in run.parts.values():
                 for part in parts:
                     part.scan, part.stamp = FIRST_SCAN, NEVER
+            for part in run.waiting.values():
+                self.index.save(part)
 
     def _apply_aliases(self) -> None:
         for run in self.runs.values():

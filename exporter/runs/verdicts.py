@@ -1,11 +1,13 @@
 """Keeps the detector's verdicts on one split up to date, without replaying the run at each step."""
 
 from collections.abc import Sequence
+from functools import partial
 
+from exporter.config import Config
 from exporter.index.records import Step
 from exporter.layouts.places import Split
 from exporter.runs.run import Run
-from exporter.shifts import Detector, Shift, ShiftSettings
+from exporter.shifts import Detector, Shift
 
 # The newest steps can still grow, so the kept detector stays this far behind and a copy takes them.
 LAG = 4
@@ -13,9 +15,9 @@ SIZE_HISTORY = 20
 
 
 class Verdicts:
-    def __init__(self, settings: ShiftSettings, split: Split) -> None:
-        self._settings, self._split = settings, split
-        self._kept = Detector(settings, split)
+    def __init__(self, config: Config, split: Split) -> None:
+        self._new_detector = partial(Detector, config.shifts, split, config.normal_endings)
+        self._kept = self._new_detector()
         self._observed = 0
         self._editions: list[tuple[int, int]] = []
         self.shifts: list[Shift] = []
@@ -25,7 +27,7 @@ class Verdicts:
         if editions == self._editions:
             return
         if editions[: self._observed] != self._editions[: self._observed]:
-            self._kept, self._observed = Detector(self._settings, self._split), 0
+            self._kept, self._observed = self._new_detector(), 0
         for step in steps[self._observed : -LAG]:
             self._kept.observe(step.step, run.index.summary(step).evidence)
             self._observed += 1

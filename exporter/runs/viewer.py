@@ -28,7 +28,7 @@ LEAST_WAIT_IN_SETTLES = 6
 class Viewer:
     def __init__(self, config: Config, settings: str) -> None:
         self._config, self._settings = config, settings
-        self._verdicts = {split: Verdicts(config.shifts, split) for split in SPLITS}
+        self._verdicts = {split: Verdicts(config, split) for split in SPLITS}
         self._step_views: dict[tuple[int, int, int], StepView] = {}
         self.due_at = math.inf
         """When a view would differ even though no file has changed."""

@@ -111,7 +111,9 @@ def _load_tokenizer(path: str, _version: Signature) -> Any:
         log.info("%s: install the `tokenizers` extra to see the text of tokens", path)
         return None
     try:
-        return Tokenizer.from_file(path)
+        tokenizer = Tokenizer.from_file(path)
+        # From version 1 on, only a compiled tokenizer decodes.
+        return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
     except Exception as error:  # The library raises nothing more specific.
         log.warning("%s: not a usable tokenizer: %s", path, error)
         return None

@@ -27,6 +27,22 @@ _SCAN_HINTS = (
 )
 
 
+class _Once(logging.Filter):
+    """Once the watches are used up, watchdog would warn about every new folder."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._seen: set[object] = set()
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        is_new = record.msg not in self._seen
+        self._seen.add(record.msg)
+        return is_new
+
+
+logging.getLogger("watchdog.observers.inotify").addFilter(_Once())
+
+
 class Hints(events.FileSystemEventHandler):
     def __init__(self, is_candidate: Callable[[str], bool]) -> None:
         self.arrived = threading.Event()
@@ -36,7 +52,7 @@ class Hints(events.FileSystemEventHandler):
         self._scan = False
         self._observer: BaseObserver | None = None
         self._watched: tuple[int, int] | None = None
-        self._folder = ""
+        self._folder = self._real_folder = ""
         self._unavailable = False
 
     def take(self) -> tuple[set[str], bool]:
@@ -58,12 +74,14 @@ class Hints(events.FileSystemEventHandler):
         if self._unavailable or self._watched == (status.st_dev, status.st_ino):
             return
         self.stop()
-        observer = Observer()
-        observer.schedule(
-            self, folder, recursive=folder == path, event_filter=[*_FILE_HINTS, *_SCAN_HINTS]
-        )
-        self._folder = folder
+        # inotify would watch a link itself, and not what it leads to.
+        self._folder, self._real_folder = folder, os.path.realpath(folder)
+        wanted = [*_FILE_HINTS, *_SCAN_HINTS]
         try:
+            observer = Observer()
+            observer.schedule(
+                self, self._real_folder, recursive=folder == path, event_filter=wanted
+            )
             observer.start()
         except FileNotFoundError:
             return
@@ -84,7 +102,8 @@ class Hints(events.FileSystemEventHandler):
             observer.join(1)
 
     def dispatch(self, event: events.FileSystemEvent) -> None:
-        paths = [os.fsdecode(path) for path in (event.src_path, event.dest_path) if path]
+        real = [os.fsdecode(path) for path in (event.src_path, event.dest_path) if path]
+        paths = [self._folder + path.removeprefix(self._real_folder) for path in real]
         scan = isinstance(event, _SCAN_HINTS)
         if event.is_directory and isinstance(event, _SCAN_HINTS) and self._folder in paths:
             self._watched = None  # Its successor can have the same inode.

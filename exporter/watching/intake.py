@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Generator
 from contextlib import closing
+from dataclasses import replace
 
 from exporter.errors import DumpError, Incomplete, NotADump, Unreadable
 from exporter.index.records import File
@@ -47,22 +48,23 @@ class Intake:
             before = file.condition, file.note
             if file.signature != task.found.signature:
                 file.changed_at = self._clock()
-            file.signature = None if unsure and not final else Signature(*task.found.signature)
+            file.signature, file.recheck = Signature(*task.found.signature), unsure and not final
             file.tried_with = self._catalog.settings
             if isinstance(error, Empty):
                 file.condition, file.note = "pending", EMPTY
             elif isinstance(error, Incomplete):
                 file.condition, file.note = "unreadable" if final else "pending", str(error)
             elif isinstance(error, NotADump) and (file.run is None or not task.found.signature[0]):
-                file.condition, file.note = (
-                    "ignored",
-                    str(error) if isinstance(error, LooksLikeADump) else None,
-                )
+                file.condition = "ignored"
+                file.note = str(error) if isinstance(error, LooksLikeADump) else None
                 log.debug("%s: no dump: %s", file.path, error)
             else:
                 file.condition, file.note = "unreadable", str(error)
             if (file.condition, file.note) != before and file.note and file.condition != "pending":
                 log.warning("%s: not read: %s", file.path, file.note)
+
+    def has_stayed_empty(self, file: File) -> bool:
+        return file.note == EMPTY and self._clock() - file.changed_at >= self._catalog.config.settle
 
     def give_up_waiting(self, file: File) -> None:
         """For a pending file that has stopped changing."""
@@ -76,24 +78,22 @@ class Intake:
         return self._catalog.file_at(self._root, task.key, task.found.path)
 
     def _job(self, task: Task, final: bool) -> tuple[Job, bool]:
+        """Also says whether new settings are the only reason to read the file."""
         catalog = self._catalog
+        job = Job(task.found.path, catalog.config.reading, self._root.split, at_rest=final)
         with catalog.lock:
-            file = catalog.files.get(task.key)
-            unchanged = file is not None and file.signature == task.found.signature
-            resumable = file is not None and file.settings == catalog.settings
-            rested = file is not None and unchanged and file.note == EMPTY
-            job = Job(
-                task.found.path,
-                catalog.config.reading,
-                self._root.split,
-                file.origin if file else None,
-                catalog.index.bookmark(file) if file and resumable else None,
-                at_rest=final or rested,
-            )
-            return (
+            if (file := catalog.files.get(task.key)) is None:
+                return job, False
+            unchanged = file.signature == task.found.signature
+            resumable = file.settings == catalog.settings
+            job = replace(
                 job,
-                file is not None and unchanged and not resumable and file.condition == "read",
+                origin=file.origin,
+                bookmark=catalog.index.bookmark(file) if resumable else None,
+                at_rest=final or (unchanged and self.has_stayed_empty(file)),
             )
+            was_read = file.condition == "read" and not file.recheck
+            return job, unchanged and was_read and not resumable
 
     def _commit(self, task: Task, piece: Slice, refreshing: bool) -> None:
         catalog = self._catalog
@@ -117,7 +117,7 @@ class Intake:
                 self._note_bad_rows(file, piece.bad_rows)
             if file.signature != piece.signature:
                 file.changed_at = now
-            file.signature = piece.signature if piece.is_last and not piece.unsure else None
+            file.signature, file.recheck = piece.signature, piece.unsure or not piece.is_last
             file.condition = "read"
             if piece.torn:
                 file.condition, file.note = "pending", TORN

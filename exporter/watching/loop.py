@@ -1,12 +1,10 @@
 """A thread for each PATH, so that one dead mount holds up no other."""
 
-import contextlib
 import logging
 import sqlite3
 import threading
 import time
 
-from exporter.index.database import is_damage
 from exporter.runs.board import Board
 from exporter.runs.catalog import Catalog
 from exporter.watching.events import Hints
@@ -78,11 +76,6 @@ class WatchLoop(threading.Thread):
                 )
             return
         self._board.index_writable = False
-        if is_damage(error):
-            with contextlib.suppress(OSError):
-                database.note_damage()
-            remedy = "restart the exporter, and it will read the dumps into a new one"
-        else:
-            remedy = "the numbers stand still until there is space, and then catch up"
+        remedy = database.remedy_for(error)
         if is_new:
             log.error("cannot write the index %s: %s; %s", database.path, error, remedy)

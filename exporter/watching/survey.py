@@ -75,6 +75,7 @@ class Survey:
             if (
                 file is None
                 or file.signature != now.signature
+                or file.recheck
                 or file.tried_with != settings
                 or file.root != root
                 or file.path != now.path

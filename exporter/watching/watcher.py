@@ -13,7 +13,7 @@ from exporter.runs.catalog import FIRST_SCAN, Catalog
 from exporter.runs.roots import Root
 from exporter.runs.run import Run
 from exporter.runs.settling import Look, settle
-from exporter.watching.intake import EMPTY, Intake, Read
+from exporter.watching.intake import EMPTY, TORN, Intake, Read
 from exporter.watching.scanner import Claims, Found
 from exporter.watching.survey import Survey
 from exporter.watching.tasks import Task, Tasks
@@ -93,7 +93,7 @@ class Watcher:
                 or self.survey.cannot_see(file)
             ):
                 continue
-            if file.note == EMPTY and now - file.changed_at >= config.settle:
+            if self._intake.has_stayed_empty(file):
                 again = Found(file.path, file.signature)
                 self.tasks.add([(file.key, again, file)], next(catalog.later_scans))
             elif file.note != EMPTY and (final or now - file.changed_at >= config.incomplete_after):
@@ -105,6 +105,7 @@ class Watcher:
     def _read(self, final: bool) -> bool:
         due, began = self.tasks.due(self._clock()), time.monotonic()
         reads = 0
+        self._report_pending()
         for task in due:
             self._attempt(task, final)
             reads += 1
@@ -127,9 +128,7 @@ class Watcher:
             if self._try_later(task, error, final):
                 return
         del self.tasks.by_key[task.key]
-        if (file := self._catalog.files.get(task.key)) and (
-            not file.is_torch or file.signature is None
-        ):
+        if (file := self._catalog.files.get(task.key)) and (not file.is_torch or file.recheck):
             self._keep_warm(file, task)
 
     def _try_later(self, task: Task, error: OSError | WorkerCrashed, final: bool) -> bool:
@@ -150,9 +149,7 @@ class Watcher:
     def _keep_warm(self, file: File, task: Task) -> None:
         age = time.time() - task.found.signature[2] / 1e9
         warm_for = WARM_SECONDS_OF_MANY_STEPS if file.has_many_steps else WARM_SECONDS
-        if age < warm_for and (
-            file.run is not None or file.signature is None or not file.signature.size
-        ):
+        if age < warm_for and (file.run is not None or file.recheck or not task.found.signature[0]):
             self._warm.pop(file.key, None)
             self._warm[file.key] = self._clock() + warm_for
             if len(self._warm) > MOST_WARM_FILES:
@@ -174,6 +171,7 @@ class Watcher:
                 file.root == self.root.path
                 and file.key not in tasks.by_key
                 and not survey.cannot_see(file)
+                and (file.condition != "pending" or file.note == TORN)
             )
 
         look = Look(now, is_read, tasks.unfinished_scan(), final)
@@ -205,9 +203,13 @@ class Watcher:
         self._board.report_health(
             self.root.path,
             ready=ready,
-            pending_files=len(self._pending | tasks.by_key.keys()),
             unreadable_files=self._conditions["unreadable"] + denied,
         )
+        self._report_pending()
+
+    def _report_pending(self) -> None:
+        pending = len(self._pending | self.tasks.by_key.keys())
+        self._board.report_health(self.root.path, pending_files=pending)
 
     def _has_read_backlog(self, runs: list[Run], now: float) -> bool:
         backlog = (t for t in self.tasks.by_key.values() if t.scan == FIRST_SCAN)

@@ -70,7 +70,8 @@ def make_app(library: Library, exposition: Exposition, gate: Gate, metrics_only:
         return handle
 
     async def failed(request: Request, error: Exception) -> Response:
-        failure, headers = failure_of(error), getattr(error, "headers", None)
+        failure = failure_of(error, library.catalog.index.database)
+        headers = getattr(error, "headers", None)
         if metrics_only or request.url.path.startswith("/api/"):
             return _json(api.Error(failure.cause), failure.status, headers)
         return HTMLResponse(site.error(failure, request.query_params), failure.status, headers)

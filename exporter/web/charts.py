@@ -14,7 +14,6 @@ from exporter.runs.labels import OTHER
 
 LEFT, RIGHT, TOP, BOTTOM = 46, 12, 10, 26
 MOST_STACKED = 10
-_MANY = 1e300
 
 
 class Tick(NamedTuple):
@@ -72,7 +71,7 @@ class Scale:
     """Maps values onto pixels, widened to round numbers."""
 
     def __init__(self, values: Sequence[float], start: float, end: float) -> None:
-        low, high = max(min(values), -_MANY), min(max(values), _MANY)
+        low, high = _drawable(min(values)), _drawable(max(values))
         if high - low <= max(abs(high) * 1e-9, 1e-300):
             high = low + max(abs(low), 1)
         rough = (high - low) / 4
@@ -82,9 +81,7 @@ class Scale:
         self._start, self._end = start, end
 
     def __call__(self, value: float) -> float:
-        share = (max(min(value, _MANY), -_MANY) / self._unit - self._first) / (
-            self._last - self._first
-        )
+        share = (_drawable(value) / self._unit - self._first) / (self._last - self._first)
         return round(self._start + share * (self._end - self._start), 1)
 
     def ticks(self) -> list[Tick]:
@@ -110,6 +107,7 @@ def stacked(
         (name for name, _ in weights.most_common(MOST_STACKED)), key=lambda n: n in normal
     )
     span = chart.floor - TOP
+    chart.legend = {name: colour_of(name) for name in names}
     chart.y_ticks = [Tick(chart.floor - span * n / 4, f"{25 * n}%") for n in range(5)]
     for step, column in zip(steps, chart.columns, strict=True):
         counts, y = counts_of(step), float(chart.floor)
@@ -195,6 +193,11 @@ def scatter(samples: Sequence[SampleRow], normal: Container[str], width: int) ->
     reasons = Counter(sample.stop_reason for sample, _ in measured)
     chart.legend = {name: colour_of(name) for name, _ in reasons.most_common(MOST_STACKED)}
     return chart
+
+
+def _drawable(value: float) -> float:
+    """Near the largest float, the span of an axis would overflow."""
+    return max(min(value, 1e300), -1e300)
 
 
 def _by_step(

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from starlette.exceptions import HTTPException
 
 from exporter.errors import Gone
+from exporter.index.database import Database
 from exporter.queries.parameters import BadParameter, NotFound
 from exporter.text import encodable
 
@@ -17,7 +18,7 @@ class Failure(NamedTuple):
     cause: str
 
 
-def failure_of(error: Exception) -> Failure:
+def failure_of(error: Exception, database: Database) -> Failure:
     match error:
         case HTTPException():
             status, cause = error.status_code, error.detail.lower()
@@ -33,6 +34,8 @@ def failure_of(error: Exception) -> Failure:
             status, cause = 503, "no answer in time: the storage is slow or unreachable"
         case OSError():
             status, cause = 503, f"the storage failed: {error}"
+        case sqlite3.DatabaseError():
+            status, cause = 503, f"the index cannot be read: {error}; {database.remedy_for(error)}"
         case _:
-            status, cause = 503, f"the index cannot be read: {error}"
+            raise error
     return Failure(status, encodable(cause))

@@ -3,6 +3,7 @@
 import json
 import pickle
 import zipfile
+from pathlib import Path
 
 
 def sample(index, reason="env_done", *, turns=2, group=None, **fields):
@@ -55,3 +56,13 @@ def write_torch(path, value):
 
 def write_pt(path, rows):
     return write_torch(path, {"rollout_id": 0, "samples": rows})
+
+
+def expected_steps():
+    """What torch.load and numpy make of the sample dumps."""
+    path = Path(__file__).parents[1] / "data" / "expected.jsonl"
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def name_of(step):
+    return f"{step['run']}-{step['split']}-{step['step']}"

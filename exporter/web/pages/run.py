@@ -7,7 +7,7 @@ from msgspec import Meta
 
 from exporter.queries import runs
 from exporter.queries.library import Library
-from exporter.queries.parameters import Natural, OfRun
+from exporter.queries.parameters import Natural, OfRun, OfSteps
 from exporter.queries.rows import StepRow
 from exporter.queries.wording import recorded_shares
 from exporter.web import charts
@@ -25,7 +25,10 @@ class OfRunPage(OfRun, frozen=True):
 def run_page(library: Library, asked: OfRunPage) -> dict[str, Any] | None:
     if asked.run is None:
         return None
-    everything, shifts = runs.steps(library, asked).rows, runs.shifts(library, asked).rows
+    everything, shifts = (
+        runs.steps(library, OfSteps(asked.run, asked.split)).rows,
+        runs.shifts(library, asked).rows,
+    )
     current = [step for step in everything if not step.superseded]
     end = sum(asked.until is None or step.step <= asked.until for step in current)
     start = max(end - asked.span, 0)

@@ -1,0 +1,41 @@
+"""`python -m bench.speed [CASE...]` prints the table of docs/performance.md."""
+
+import sys
+import tempfile
+from pathlib import Path
+
+from bench import speed_reading, speed_serving
+
+CASES = {
+    case.__name__: case
+    for case in (
+        speed_reading.torch_dumps,
+        speed_reading.jsonl,
+        speed_reading.sample_text,
+        speed_reading.huge_dump,
+        speed_serving.scrapes,
+        speed_serving.restart,
+        speed_serving.rescan,
+        speed_serving.delay,
+        speed_serving.growth,
+    )
+}
+
+
+def main(names: list[str]) -> int:
+    if not CASES.keys() >= set(names):
+        print(f"the cases are {', '.join(CASES)}", file=sys.stderr)
+        return 2
+    print("| work | result | target |\n|---|---|---|")
+    missed = False
+    for name in names or CASES:
+        with tempfile.TemporaryDirectory(prefix="bench-") as folder:
+            for result in CASES[name](Path(folder)):
+                verdict = "" if result.met else " **missed**"
+                print(f"| {result.work} | {result.figure} | {result.target}{verdict} |", flush=True)
+                missed |= not result.met
+    return int(missed)
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

@@ -1,0 +1,175 @@
+"""Each trainer's files, through the metrics, the API and the pages."""
+
+import json
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from exporter.config import load_config
+from tests.support.dumps import append, lines, samples, write, write_jsonl
+from tests.support.tools import REPO
+
+TRAINERS = Path(__file__).parents[1] / "data" / "trainers"
+PUBLIC = REPO.parent / "shared" / "dumps" / "public"
+COLUMNS = ("label", "group_index", "stop_reason", "status", "turns", "reward", "dataset")
+
+EXPECTED = {
+    ("verl", "train", 12): [
+        ("0", 0, "unknown", "unknown", 1, 1.0, None),
+        ("1", 1, "max_turns", "unknown", 4, 0.0, None),
+        ("0 #2", 0, "unknown", "unknown", 1, 1.0, None),
+        ("3", 0, "unknown", "unknown", 1, 0.0, None),
+    ],
+    ("verl", "eval", 10): [
+        ("0", 0, "unknown", "unknown", 1, 1.0, None),
+        ("1", 1, "unknown", "unknown", 1, 0.5, None),
+        ("2", 0, "unknown", "unknown", 1, 0.0, None),
+    ],
+    ("skyrl", "eval", 20): [
+        ("0", None, "stop", "unknown", 1, 1.0, "aime"),
+        ("1", None, "length", "unknown", 1, 0.0, "aime"),
+        ("2", None, "unknown", "unknown", 1, 0.75, "gsm8k"),
+    ],
+    ("verifiers/outputs/evals/sums--tiny/ab12", "eval", 0): [
+        ("0", 4, "no_tools_called", "completed", 3, 1.0, "sums"),
+        ("1", 4, "max_turns_reached", "truncated", 5, 0.0, "sums"),
+        ("2", 9, "has_error", "failed", 0, 0.0, "sums"),
+    ],
+    ("prime-rl-0.6", "train", 3): [
+        ("0", 0, "done", "completed", 1, 1.0, "math"),
+        ("1", 0, "done", "truncated", 1, 0.0, "math"),
+    ],
+    ("prime-rl-0.6", "eval", 3): [
+        ("0", 0, "done", "completed", 1, 1.0, "code"),
+        ("1", 1, "done", "completed", 1, 0.0, "math"),
+    ],
+    ("prime-rl-0.7", "train", 1): [
+        ("0", 0, "agent_completed", "completed", 2, 1.5, None),
+        ("1", 0, "agent_completed", "failed", 0, None, None),
+    ],
+    ("prime-rl-0.7", "train", 2): [
+        ("0", 0, "agent_completed", "completed", 1, 0.5, "math"),
+        ("0 #2", 0, "max_turns", "completed", 1, 0.0, "math"),
+        ("2", 1, "unknown", "failed", 1, None, "math"),
+    ],
+}
+
+
+@pytest.mark.parametrize(("run", "split", "step"), EXPECTED)
+def test_fixture(rig, caplog, run, split, step):
+    at, expected = {"run": run, "split": split, "step": step}, EXPECTED[run, split, step]
+    rows = rig.start(TRAINERS).settle().rows("samples", **at)
+    assert [tuple(row[column] for column in COLUMNS) for row in rows] == expected
+    assert rig.scrape().by("reason", "rollout_step_stop_reason_total", **at) == Counter(
+        e[2] for e in expected
+    )
+    assert run.startswith(rig.scrape().select("rollout_run_info", run=run)[0].labels["trainer"])
+    assert (len(rig.runs()), "not read" in caplog.text) == (5, False)
+    assert rig.get("/run", **at).status_code == rig.get("/step", **at).status_code == 200
+    for position, row in enumerate(rows):
+        page = rig.get(row["url"])
+        assert page.status_code == 200
+        assert row["status"] == "failed" or f"reply {position}" in page.text
+        assert row["status"] == "failed" or f"reply {position}" in row["preview"]
+        assert f"reply {position + 1}" not in page.text
+        assert "judge" not in page.text
+
+
+@pytest.mark.parametrize("model", ["math-python--gpt-5-nano", "wordle--qwen3-30b"])
+def test_real_files_of_verifiers_against_a_count_of_our_own(rig, model):
+    if not PUBLIC.exists():
+        pytest.skip(f"the public files are not in {PUBLIC}")
+    (path,) = (PUBLIC / "outputs" / "evals" / model).glob("*/results.jsonl")
+    rows = [json.loads(line) for line in path.read_bytes().splitlines()]
+    turns = [[m["role"] for m in row["completion"]].count("assistant") for row in rows]
+    groups = [row.get("example_id", row.get("id")) for row in rows]
+    at = {"run": str(path.parent.relative_to(PUBLIC)), "split": "eval", "step": 0}
+
+    got = rig.start(PUBLIC).settle().rows("samples", **at)
+    assert [(r["group_index"], r["turns"], r["reward"]) for r in got] == list(
+        zip(groups, turns, [r["reward"] for r in rows], strict=True)
+    )
+    assert {g["group_index"]: g["samples"] for g in rig.rows("groups", **at)} == Counter(groups)
+    assert rig.metric("rollout_step_turns", quantile=0.9, **at) == np.percentile(turns, 90)
+    for index, row in enumerate(rows):
+        recorded, shown = (
+            row["prompt"] + row["completion"],
+            rig.rows("messages", sample_index=index, **at),
+        )
+        assert [(m["role"], m["content"], len(m["tool_calls"] or ())) for m in shown] == [
+            (m["role"], m.get("content"), len(m.get("tool_calls") or ())) for m in recorded
+        ]
+        assert rig.get(got[index]["url"]).status_code == 200
+
+
+def test_a_file_that_moves_the_samples_of_a_step_retires_old_links(rig):
+    folder = rig.run / "dumped_evals" / "global_step_5_evals"
+    row = {"output_response": "x", "score": 1, "stop_reason": "stop"}
+    write_jsonl(folder / "m.jsonl", [row])
+    rig.scan()
+    write_jsonl(folder / "z.jsonl", [row])
+    assert rig.settle().column("revision", split="eval") == {5: 1}
+    write_jsonl(folder / "a.jsonl", [row])
+    assert rig.settle().column("revision", split="eval") == {5: 2}
+    assert rig.counters(split="eval") == {"stop": 3}
+
+
+@pytest.mark.parametrize(
+    ("folders", "runs"), [(["run/any name"], ["run"]), (["a", "b"], ["a", "b"])]
+)
+def test_relax_result_folders_of_any_name(rig, folders, runs):
+    for folder in folders:
+        write_jsonl(
+            rig.dumps / folder / "train" / "0.jsonl",
+            samples(1, rollout_id=0, agent_turns=1, total_length=9),
+        )
+        write(rig.dumps / folder / "train" / "1.jsonl", b"")
+    assert rig.settle().runs() == runs
+    assert rig.column("samples", run=runs[0]) == {0: 1, 1: 0}
+
+
+class TestTheWorkedExample:
+    """The config and the row are taken from the manual."""
+
+    @pytest.fixture(autouse=True)
+    def example(self, rig, tmp_path):
+        blocks = (REPO / "docs" / "trainers.md").read_text().split("```")[1::2]
+        config, row = (
+            next(b for b in blocks if b.startswith(kind)).partition("\n")[2]
+            for kind in ("yaml", "json")
+        )
+        self.row = json.loads(row)
+        self.layouts = load_config(write(tmp_path / "config.yml", config.encode())).layouts
+        self.path = lambda split, step, worker: (
+            rig.run / "episodes" / split / f"iter-{step:04}-worker{worker}.log"
+        )
+
+    def test_it_is_read_only_with_its_layout(self, rig):
+        for worker in (0, 1):
+            write_jsonl(self.path("train", 42, worker), [self.row])
+        write_jsonl(self.path("validation", 40, 0), [self.row])
+        assert rig.settle().runs() == []
+        rig.start(layouts=self.layouts).settle()
+        assert [
+            tuple(row[column] for column in COLUMNS) for row in rig.rows("samples", step=42)
+        ] == [(label, 0, "tool_timeout", "failed", 6, 0.25, None) for label in ("17", "17 #2")]
+        assert rig.counters(split="eval") == {"tool_timeout": 1}
+        at = {"step": 42, "sample_index": 17, "occurrence": 1}
+        assert rig.rows("messages", **at)[-1]["content"] == self.row["chat"][-1]["content"]
+        assert self.row["chat"][-1]["content"] in rig.get("/sample", run="run", **at).text
+
+    def test_a_resume_that_rewrites_several_files_is_one_attempt(self, rig):
+        rig.start(layouts=self.layouts)
+        for rows in ([self.row], [{**self.row, "again": True}]):
+            for worker in (0, 1):
+                write_jsonl(self.path("train", 1, worker), rows)
+                rig.settle()
+        append(self.path("train", 1, 1), lines([self.row]))
+        assert (rig.settle().metric("rollout_attempt"), rig.counters()) == (2, {"tool_timeout": 5})
+
+    def test_a_split_that_is_none_is_named(self, rig, caplog):
+        write_jsonl(self.path("dev", 1, 0), [self.row])
+        assert rig.start(layouts=self.layouts).settle().runs() == []
+        assert "`dev`, which is neither train nor eval" in caplog.text

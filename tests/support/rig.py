@@ -1,0 +1,114 @@
+"""The whole exporter in this process, stepped by hand with a clock of its own."""
+
+import asyncio
+import time
+
+import httpx
+
+from exporter.config import Config
+from exporter.metrics.exposition import Exposition
+from exporter.queries.library import Library
+from exporter.queries.links import Links
+from exporter.reading.dump import read_dump
+from exporter.runs.roots import parse_roots
+from exporter.service import Service
+from exporter.web.app import make_app
+from exporter.web.security import Gate
+from tests.support.servers import Scrape
+
+URL = "http://exporter.test"
+
+
+class Rig:
+    """Watches `dumps`, in which `run` is the folder of the run called "run"."""
+
+    def __init__(self, folder):
+        self.dumps, self.state = folder / "dumps", folder / "state"
+        self.run = self.dumps / "run"
+        self.dumps.mkdir(parents=True, exist_ok=True)
+        self.elapsed = 0.0
+        self.reads = []
+        self.read = read_dump
+        self.service = None
+
+    def now(self):
+        return time.time() + self.elapsed
+
+    def start(self, *paths, **config):
+        """Start, or restart with the same state."""
+        self.stop()
+        self.config = Config(**config)
+        roots = parse_roots(
+            map(str, paths or [self.dumps] * (not self.config.runs)), self.config.runs
+        )
+        self.service = Service(roots, self.config, self.state, self.now, self._read)
+        board = self.service.board
+        self.exposition = Exposition(board, self.config, URL)
+        self.exposition.prepare()
+        board.on_change = self.exposition.prepare
+        self.library = Library(self.service.catalog, board, Links(URL))
+        self._app = None
+        return self
+
+    def stop(self):
+        if self.service:
+            self.service.close()
+            self.service = None
+
+    def scan(self):
+        if not self.service:
+            self.start()
+        for watcher in self.service.watchers:
+            more = watcher.turn()
+            while more:
+                more = watcher.turn(scan=False)
+        return self
+
+    def wait(self, seconds):
+        self.elapsed += seconds
+        return self.scan()
+
+    def settle(self):
+        return self.scan().wait(self.config.settle + 1)
+
+    def get(self, path, **params):
+        self._app = self._app or make_app(self.library, self.exposition, Gate({}), False)
+
+        async def request():
+            transport = httpx.ASGITransport(self._app)
+            async with httpx.AsyncClient(transport=transport, base_url=URL) as client:
+                return await client.get(path, params=params or None)
+
+        return asyncio.run(request())
+
+    def api(self, route, **params):
+        return self.get(f"/api/v1/{route}", **{"run": "run", **params})
+
+    def rows(self, route, **params):
+        response = self.api(route, **params)
+        assert response.status_code == 200, response.text
+        return response.json()["rows"]
+
+    def steps(self, **params):
+        return {row["step"]: row for row in self.rows("steps", **params)}
+
+    def column(self, key, **params):
+        return {step: row[key] for step, row in self.steps(**params).items()}
+
+    def runs(self):
+        return sorted({row["run"] for row in self.rows("runs")})
+
+    def scrape(self):
+        return Scrape(self.exposition.scrape().content.decode())
+
+    def metric(self, name, /, **labels):
+        return self.scrape().value(name, **labels)
+
+    def counters(self, **labels):
+        return self.scrape().by(
+            "reason", "rollout_stop_reason_total", **{"split": "train", **labels}
+        )
+
+    def _read(self, job):
+        self.reads.append(job.path)
+        return self.read(job)

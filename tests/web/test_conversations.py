@@ -1,0 +1,129 @@
+"""A leaf shows its own conversation or none."""
+
+import os
+
+import pytest
+
+from exporter.transcripts.messages import messages_of
+from tests.support.dumps import append, sample, write_jsonl, write_pt
+
+
+def leaf(text, **fields):
+    return sample(7, **{"response": f"<think>hm</think> {text}", **fields})
+
+
+def sidecar_row(text, **fields):
+    messages = [{"role": "user", "content": "task 7"}, {"role": "assistant", "content": text}]
+    return {
+        "sample_index": 7,
+        "group_index": 1,
+        "status": "completed",
+        "reward": 1.0,
+        "prompt": "task 7",
+        "messages": messages,
+        **fields,
+    }
+
+
+def dump(rig, leaves, rows):
+    path = write_jsonl(rig.run / "trajectory" / "0.jsonl", rows) if rows is not None else None
+    write_pt(rig.run / "rollout_data" / "0.pt", leaves)
+    rig.scan()
+    return path
+
+
+def shown(rig, count):
+    """Each leaf's last message, or the start of the note that says why it has none."""
+    result = []
+    for occurrence in range(count):
+        at = {"step": 0, "sample_index": 7, "occurrence": occurrence}
+        messages, note = (
+            rig.rows("messages", **at),
+            rig.rows("sample", **at)[0]["conversation_note"],
+        )
+        result.append(
+            messages[-1]["content"]
+            if messages
+            else note and ("stale" if "attempt" in note else "ambiguous")
+        )
+    return result
+
+
+def test_the_stored_occurrence_decides(rig):
+    path = dump(
+        rig,
+        [leaf("a"), leaf("b"), leaf("c")],
+        [sidecar_row("c", sample_occurrence=2), sidecar_row("b", sample_occurrence=1)],
+    )
+    append(path, b'{"sample_index": 7, "sample_occ')
+    assert shown(rig, 3) == [None, "b", "c"]
+    assert rig.column("samples") == {0: 3}
+
+
+@pytest.mark.parametrize(
+    ("leaves", "rows", "expected"),
+    [
+        ([leaf("x1"), leaf("x2")], [sidecar_row("x1"), sidecar_row("x2")], ["x1", "x2"]),
+        ([leaf("x1"), leaf("x2")], [sidecar_row("x2")], [None, "x2"]),
+        ([leaf("", reward=0), leaf("")], [sidecar_row("x")], [None, "x"]),
+        (
+            [leaf("x"), leaf("x"), leaf("y")],
+            [sidecar_row("x"), sidecar_row("y")],
+            ["ambiguous", "ambiguous", "y"],
+        ),
+    ],
+    ids=["by position", "by text", "by reward", "ambiguous"],
+)
+def test_an_old_sidecar(rig, leaves, rows, expected):
+    dump(rig, leaves, rows)
+    assert shown(rig, len(leaves)) == expected
+
+
+@pytest.mark.parametrize(
+    "other", [{"reward": 0}, {"status": "aborted"}, {"prompt": "?"}, {"group_index": 2}]
+)
+def test_a_row_that_disagrees_with_the_sample_is_not_shown(rig, other):
+    dump(rig, [leaf("x")], [sidecar_row("x", sample_occurrence=0, **other)])
+    assert shown(rig, 1) == ["stale"]
+
+
+def test_a_sidecar_left_by_a_replaced_attempt_is_not_shown(rig):
+    dump(rig, [leaf("before")], [sidecar_row("before", sample_occurrence=0)])
+    assert shown(rig, 1) == ["before"]
+    dump(rig, [leaf("after")], None)
+    assert shown(rig, 1) == ["stale"]
+    dump(rig, [leaf("after")], [sidecar_row("after", sample_occurrence=0)])
+    assert shown(rig, 1) == ["after"]
+
+
+@pytest.mark.parametrize("seconds", [-3600, 60])
+def test_nor_is_one_whose_text_and_time_both_differ(rig, seconds):
+    path = dump(rig, [leaf("own")], [sidecar_row("other", sample_occurrence=0)])
+    assert (
+        "does not occur in the sample's response"
+        in rig.rows("sample", step=0, sample_index=7)[0]["conversation_note"]
+    )
+    os.utime(path, (rig.now() + seconds,) * 2)
+    assert shown(rig, 1) == ["stale"]
+
+
+def test_shapes_of_messages():
+    call = '{"function": {"name": "bash", "arguments": "{\\"cmd\\": \\"if x:\\\\n    y\\", \\"n\\": 1}"}}'
+    parts = [
+        {"type": "thinking", "thinking": "hm"},
+        {"type": "text", "text": "look"},
+        {"type": "image_url", "image_url": "data:"},
+    ]
+    first, second, third = messages_of(
+        [
+            {"role": "assistant", "content": None, "tool_calls": [call]},
+            {"role": "user", "content": parts},
+            3,
+        ]
+    )
+    assert (first.content, first.tool_calls_text) == (
+        None,
+        "bash\n  cmd:\n    if x:\n        y\n  n: 1",
+    )
+    assert (second.content, second.reasoning) == ("look\n[image_url]", "hm")
+    assert (third.role, third.content) == ("unknown", "3")

@@ -1,0 +1,128 @@
+import logging
+import ssl
+import subprocess
+
+import bcrypt
+import httpx
+import pytest
+
+from exporter.errors import UsageError
+from exporter.web.security import load_web_config
+from tests.support.dumps import sample, write, write_jsonl
+from tests.support.servers import Exporter, eventually
+from tests.support.tools import RUNS, require
+
+PRIVATE = (
+    "/run",
+    "/step",
+    "/sample",
+    "/api/v1/runs",
+    "/api/v1/samples",
+    "/api/v1/sample",
+    "/api/v1/messages",
+    "/api/v1/tokens",
+)
+LEAF = {"run": "miles-agent", "step": 549, "sample_index": 35147}
+
+
+def test_tls_and_passwords(tmp_path):
+    command = "req -x509 -newkey rsa:2048 -nodes -keyout key.pem -out cert.pem -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run(
+        [require("openssl"), *command.split()], cwd=tmp_path, check=True, capture_output=True
+    )
+    hashed = bcrypt.hashpw(b"pass:word", bcrypt.gensalt(4)).decode().replace("$2b$", "$2y$")
+    config = f"tls_server_config: {{cert_file: cert.pem, key_file: key.pem}}\nbasic_auth_users: {{oncall: '{hashed}'}}"
+    exporter = Exporter(
+        tmp_path, RUNS, "--web.config.file", write(tmp_path / "web.yml", config.encode())
+    )
+    trusted, good = (
+        ssl.create_default_context(cafile=tmp_path / "cert.pem"),
+        ("oncall", "pass:word"),
+    )
+    try:
+        with httpx.Client(
+            base_url=f"https://{exporter.address}", verify=trusted, params=LEAF, trust_env=False
+        ) as client:
+            eventually(lambda: client.get("/-/ready", auth=good).status_code == 200)
+            for path in ("/", "/metrics", *PRIVATE):
+                assert client.get(path, auth=good).status_code == 200
+                for wrong in (
+                    None,
+                    ("oncall", "pass"),
+                    ("other", "pass:word"),
+                    ("oncall", "x" * 99 + "\0"),
+                ):
+                    assert client.get(path, auth=wrong).status_code == 401
+            assert client.get("/", headers={"Authorization": b"Basic \xff"}).status_code == 401
+            assert 'url="https://' in client.get("/metrics", auth=good).text
+    finally:
+        exporter.stop()
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("http_server_config: {}", "unknown key `http_server_config`"),
+        (
+            "tls_server_config: {cert_file: a, key_file: b, client_ca_file: c}",
+            "tls_server_config: unknown key `client_ca_file`",
+        ),
+        ("tls_server_config: {cert_file: a}", "the key `key_file` is missing"),
+        ("tls_server_config: {cert_file: a, key_file: b}", "cannot use"),
+        ("basic_auth_users: {oncall: secret}", "basic_auth_users.oncall: not a bcrypt hash"),
+    ],
+)
+def test_what_is_not_implemented_or_wrong_is_refused(tmp_path, text, cause):
+    with pytest.raises(UsageError, match=cause):
+        load_web_config(str(write(tmp_path / "web.yml", text.encode())))
+
+
+def test_metrics_only(tmp_path):
+    with Exporter(tmp_path, RUNS, "--web.metrics-only") as exporter:
+        assert exporter.scrape().value("rollout_step_samples", run="miles-agent", step=549) == 14
+        assert [exporter.get(path, **LEAF).status_code for path in PRIVATE] == [404] * len(PRIVATE)
+        assert "miles" not in exporter.get("/").text
+
+
+@pytest.mark.parametrize(("flags", "warns"), [([], True), (["--web.metrics-only"], False)])
+def test_listening_beyond_loopback_warns(tmp_path, monkeypatch, capsys, flags, warns):
+    from exporter import cli
+    from exporter.commands import serve
+
+    # The test stays on loopback, and only says that it does not.
+    monkeypatch.setattr(serve, "is_loopback", lambda listener: False)
+    monkeypatch.setattr(serve.uvicorn.Server, "run", lambda *arguments: None)
+    monkeypatch.setattr(serve.signal, "signal", lambda *arguments: None)
+    monkeypatch.setattr(logging.root, "handlers", [])
+    monkeypatch.setattr(logging.getLogger("exporter"), "setLevel", lambda level: None)
+    assert (
+        cli.main(
+            [
+                "serve",
+                str(tmp_path),
+                f"--state-dir={tmp_path}/s",
+                "--web.listen-address=127.0.0.1:0",
+                *flags,
+            ]
+        )
+        == 0
+    )
+    assert ("can read the transcripts" in capsys.readouterr().err) == warns
+
+
+def test_an_external_url_with_a_path(tmp_path):
+    with Exporter(tmp_path, RUNS, "--web.external-url", "https://proxy.test/rollouts/") as exporter:
+        assert exporter.rows("samples", **LEAF)[0]["url"].startswith(
+            "https://proxy.test/rollouts/sample?"
+        )
+        for path in ("/", "/rollouts/", "/rollouts"):
+            assert 'href="/rollouts/run?run=miles-agent' in exporter.get(path).text
+
+
+def test_text_cannot_forge_a_log_line(tmp_path):
+    name = "run\n2026-01-01 ERROR forged\x1b[2J"
+    write_jsonl(tmp_path / "dumps" / name / "0.jsonl", [sample(0)])
+    with Exporter(tmp_path, tmp_path / "dumps") as exporter:
+        assert exporter.rows("runs")[0]["run"] == name
+        assert "run\\n2026-01-01 ERROR forged\\x1b[2J" in exporter.log
+        assert "\x1b" not in exporter.log
