@@ -18,7 +18,7 @@ from exporter.reading.job import Job
 from exporter.runs.roots import Root
 from exporter.service import Service
 
-ROUNDS = 5
+ROUNDS = 7
 MEMORY_TARGET = 150
 
 
@@ -61,6 +61,10 @@ def ingest_seconds(path: Path, samples: int) -> float:
 
 def duration(value: float) -> str:
     return f"{value:.2f} s" if value >= 1 else f"{value * 1000:.3g} ms"
+
+
+def against(ours: float, theirs: float) -> str:
+    return f"({duration(ours)} against {duration(theirs)})"
 
 
 class Served:

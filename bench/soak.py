@@ -58,7 +58,9 @@ class Trainer:
                 file.write(rest)
 
     def _rows(self, run: str, count: int, **fields: int) -> list[dict[str, Any]]:
-        rows = [short_row(self._chance, index) | fields for index in range(count)]
+        rows: list[dict[str, Any]] = [
+            short_row(self._chance, index) | fields for index in range(count)
+        ]
         reasons = (row["metadata"]["stop_reason"].partition(":")[0] for row in rows)
         self.written.update(
             f'{{reason="{reason}",run="{run}",split="train"}}' for reason in reasons

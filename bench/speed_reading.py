@@ -18,6 +18,7 @@ from bench.harness import (
     MEMORY_TARGET,
     Result,
     Served,
+    against,
     duration,
     ingest_seconds,
     seconds,
@@ -47,7 +48,7 @@ def torch_dumps(folder: Path) -> Iterator[Result]:
         )
         yield Result(
             f".pt, {work}, {_size(path)}",
-            f"{theirs / ours:.1f}x the speed of torch.load ({duration(ours)} against {duration(theirs)})",
+            f"{theirs / ours:.1f}x the speed of torch.load {against(ours, theirs)}",
             f"{target}x" if target else "",
             theirs / ours >= target,
         )
@@ -69,7 +70,7 @@ def sample_text(folder: Path) -> Iterator[Result]:
         ours, theirs = side_by_side(partial(seconds, fetch), partial(_load_seconds, path))
     yield Result(
         f"one sample's text by HTTP, out of {_size(path)}",
-        f"1/{theirs / ours:.0f} of torch.load ({duration(ours)} against {duration(theirs)})",
+        f"1/{theirs / ours:.0f} of torch.load {against(ours, theirs)}",
         "1/50",
         theirs / ours >= 50,
     )
@@ -116,15 +117,15 @@ def huge_dump(folder: Path) -> Iterator[Result]:
     template = torch.load(make_plain(folder / "template", samples=512), weights_only=False)
     for tokens in (650, 6500):
         experts = np.random.default_rng(0).integers(128, size=(tokens, 48, 8), dtype=np.int32)
-        samples = [sample | {"rollout_routed_experts": experts} for sample in template["samples"]]
+        samples = [
+            sample | {"rollout_routed_experts": experts.view()} for sample in template["samples"]
+        ]
         path = folder / "0.pt"
         with (
             zipfile.ZipFile(path, "w") as archive,
             archive.open("0/data.pkl", "w", force_zip64=True) as entry,
         ):
-            pickler = pickle.Pickler(entry, protocol=2)
-            pickler.fast = True  # No memo, so the one array is written for each sample.
-            pickler.dump({"rollout_id": 0, "samples": samples})
+            pickle.dump({"rollout_id": 0, "samples": samples}, entry, protocol=2)
         with Served(path, folder / f"state-{tokens}") as served:
             served.wait_for("/-/ready")
             assert list(served.metric("rollout_step_samples").values()) == [512]

@@ -5,7 +5,7 @@ import random
 import statistics
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
 
@@ -14,7 +14,7 @@ from prometheus_client import generate_latest
 from prometheus_client.metrics_core import Metric
 from prometheus_client.parser import text_string_to_metric_families
 
-from bench.harness import MEMORY_TARGET, Result, Served, duration, seconds, side_by_side
+from bench.harness import MEMORY_TARGET, Result, Served, against, duration, seconds, side_by_side
 from bench.jsonl_dumps import short_row, write_rows, write_runs
 from exporter.config import Config
 from exporter.runs.roots import Root
@@ -62,7 +62,7 @@ def scrapes(folder: Path) -> Iterator[Result]:
     series = sum(len(family.samples) for family in recorded.families)
     yield Result(
         f"gzipped scrape of 20 runs x 100 steps ({series:,} series), 20 new steps a second",
-        f"p99 1/{theirs / ours:.1f} of prometheus-client's encoding ({duration(ours)} against {duration(theirs)})",
+        f"p99 1/{theirs / ours:.1f} of prometheus-client's encoding {against(ours, theirs)}",
         "1/5",
         theirs / ours >= 5,
     )
@@ -103,17 +103,17 @@ def rescan(folder: Path) -> Iterator[Result]:
             for entry in entries:
                 entry.stat()
 
-    def many(work: "partial[object]") -> float:
+    def many(work: Callable[[], object]) -> float:
         return seconds(lambda: [work() for _ in range(60)]) / 60
 
     with Service([Root(str(dumps))], Config(), folder / "state") as service:
         service.read_everything()
         ours, theirs = side_by_side(
-            partial(many, partial(service.watchers[0].turn)), partial(many, partial(bare_pass))
+            partial(many, service.watchers[0].turn), partial(many, bare_pass)
         )
     yield Result(
         "idle rescan of 1,000 dumps beside 100,000 checkpoint files",
-        f"{ours / theirs:.1f}x a scandir and stat of the dumps ({duration(ours)} against {duration(theirs)})",
+        f"{ours / theirs:.1f}x a scandir and stat of the dumps {against(ours, theirs)}",
         "2x",
         ours / theirs <= 2,
     )
@@ -148,8 +148,7 @@ def growth(folder: Path) -> Iterator[Result]:
         with Served(
             write_runs(place / "dumps", runs, steps, samples), place / "state", "--settle=0"
         ) as served:
-            idle = served.wait_for("/-/healthy")
-            return served.wait_for("/-/ready") - idle, served.peak_megabytes()
+            return served.wait_for("/-/ready"), served.peak_megabytes()
 
     time_before, memory_before = first_start(10, 100, 256)
     for grown, size in (

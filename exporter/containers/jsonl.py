@@ -3,7 +3,8 @@
 import codecs
 import json
 import shlex
-from collections.abc import Iterable
+from collections.abc import Callable, Collection
+from functools import lru_cache
 from typing import Any, TypedDict
 
 import msgspec
@@ -11,6 +12,8 @@ import msgspec
 Row = dict[str, Any]
 
 _REFUSED = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+KEPT_CHARACTERS = 120
+_LONG_LINE = 2000
 
 
 class BadLine(Exception):
@@ -18,19 +21,32 @@ class BadLine(Exception):
 
 
 class RowDecoder:
-    """Builds only the top-level `keys` of a row, or all of them."""
+    """Builds only the top-level `keys` of a row, or all of them.
 
-    def __init__(self, keys: Iterable[str] | None = None) -> None:
-        make_shape: Any = TypedDict
-        shape = Row if keys is None else make_shape("Row", dict.fromkeys(keys, Any), total=False)
-        self._decode = msgspec.json.Decoder(shape).decode
+    Of a long string under the key `abridged`, a batch may hold no more than the start.
+    """
+
+    def __init__(self, keys: Collection[str] | None = None, abridged: str | None = None) -> None:
+        self._abridged = abridged
+        self._decode: Callable[[bytes], Row] = msgspec.json.Decoder(Row).decode
+        self._decode_long: Callable[[bytes], Row] = self._decode
+        if keys is not None:
+            self._decode = _decoder_of(frozenset(keys), None)
+            self._decode_long = _decoder_of(frozenset(keys), abridged)
 
     def all_or_none(self, lines: list[bytes]) -> list[Row] | None:
         """The quick way through lines that are all strict JSON objects."""
+        key = self._abridged
         try:
-            return list(map(self._decode, lines))
+            if key is None or len(lines[0]) < _LONG_LINE:
+                return list(map(self._decode, lines))
+            rows = list(map(self._decode_long, lines))
+            for row in rows:
+                if key in row:
+                    row[key] = _start_of(memoryview(row[key]))
         except _REFUSED:
             return None
+        return rows
 
     def row(self, line: bytes) -> Row:
         try:
@@ -45,6 +61,25 @@ class RowDecoder:
         except BadLine:
             return False
         return True
+
+
+@lru_cache
+def _decoder_of(keys: frozenset[str], raw: str | None) -> Callable[[bytes], Row]:
+    fields = {key: msgspec.Raw if key == raw else Any for key in keys}
+    make_shape: Any = TypedDict
+    return msgspec.json.Decoder(make_shape("Row", fields, total=False)).decode
+
+
+def _start_of(value: memoryview) -> Any:
+    """Decoding escapes costs twice as much as stepping over them."""
+    size = 2 * KEPT_CHARACTERS
+    while value[0] == ord('"') and size < len(value):
+        # A space is never part of an escape or of a longer character, so it is safe to cut there.
+        before, space, _ = bytes(value[:size]).rpartition(b" ")
+        if space and len(start := msgspec.json.decode(before + b'"')) >= KEPT_CHARACTERS:
+            return start
+        size *= 4
+    return msgspec.json.decode(value)
 
 
 def content_of(line: bytes) -> bytes:

@@ -15,9 +15,10 @@ from exporter.errors import Incomplete, Unreadable
 
 LONGEST_LINE = 64 << 20
 OVERLONG = f"longer than {LONGEST_LINE >> 20} MiB, which is the limit"
-READ_SIZE = 1 << 20
+READ_SIZE = 4 << 20
 HASHED_BLOCK = 256 << 10
 HASH_SIZE = 8
+SHORT_LINE = 4096
 
 # A file that has grown is probably being appended to, many times a minute. Past this many blocks,
 # only so many of them, evenly spread, are compared.
@@ -93,14 +94,9 @@ class LineReader:
         """A last line without a newline is taken if `is_whole` says so, and else left for later."""
         # Stopping at the size seen on opening keeps a fast writer from holding the reader for ever.
         while self._compressed or self._offset < self._size:
-            data = self._stream.read(READ_SIZE)
-            if not data:
+            if not (lines := self._next_lines()):
                 return
             self._progress()
-            lines = io.BytesIO(data).readlines()
-            del data
-            if not lines[-1].endswith(b"\n"):
-                lines[-1] += self._stream.readline(LONGEST_LINE + 1 - len(lines[-1]))
             unended = b"" if lines[-1].endswith(b"\n") else lines.pop()
             if lines:
                 yield self._consume(lines)
@@ -115,6 +111,24 @@ class LineReader:
                 self.torn = bool(unended.strip())
                 return
 
+    def _next_lines(self) -> list[bytes]:
+        lines: list[bytes] = []
+        size = 0
+        while size < READ_SIZE:
+            # Small enough to stay in the processor's cache while it is split.
+            data = self._stream.read(min(READ_SIZE, HASHED_BLOCK))
+            if not data:
+                break
+            lines += io.BytesIO(data).readlines()
+            size += len(data)
+            if not data.endswith(b"\n"):
+                rest = self._stream.readline(max(LONGEST_LINE + 1 - len(lines[-1]), 0))
+                lines[-1] += rest
+                size += len(rest)
+                if not rest.endswith(b"\n"):
+                    break
+        return lines
+
     def _blocks_to_compare(self, cursor: Cursor) -> list[int]:
         blocks = len(cursor.hashes) // HASH_SIZE
         if self._compressed or self._size <= cursor.offset or blocks <= MOST_BLOCKS_COMPARED:
@@ -124,7 +138,9 @@ class LineReader:
 
     def _consume(self, lines: list[bytes]) -> Lines:
         batch = Lines(lines, self._offset, self._newlines + 1)
-        self._advance(b"".join(lines))
+        are_short = sum(map(len, lines)) < SHORT_LINE * len(lines)
+        for data in [b"".join(lines)] if are_short else lines:
+            self._advance(data)
         self._newlines += len(lines) - (not lines[-1].endswith(b"\n"))
         return batch
 
@@ -142,6 +158,10 @@ class LineReader:
         return None
 
     def _advance(self, data: bytes) -> None:
+        if self._offset % HASHED_BLOCK + len(data) < HASHED_BLOCK:
+            self._open_block.update(data)
+            self._offset += len(data)
+            return
         rest = memoryview(data)
         while rest:
             piece = rest[: HASHED_BLOCK - self._offset % HASHED_BLOCK]

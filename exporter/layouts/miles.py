@@ -24,6 +24,7 @@ MILES = Layout(
     name="miles",
     trainer="miles",
     recognises=lambda row: True,
+    also_reads=("status", "weight_versions"),
     stop_reason_advice=(
         "set metadata['stop_reason'] or metadata['exit_status'] in the generate function, "
         "or pass --stop-reason.fallback status"

@@ -37,6 +37,10 @@ class Layouts:
         everything = (*TORCH_LAYOUTS, *JSONL_LAYOUTS, *self._custom)
         self._by_name = {layout.name: layout for layout in everything}
 
+    @property
+    def of_torch(self) -> tuple[Layout, ...]:
+        return (*self._custom, *TORCH_LAYOUTS)
+
     def named(self, name: str) -> Layout:
         """A custom layout that has left the config file is read as plain JSONL."""
         return self._by_name.get(name, PLAIN)

@@ -46,7 +46,7 @@ VERIFIERS = Layout(
     trainer="verifiers",
     recognises=lambda row: {"completion", "reward"} <= row.keys(),
     locate=_locate,
-    also_reads=("error", "is_truncated"),
+    also_reads=("error", "is_truncated", "completion"),
     stop_reason_advice="newer versions of verifiers record `stop_condition`; upgrade it",
     group=("group_id", "example_id", "id"),
     stop_reason=("stop_condition",),

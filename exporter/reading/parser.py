@@ -15,7 +15,7 @@ from exporter.layouts.places import (
 from exporter.reading.job import Job, Origin, Segment
 from exporter.samples import values
 from exporter.samples.columns import Columns
-from exporter.samples.extract import extract, sample_keys
+from exporter.samples.extract import extract, previewed_key, sample_keys
 from exporter.samples.table import NO_SAMPLES, SampleTable
 
 ROWS_AT_ONCE = 4096
@@ -30,9 +30,8 @@ class Parser:
         self._layout, self._origin, self._settings = layout, origin, job.settings
         self._sample_keys = frozenset(sample_keys(layout, job.settings))
         placing = [path for path in (*layout.step, *layout.split) if isinstance(path, str)]
-        self.decoder = RowDecoder(
-            {*self._sample_keys, *placing, *(p.partition(".")[0] for p in placing)}
-        )
+        keys = {*self._sample_keys, *placing, *(path.partition(".")[0] for path in placing)}
+        self.decoder = RowDecoder(keys, abridged=previewed_key(layout, job.settings))
         self._tables: list[SampleTable] = []
         self._segments: list[Segment] = []
         self._bad_rows: list[tuple[int, str]] = []

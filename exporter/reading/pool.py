@@ -15,6 +15,13 @@ USUAL_WORKERS = 2
 STUCK_AFTER_SECONDS = 2.0
 STARTUP_SECONDS = 30.0
 
+_ENVIRONMENT = {
+    "OPENBLAS_NUM_THREADS": "1",
+    # Or glibc would give each read buffer back to the kernel, and fault it in again for the next.
+    "MALLOC_MMAP_THRESHOLD_": str(4 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(16 << 20),
+}
+
 
 class WorkerCrashed(Exception):
     pass
@@ -34,7 +41,7 @@ class Worker:
                 [sys.executable, "-P", "-c", start, str(theirs.fileno()), package_parent],
                 stdin=subprocess.PIPE,
                 pass_fds=[theirs.fileno()],
-                env={**os.environ, "OPENBLAS_NUM_THREADS": "1"},
+                env={**os.environ, **_ENVIRONMENT},
                 start_new_session=True,
             )
         self.heard_at = time.monotonic()

@@ -24,7 +24,7 @@ from exporter.reading.job import (
 )
 from exporter.samples import values
 from exporter.samples.columns import Columns
-from exporter.samples.extract import extract
+from exporter.samples.extract import extract, sample_keys
 from exporter.samples.table import NO_SAMPLES, SampleTable
 
 # Each sample holds its short texts and its metadata, which can be a whole conversation.
@@ -67,7 +67,8 @@ def read_torch(job: Job, progress: Callable[[], None]) -> Iterator[Slice]:
 def _read_samples(file: TorchFile, job: Job) -> tuple[Layout, SampleTable, list[str]]:
     layouts, path = Layouts(job.settings.layouts), PurePath(job.path)
     layout, tables, bad_rows = None, [], []
-    numbered = enumerate(file.samples(), 1)
+    keys = {key for each in layouts.of_torch for key in sample_keys(each, job.settings)}
+    numbered = enumerate((_lightened(record, keys) for record in file.samples()), 1)
     while batch := list(islice(numbered, SAMPLES_AT_ONCE)):
         if batch[-1][0] > MOST_SAMPLES:
             raise Unreadable(TOO_MANY_SAMPLES)
@@ -79,6 +80,16 @@ def _read_samples(file: TorchFile, job: Job) -> tuple[Layout, SampleTable, list[
         raise Unreadable("none of its samples is a dict")
     table = SampleTable.joined(tables) if tables else NO_SAMPLES
     return layout or layouts.for_torch(path, []), table, bad_rows
+
+
+def _lightened(record: Record, keys: set[str]) -> Record:
+    """A batch must not keep what the reader could not step over. The keys tell the trainer."""
+    if not isinstance(record.fields, dict):
+        return record
+    fields = dict.fromkeys(record.fields) | {
+        key: record.fields[key] for key in keys.intersection(record.fields)
+    }
+    return record._replace(fields=fields)
 
 
 def _table_of(records: list[Record], layout: Layout, job: Job) -> SampleTable:

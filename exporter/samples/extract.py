@@ -1,6 +1,7 @@
 """The rules that turn a trainer's rows into samples."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -36,6 +37,13 @@ def sample_keys(layout: Layout, settings: ReadingSettings) -> set[str]:
     """The top-level keys that `extract` can look at."""
     paths = _paths_read(layout, settings)
     return {*layout.also_reads, *paths, *(path.partition(".")[0] for path in paths)}
+
+
+def previewed_key(layout: Layout, settings: ReadingSettings) -> str | None:
+    """The top-level key of the response, if nothing but its preview is made from it."""
+    other_keys = sample_keys(replace(layout, response=()), settings)
+    key = next(iter(layout.response), None)
+    return key if isinstance(key, str) and "." not in key and key not in other_keys else None
 
 
 def extract(columns: Columns, layout: Layout, settings: ReadingSettings) -> SampleTable:
@@ -108,7 +116,11 @@ def _previews(columns: Columns, layout: Layout) -> list[str]:
         previews = [text[: values.PREVIEW_LENGTH] for text in texts]
     else:
         previews = [preview or "" for preview in columns.each(layout.response, values.preview)]
-    return previews if all(map(str.isascii, previews)) else list(map(encodable, previews))
+    try:
+        "".join(previews).encode()
+    except UnicodeEncodeError:
+        return list(map(encodable, previews))
+    return previews
 
 
 def _metadata_columns(columns: Columns, already_read: set[str]) -> Iterator[tuple[str, Coded]]:

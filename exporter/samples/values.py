@@ -6,13 +6,14 @@ from typing import Any
 
 from xxhash import xxh3_64_hexdigest
 
+from exporter.containers.jsonl import KEPT_CHARACTERS
 from exporter.containers.torch import LazyText
 from exporter.layouts.layout import child
 from exporter.text import encodable, shortened
 
 LONGEST_NAME = 256
 LONGEST_DETAIL = 4096
-PREVIEW_LENGTH = 120
+PREVIEW_LENGTH = KEPT_CHARACTERS
 _LONGEST_NUMBER = 40
 _INT64 = 2**63
 

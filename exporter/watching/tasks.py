@@ -11,6 +11,9 @@ from exporter.reading.job import is_torch
 from exporter.watching.scanner import Found
 
 LONGEST_BACK_OFF = 300
+# After each run's newest step. One step of each run in turn would have all of them published anew
+# after every spell of reading.
+STEPS_IN_A_ROW = 100
 
 
 @dataclass(slots=True)
@@ -20,7 +23,7 @@ class Task:
     scan: int
     folder: str
     """Its run's folder, as far as the path tells."""
-    order: tuple[int, int, int] = (0, 0, 0)
+    order: tuple[int, ...] = ()
     failures: int = 0
     storage_failed: bool = False
     not_before: float = 0.0
@@ -50,9 +53,9 @@ class Tasks:
                 unseen[task.folder].append(
                     ((not is_torch(found.path), -(place.step or 0), key), task)
                 )
-        for tasks in unseen.values():
+        for run, tasks in enumerate(unseen.values()):
             for rank, (_, task) in enumerate(sorted(tasks, key=lambda pair: pair[0])):
-                task.order = (1, -scan, rank)
+                task.order = (1, -scan, math.ceil(rank / STEPS_IN_A_ROW), run, rank)
 
     def due(self, now: float) -> list[Task]:
         return sorted(

@@ -94,6 +94,19 @@ def test_another_form_is_named_with_a_command_that_converts_it(
     assert rig.settle().column("samples") == {0: 6}
 
 
+@pytest.mark.parametrize("ensure_ascii", [True, False])
+@pytest.mark.parametrize("piece", ["a b", "问题", "问 题\n", '\\ "', "😀 "])
+def test_the_preview_of_a_long_response(rig, piece, ensure_ascii):
+    rows = [sample(n, response="x" * n + piece * 2000) for n in range(12)]
+    rows[5]["response"] = [{"role": "assistant", "content": "short"}]
+    text = "".join(json.dumps(row, ensure_ascii=ensure_ascii) + "\n" for row in rows)
+    write(rig.run / "0.jsonl", text.encode())
+    previews = [row["preview"] for row in rig.scan().rows("samples", step=0)]
+    assert previews.pop(5) == rows.pop(5)["response"][0]["content"]
+    for preview, row in zip(previews, rows, strict=True):
+        assert preview == row["response"][:120]
+
+
 def test_damaged_gzip_data_is_unreadable(rig, caplog):
     packed = gzip.compress(CLEAN)
     write(rig.run / "0.jsonl.gz", packed[:30] + bytes(20) + packed[50:])

@@ -66,6 +66,9 @@ class Rig:
 
     def wait(self, seconds):
         self.elapsed += seconds
+        # Whether a file's time is too fresh to trust is judged by the real clock.
+        if self.service and any(file.recheck for file in self.service.catalog.files.values()):
+            time.sleep(0.02)
         return self.scan()
 
     def settle(self):

@@ -108,7 +108,7 @@ def test_f5_storage_errors_back_off(rig, caplog, code):
 
 def test_a_read_that_fails_halfway_goes_on_from_there(rig, monkeypatch):
     monkeypatch.setattr("exporter.reading.parser.SLICE_ROWS", 1)
-    write_jsonl(rig.run / "0.jsonl", samples(12_000))
+    write_jsonl(rig.run / "0.jsonl", samples(30_000))
 
     def one_slice(job):
         piece = next(read_dump(job))
@@ -117,11 +117,11 @@ def test_a_read_that_fails_halfway_goes_on_from_there(rig, monkeypatch):
             raise OSError(errno.EIO, "Input/output error")
 
     rig.read = one_slice
-    assert 0 < rig.scan().metric("rollout_step_samples") < 12_000
+    assert 0 < rig.scan().metric("rollout_step_samples") < 30_000
     assert rig.wait(20).counters() == {}
     for _ in range(4):
         rig.start().scan()
-    assert rig.settle().counters() == {"env_done": 12_000}
+    assert rig.settle().counters() == {"env_done": 30_000}
 
 
 def test_lasting_storage_errors_blame_the_storage_and_then_the_file(rig):
@@ -197,13 +197,16 @@ def test_a_flood_of_bad_lines_is_no_flood_in_the_log(rig, caplog):
     assert (rig.metric("rollout_exporter_bad_rows_total"), len(caplog.messages)) == (300, 11)
 
 
-@pytest.mark.parametrize("name", ["0.pt", "0.jsonl"])
-def test_a_file_truncated_while_it_is_read_costs_that_attempt(rig, name):
+@pytest.mark.parametrize(("name", "reads_before"), [("0.pt", 4), ("0.jsonl", 0)])
+def test_a_file_truncated_while_it_is_read_costs_that_attempt(rig, name, reads_before):
     rows = [sample(n, response=f"{n}" + "x" * 3000) for n in range(1500)]
     path = (write_pt if name.endswith("pt") else write_jsonl)(rig.run / name, rows)
     whole, calls = path.read_bytes(), iter(range(10**9))
-    rig.read = lambda job: read_dump(job, lambda: next(calls) == 2 and os.truncate(path, 2_000_000))
+    rig.read = lambda job: read_dump(
+        job, lambda: next(calls) == reads_before and os.truncate(path, 2_000_000)
+    )
     assert rig.scan().counters() == {}
+    assert path.stat().st_size == 2_000_000
     path.write_bytes(whole)
     assert rig.settle().counters() == {"env_done": 1500}
     assert rig.column("revision") == {0: 1}

@@ -1,5 +1,6 @@
 """A leaf shows its own conversation or none."""
 
+import json
 import os
 
 import pytest
@@ -108,7 +109,8 @@ def test_nor_is_one_whose_text_and_time_both_differ(rig, seconds):
 
 
 def test_shapes_of_messages():
-    call = '{"function": {"name": "bash", "arguments": "{\\"cmd\\": \\"if x:\\\\n    y\\", \\"n\\": 1}"}}'
+    arguments = json.dumps({"cmd": "if x:\n    y", "n": 1})
+    call = json.dumps({"function": {"name": "bash", "arguments": arguments}})
     parts = [
         {"type": "thinking", "thinking": "hm"},
         {"type": "text", "text": "look"},

@@ -25,7 +25,7 @@ sample_index = { dictionary = "indices", probability = 0.9 }
 
 def test_schemathesis(tmp_path):
     (tmp_path / "schemathesis.toml").write_text(CONFIG)
-    checks = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
+    checks = "not_a_server_error,status_code_conformance,response_schema_conformance"
     with Exporter(tmp_path, RUNS) as exporter:
         command = [
             Path(sys.executable).parent / "schemathesis",

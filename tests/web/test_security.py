@@ -26,12 +26,14 @@ LEAF = {"run": "miles-agent", "step": 549, "sample_index": 35147}
 
 
 def test_tls_and_passwords(tmp_path):
-    command = "req -x509 -newkey rsa:2048 -nodes -keyout key.pem -out cert.pem -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+    command = "req -x509 -newkey rsa:2048 -nodes -keyout key.pem -out cert.pem -subj /CN=test"
+    command += " -addext subjectAltName=IP:127.0.0.1"
     subprocess.run(
         [require("openssl"), *command.split()], cwd=tmp_path, check=True, capture_output=True
     )
     hashed = bcrypt.hashpw(b"pass:word", bcrypt.gensalt(4)).decode().replace("$2b$", "$2y$")
-    config = f"tls_server_config: {{cert_file: cert.pem, key_file: key.pem}}\nbasic_auth_users: {{oncall: '{hashed}'}}"
+    config = "tls_server_config: {cert_file: cert.pem, key_file: key.pem}\n"
+    config += f"basic_auth_users: {{oncall: '{hashed}'}}"
     exporter = Exporter(
         tmp_path, RUNS, "--web.config.file", write(tmp_path / "web.yml", config.encode())
     )
