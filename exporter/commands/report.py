@@ -70,7 +70,7 @@ def run(options: Namespace) -> int:
     sys.stdout.flush()
     for record in warnings.buffer:
         print(warnings.format(record), file=sys.stderr)
-    if not reports:
+    if not (reports or files):
         where = ", ".join(root.path for root in roots if os.path.exists(root.path))
         print(printable(f"no dumps were found{where and ' in '}{where}"), file=sys.stderr)
     return int(failed or not reports)

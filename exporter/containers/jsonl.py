@@ -124,7 +124,18 @@ def misformat(head: bytes, path: str) -> str | None:
     first, newline, _ = text.partition(b"\n")
     if newline and first.startswith(b"{") and _continues_on_the_next_line(text, first):
         return f"indented JSON, not one object per line; convert it with: {source} | jq -c ."
+    if not newline and _goes_on_after_an_object(text):
+        return f"objects with no line feed between them; convert it with: {source} | jq -c ."
     return None
+
+
+def _goes_on_after_an_object(line: bytes) -> bool:
+    text = line.decode(errors="replace")
+    try:
+        _, end = json.JSONDecoder().raw_decode(text)
+    except (ValueError, RecursionError):
+        return False
+    return text[end:].lstrip().startswith("{")
 
 
 def _continues_on_the_next_line(text: bytes, first: bytes) -> bool:

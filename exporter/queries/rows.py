@@ -27,7 +27,7 @@ class RunRow(msgspec.Struct, kw_only=True):
     attempt: int
     last_dump_at: float
     state: str
-    """active, shifted, finished or retired."""
+    """active, shifted, silent, finished or retired."""
     url: str | None
 
 

@@ -13,6 +13,8 @@ from exporter.shifts import Shift
 
 # Reasons can be free text, and a row of 0 for each in every step would swamp a chart.
 MOST_NAMES_WITH_ZEROS = 32
+# Only for the badge, so that a stalled run is not shown in green. The rules decide when to page.
+SILENT_SECONDS, SILENT_STEPS = 3600, 4
 
 
 def runs(library: Library, _: Nothing) -> Rows[RunRow]:
@@ -121,4 +123,9 @@ def covers(shift: Shift | ShiftRow, step: int) -> bool:
 def _state(view: RunView, split: Split, now: float) -> str:
     if view.is_retired(now):
         return "retired" if view.retires_at else "finished"
+    usual = view.splits[split].pace.usual or 0
+    if split == "train" and now - view.splits[split].last_dump_at > max(
+        SILENT_SECONDS, SILENT_STEPS * usual
+    ):
+        return "silent"
     return "shifted" if view.firing(split, now) else "active"

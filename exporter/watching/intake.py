@@ -29,7 +29,7 @@ class Intake:
     def __init__(
         self, catalog: Catalog, root: Root, read: Read, clock: Callable[[], float]
     ) -> None:
-        self._catalog, self._root, self._read, self._clock = catalog, root, read, clock
+        self._catalog, self._root, self._read, self.clock = catalog, root, read, clock
 
     def take(self, task: Task, final: bool) -> None:
         """Raises what is worth another try: an OSError, or WorkerCrashed."""
@@ -47,7 +47,7 @@ class Intake:
             file = self._file(task)
             before = file.condition, file.note
             if file.signature != task.found.signature:
-                file.changed_at = self._clock()
+                file.changed_at = self.clock()
             file.signature, file.recheck = Signature(*task.found.signature), unsure and not final
             file.tried_with = self._catalog.settings
             if isinstance(error, Empty):
@@ -64,7 +64,7 @@ class Intake:
                 log.warning("%s: not read: %s", file.path, file.note)
 
     def has_stayed_empty(self, file: File) -> bool:
-        return file.note == EMPTY and self._clock() - file.changed_at >= self._catalog.config.settle
+        return file.note == EMPTY and self.clock() - file.changed_at >= self._catalog.config.settle
 
     def give_up_waiting(self, file: File) -> None:
         """For a pending file that has stopped changing."""
@@ -102,7 +102,7 @@ class Intake:
         with catalog.change():
             file = self._file(task)
             run = catalog.run_of(self._root, file, piece.origin)
-            note_before, now = file.note, self._clock()
+            note_before, now = file.note, self.clock()
             # A step that has stayed empty has waited its time already.
             seen_at = file.changed_at if note_before == EMPTY and not len(piece.table) else now
             if piece.from_start or file.condition != "read" or note_before == TORN:

@@ -10,7 +10,6 @@ from exporter.layouts.places import usual_place
 from exporter.reading.job import is_torch
 from exporter.watching.scanner import Found
 
-LONGEST_BACK_OFF = 300
 # After each run's newest step. One step of each run in turn would have all of them published anew
 # after every spell of reading.
 STEPS_IN_A_ROW = 100
@@ -27,9 +26,6 @@ class Task:
     failures: int = 0
     storage_failed: bool = False
     not_before: float = 0.0
-
-    def back_off(self, now: float) -> None:
-        self.not_before = now + min(2.0 ** (self.failures - 1), LONGEST_BACK_OFF)
 
 
 class Tasks:

@@ -193,5 +193,7 @@ def test_a_run_retires_until_its_next_dump(rig, how):
 
 def test_a_slow_run_is_given_longer(rig):
     history(rig, pace=3600)
+    assert rig.scan().rows("runs")[0]["state"] == "active"
     assert rig.wait(10 * 3600).metric("rollout_run_retired") == 0
+    assert rig.rows("runs")[0]["state"] == "silent"
     assert rig.wait(10 * 3600).metric("rollout_run_retired") == 1

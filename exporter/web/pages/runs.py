@@ -12,7 +12,7 @@ MOST_PROBLEMS = 50
 def runs_page(library: Library, asked: Nothing) -> dict[str, Any]:
     views = {view.name: view for view in library.board.runs.values()}
     rows = [row for row in runs.runs(library, asked).rows if row.run in views]
-    rows.sort(key=lambda row: (row.state != "shifted", row.state != "active"))
+    rows.sort(key=lambda row: (row.state not in ("shifted", "silent"), row.state != "active"))
     with library.lock:
         problems = [
             (
