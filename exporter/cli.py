@@ -65,11 +65,19 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _not_empty(text: str) -> str:
+    """An unset shell variable must not turn the passwords off."""
+    if not text:
+        raise argparse.ArgumentTypeError("it is empty")
+    return text
+
+
 def _add_common_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add(
         "--config.file",
         dest="config_file",
+        type=_not_empty,
         metavar="FILE",
         help="settings in YAML; flags win over it",
     )
@@ -100,6 +108,7 @@ def _add_serving_flags(parser: argparse.ArgumentParser) -> None:
     add(
         "--web.config.file",
         dest="web_config_file",
+        type=_not_empty,
         metavar="FILE",
         help="TLS certificate and users, in YAML",
     )
@@ -111,6 +120,7 @@ def _add_serving_flags(parser: argparse.ArgumentParser) -> None:
     )
     add(
         "--state-dir",
+        type=_not_empty,
         metavar="DIR",
         help="where the index is kept; default: a folder for each port in your state folder",
     )

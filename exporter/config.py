@@ -96,7 +96,15 @@ class _StrictLoader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
+# YAML 1.1 takes 1e5 for text.
+_StrictLoader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"[0-9.]+[eE][-+]?[0-9]+$"), list("0123456789")
+)
+
+
 def _reworded(message: str, shape: type) -> str:
+    if " - at `key` in " in message:
+        return "a key is not text; put it in quotes"
     cause, _, where = message.partition(" - at `$")
     if unknown := re.fullmatch(r"Object contains unknown field `(.*)`", cause, re.DOTALL):
         schemas = msgspec.json.schema(shape)["$defs"].values()

@@ -44,7 +44,9 @@ def run(options: Namespace) -> int:
         reports = _reports(Library(service.catalog, service.board, Links(None)))
         failed = any(health.unreadable_files for health in service.board.health.values())
         failed |= any(w.survey.failures or w.survey.missing for w in service.watchers)
-        files = [file for file in service.catalog.files.values() if file.note or file.bad_rows]
+        files = [
+            file for file in service.catalog.files.values() if file.note or file.first_bad_rows
+        ]
 
     if options.format == "json":
         problems = [
@@ -52,7 +54,7 @@ def run(options: Namespace) -> int:
                 "file": encodable(file.path),
                 "condition": file.condition,
                 "bad_rows": file.bad_rows,
-                "cause": encodable(file.note or file.first_bad_row or ""),
+                "cause": encodable(file.note or file.first_bad_rows[0]),
             }
             for file in sorted(files, key=lambda file: file.path)
         ]

@@ -13,7 +13,6 @@ import uvicorn
 
 from exporter.commands.settings import config_from
 from exporter.config import Config
-from exporter.errors import UsageError
 from exporter.logs import log_to
 from exporter.metrics.exposition import Exposition
 from exporter.queries.library import Library
@@ -43,6 +42,8 @@ def serve(options: Namespace, config: Config, roots: Sequence[Root]) -> int:
         local_url = own_url(listener, tls is not None)
         url = external_url or local_url
         state_folder = _state_folder(options.state_dir, listener.getsockname()[1])
+        if options.state_dir and any(root.contains(str(state_folder)) for root in roots):
+            log.warning("--state-dir is inside a watched path; it is better kept apart from dumps")
         if not (is_loopback(listener) or web.basic_auth_users or options.metrics_only):
             log.warning(
                 "anyone who can reach %s can read the transcripts; "
@@ -80,6 +81,4 @@ def serve(options: Namespace, config: Config, roots: Sequence[Root]) -> int:
 def _state_folder(given: str | None, port: int) -> Path:
     if given is None:
         return platformdirs.user_state_path("rollout-exporter") / str(port)
-    if not given:
-        raise UsageError("--state-dir is empty")
     return Path(given).expanduser().absolute()

@@ -56,12 +56,13 @@ class File(msgspec.Struct, kw_only=True, gc=False):
     refreshing: bool = False
     """This generation began only because the settings changed."""
     last_steps: dict[Split, int] = {}
+    last_split: Split = "train"
     condition: str = "read"
     """read, pending, unreadable, ignored or gone."""
     note: str | None = None
     changed_at: float = 0.0
     bad_rows: int = 0
-    first_bad_row: str | None = None
+    first_bad_rows: list[str] = []
 
     @property
     def is_torch(self) -> bool:
@@ -91,6 +92,8 @@ class Part(msgspec.Struct, kw_only=True, gc=False):
     """How often its file had started this step before."""
     closed: bool = False
     """Its file has started over at or below it, so further rows of this step are a new take."""
+    left_at: int | None = None
+    """How many rows it had when its file first came back to it from a higher step."""
     refresh: bool = False
     attempt: int = 1
     count: int = 0
@@ -115,6 +118,8 @@ class Step(msgspec.Struct, kw_only=True, gc=False):
     superseded: bool = False
     samples: int = 0
     dumped_at: float = 0.0
+    replaced_dump_at: float | None = None
+    """When the rows that its last rewrite replaced were dumped."""
     scan: int = 0
     """The scan that found it."""
     edition: int = 0

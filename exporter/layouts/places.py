@@ -45,6 +45,10 @@ def mentions_eval(name: str) -> bool:
     return not _EVAL_WORDS.isdisjoint(words_of(name))
 
 
+def mentions_rollouts(name: str) -> bool:
+    return not (_DUMP_WORDS | {"samples", "episodes"}).isdisjoint(words_of(name))
+
+
 def stem_of(name: str) -> str:
     return _EXTENSION.sub("", name)
 
@@ -70,7 +74,7 @@ def usual_place(path: PurePath) -> Place:
     folder, step = path.parent, step_in_name(path.name)
     split: Split | None = "eval" if mentions_eval(stem_of(path.name)) else None
     for _ in range(2):
-        if numbered := _STEP_FOLDER.fullmatch(folder.name):
+        if step is None and (numbered := _STEP_FOLDER.fullmatch(folder.name)):
             folder, step = folder.parent, int(numbered[1])
         elif folder.name.lower() != "test" and (named := split_named(folder.name)):
             folder, split = folder.parent, split or named

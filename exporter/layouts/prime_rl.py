@@ -90,6 +90,7 @@ PRIME_RL_ROLLOUTS = replace(
     VERIFIERS,
     name="prime-rl-rollouts",
     trainer="prime-rl",
+    recognises=lambda row: {"completion", "reward"} <= row.keys(),
     locate=lambda path: _place(_ROLLOUTS, path),
     shares_steps=True,
     also_reads=(*VERIFIERS.also_reads, "example_id", "id"),

@@ -24,6 +24,7 @@ JSONL_LAYOUTS = (*_KNOWN_BY_PATH, VERIFIERS, RELAX_RESULTS, VERL, PLAIN)
 _SIDECAR_FIELDS = frozenset(
     {"sample_index", "sample_occurrence", "group_index", "status", "reward", "prompt", "messages"}
 )
+_METRICS = frozenset(("loss", "lr", "learning_rate", "grad_norm"))
 _SEE_LAYOUTS = "if it is a dump, describe it under `layouts` in the config file"
 
 
@@ -78,14 +79,18 @@ class Layouts:
         steps = [str(step) for row in hints if (step := first_present(row, PLAIN.step)) is not None]
         with_text = any("response" in row for row in hints)
         scored_text = any({"response", "reward"} <= row.keys() for row in hints)
-        if hints and usual_place(path).step is not None:
+        # Data sets are often shards of prompts and responses, named like `train_0.jsonl`.
+        only_text = all(AMBIGUOUS_FIELDS.intersection(row) == {"response"} for row in hints)
+        may_be_shard = only_text and stem_of(path.name).lower().startswith(("train", "data", "val"))
+        if hints and usual_place(path).step is not None and not may_be_shard:
             return PLAIN
-        if steps and (with_text or len(set(steps)) < len(steps)):
+        logs_metrics = any(key in _METRICS or "/" in key for row in hints for key in row)
+        if steps and (with_text or (2 * len(set(steps)) <= len(steps) and not logs_metrics)):
             return PLAIN
         if scored_text and last_number_in_name(path.name) is not None:
             return PLAIN
         if steps:
-            raise LooksLikeADump(f"one row per step, so taken for a metrics log; {_SEE_LAYOUTS}")
+            raise LooksLikeADump(f"it has rewards, but is taken for a metrics log; {_SEE_LAYOUTS}")
         if named_as_step or scored_text or any(_has_known_rows(row) for row in rows):
             raise LooksLikeADump(f"its path and fields fit no known layout; {_SEE_LAYOUTS}")
         raise NotADump("its rows hold no sample field")

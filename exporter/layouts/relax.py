@@ -12,10 +12,14 @@ def _locate_result(path: PurePath) -> Place:
     results = path.parent.parent
     if path.parent.name not in SPLITS or place.folder != results:
         return place
+    above = Path(results.parent)
     neighbours = (
-        found.parent for split in SPLITS for found in Path(results.parent).glob(f"*/{split}")
+        found.parent
+        for split in SPLITS
+        for found in above.glob(f"*/{split}")
+        if found.parent != results and any(found.glob("*[0-9].jsonl*"))
     )
-    if any(neighbour != results for neighbour in neighbours):
+    if not (above / "rollout_data").exists() and any(neighbours):
         return place
     return place._replace(folder=results.parent)
 
@@ -34,7 +38,7 @@ RELAX = Layout(
 RELAX_RESULTS = Layout(
     name="relax-results",
     trainer="relax",
-    recognises=lambda row: {"agent_turns", "rollout_id", "total_length"} <= row.keys(),
+    recognises=lambda row: {"agent_turns", "rollout_id"} <= row.keys() and "metadata" not in row,
     locate=_locate_result,
     stop_reason_advice=(
         "Relax's result files have none; start the trainer with --dump-details DIR for .pt dumps, "

@@ -44,7 +44,7 @@ def _as_messages(value: Any, role: str) -> list[Any]:
 VERIFIERS = Layout(
     name="verifiers",
     trainer="verifiers",
-    recognises=lambda row: {"completion", "reward"} <= row.keys(),
+    recognises=lambda row: {"completion", "reward"} <= row.keys() and "step" not in row,
     locate=_locate,
     also_reads=("error", "is_truncated", "completion"),
     stop_reason_advice="newer versions of verifiers record `stop_condition`; upgrade it",

@@ -42,6 +42,11 @@ class Library:
             step = run.steps[asked.split].get(asked.step)
             if step is None or not step.edition:
                 raise NotFound(f"the run `{asked.run}` has no {asked.split} step {asked.step}")
+            if asked.revision is not None and asked.revision > step.revision:
+                raise Gone(
+                    f"step {step.step} has no revision {asked.revision}, so the link is from "
+                    "an index that has been replaced"
+                )
             if asked.revision is not None and asked.revision != step.revision:
                 raise Gone(
                     f"revision {asked.revision} of step {step.step} has been replaced; "

@@ -1,22 +1,33 @@
 """What can be asked. A missing run, step or index selects nothing."""
 
+import re
 from collections.abc import Iterable
+from functools import cache
 from typing import Annotated, Literal, TypeVar
 
 import msgspec
-from msgspec import Meta
+from msgspec import Meta, inspect
 
 from exporter.layouts.places import Split
 
 LARGEST_PAGE = 10_000
-SORTABLE = (
-    *("sample_index", "sample_occurrence", "group_index", "stop_reason", "stop_detail", "status"),
-    *("turns", "reward", "response_length", "dataset", "preview"),
-)
+_WHOLE_NUMBER = re.compile("-?[0-9]{1,30}")
 
-Integer = Annotated[int, Meta(gt=-(2**63), le=2**63 - 1)]
+Integer = Annotated[int, Meta(ge=1 - 2**63, le=2**63 - 1)]
 Natural = Annotated[int, Meta(ge=0, le=2**63 - 1)]
-Sort = Annotated[str, Meta(pattern=f"^-?({'|'.join(SORTABLE)})$")]
+Sort = Literal[
+    "sample_index", "-sample_index",
+    "sample_occurrence", "-sample_occurrence",
+    "group_index", "-group_index",
+    "stop_reason", "-stop_reason",
+    "stop_detail", "-stop_detail",
+    "status", "-status",
+    "turns", "-turns",
+    "reward", "-reward",
+    "response_length", "-response_length",
+    "dataset", "-dataset",
+    "preview", "-preview",
+]  # fmt: skip
 Ending = Literal["stop_reason", "status"]
 
 
@@ -84,19 +95,32 @@ P = TypeVar("P", bound=Nothing)
 
 def parse(pairs: Iterable[tuple[str, str]], shape: type[P]) -> P:
     """An empty parameter is an absent one, as a dashboard with blank variables needs."""
-    given = {name: value for name, value in pairs if value}
-    try:
-        return msgspec.convert(given, shape, strict=False)
-    except msgspec.ValidationError as error:
-        cause, _, name = str(error).removesuffix("`").rpartition(" - at `$.")
-        raise BadParameter(f"{name}={given.get(name, '')[:80]}: {_expected(name, cause)}") from None
+    expected = _kinds(shape)
+    given = {name: text for name, text in pairs if text and name in expected}
+    return shape(**{name: _parsed(name, text, expected[name]) for name, text in given.items()})
 
 
-def _expected(name: str, cause: str) -> str:
-    choices = {"split": ("train", "eval"), "signal": ("stop_reason", "status"), "sort": SORTABLE}
-    if name in choices:
-        return f"expected one of {', '.join(choices[name])}" + (
-            ", with - to descend" * (name == "sort")
+@cache
+def _kinds(shape: type) -> dict[str, inspect.Type]:
+    described = inspect.type_info(shape)
+    assert isinstance(described, inspect.StructType)
+    return {field.name: field.type for field in described.fields}
+
+
+def _parsed(name: str, text: str, kind: inspect.Type) -> int | str:
+    if isinstance(kind, inspect.UnionType):
+        kind = next(each for each in kind.types if not isinstance(each, inspect.NoneType))
+    if isinstance(kind, inspect.LiteralType) and text not in kind.values:
+        raise BadParameter(
+            f"{name}={text[:80]}: expected one of {', '.join(map(str, kind.values))}"
         )
-    bound = cause.partition("`int` ")[2]
-    return f"expected a whole number {bound}".rstrip()
+    if not isinstance(kind, inspect.IntType):
+        return text
+    if not _WHOLE_NUMBER.fullmatch(text):
+        raise BadParameter(f"{name}={text[:80]}: expected a whole number")
+    assert kind.ge is not None
+    assert kind.le is not None
+    if not kind.ge <= (number := int(text)) <= kind.le:
+        bound = f">= {kind.ge}" if number < kind.ge else f"<= {kind.le}"
+        raise BadParameter(f"{name}={text}: expected a whole number {bound}")
+    return number

@@ -16,44 +16,43 @@ from exporter.queries.rows import Rows, SampleText, all_of
 from exporter.queries.samples import position_of, sample_rows
 from exporter.reading.job import is_torch
 from exporter.runs.run import Run
+from exporter.samples.columns import MISSING
 from exporter.text import encodable, shortened
 from exporter.transcripts.leaf import Leaf, shown
 from exporter.transcripts.messages import Message, as_text, messages_of
-from exporter.transcripts.sidecar import Conversation, sidecar_conversation
+from exporter.transcripts.sidecar import Conversation, Episode, sidecar_conversation
 from exporter.transcripts.tokens import Token, TokenWindow, token_window
 from exporter.transcripts.train import Batch, TrainRow, train_row
 
-_TEXT_FIELDS = ("content", "reasoning", "tool_calls_text")
+_TEXT_FIELDS = ("content", "reasoning", "tool_calls", "tool_calls_text")
 
 
 @dataclass(frozen=True)
 class Located:
     step: OpenStep
     position: int
-    occurrence: int
-    leaves: list[Leaf]
-    """All samples with this one's index."""
+    episode: Episode
 
     @property
     def leaf(self) -> Leaf:
-        return self.leaves[self.occurrence]
+        return self.episode.leaves[self.episode.occurrence]
 
     def conversation(self, row: Row) -> Conversation:
         if own := messages_of(shown(row, self.leaf.layout.messages)):
             return Conversation(own)
         if not is_torch(self.leaf.path):
             return Conversation()
-        record, index = self.step.record, int(self.step.samples.indices[self.position])
-        return sidecar_conversation(
-            self.leaves, index, self.occurrence, record.split, record.step, record.revision > 1
-        )
+        return sidecar_conversation(self.episode, self.step.record)
 
     def train(self, row: Row) -> TrainRow:
         record, samples = self.step.record, self.step.samples
         if record.split != "train" or not is_torch(self.leaf.path):
             return TrainRow()
         batch = Batch(record.step, samples.indices, samples.table.numbers["response_length"])
-        return train_row(self.leaf.path, row, self.position, batch)
+        alike = np.flatnonzero(batch.response_lengths == batch.response_lengths[self.position])
+        offsets = set(samples.table.numbers["offset"][alike].tolist()) - {self.leaf.offset}
+        fellows = [leaf for leaf in self.episode.leaves if leaf.offset in offsets]
+        return train_row(self.leaf, row, fellows, self.position, batch)
 
     def tokens(self, row: Row, train: TrainRow, asked: OfTokens) -> TokenWindow:
         return token_window(row, train, self.leaf.path, asked.start, asked.end)
@@ -87,12 +86,20 @@ def locate(library: Library, asked: OfSample) -> Located | None:
         parts = run.live_parts(step.record)
         ends = np.cumsum([part.count for part in parts])
         bookmarks = {part.file: run.index.bookmark(run.files[part.file]) or b"" for part in parts}
+        numbers = step.samples.table.numbers
+        # Samples of a .pt that have no index are told apart in its sidecar by occurrence alone.
+        unindexed = numbers["index"][position] == MISSING and run.files[parts[0].file].is_torch
+        fellows = (
+            numbers["index"] == MISSING if unindexed else step.samples.indices == asked.sample_index
+        )
+        positions = np.flatnonzero(fellows).tolist()
         leaves = [
-            _leaf(library, run, part, bookmarks[part.file], step.samples.table.numbers[at])
-            for at in np.flatnonzero(step.samples.indices == asked.sample_index)
+            _leaf(library, run, part, bookmarks[part.file], numbers[at])
+            for at in positions
             for part in [parts[np.searchsorted(ends, at, side="right")]]
         ]
-        return Located(step, position, asked.occurrence, leaves)
+        index = None if unindexed else asked.sample_index
+        return Located(step, position, Episode(index, leaves, positions.index(position)))
 
 
 def sample(library: Library, asked: OfText) -> Rows[SampleText]:
@@ -100,7 +107,9 @@ def sample(library: Library, asked: OfText) -> Rows[SampleText]:
         return all_of([])
     with located.leaf.open() as row:
         text = located.text(library, row, located.conversation(row), located.train(row))
-    return all_of([_capped(text, ("prompt", "prompt_text", "response"), asked.max_chars)])
+    return all_of(
+        [_capped(text, ("prompt", "prompt_text", "response", "metadata"), asked.max_chars)]
+    )
 
 
 def messages(library: Library, asked: OfText) -> Rows[Message]:
@@ -146,9 +155,11 @@ def _metadata(row: Row, leaf: Leaf) -> Any:
 
 
 def _capped(row: Any, fields: tuple[str, ...], limit: int | None) -> Any:
-    texts = {field: text for field in fields if isinstance(text := getattr(row, field), str)}
-    return (
-        replace(row, **{field: shortened(text, limit) for field, text in texts.items()})
-        if limit
-        else row
-    )
+    def cap(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: cap(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return list(map(cap, value))
+        return shortened(value, limit) if limit and isinstance(value, str) else value
+
+    return replace(row, **{field: cap(getattr(row, field)) for field in fields}) if limit else row

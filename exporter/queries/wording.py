@@ -26,7 +26,16 @@ def percent(ratio: float | None) -> str:
 def number(value: float | None) -> str:
     if value is None:
         return "–"
-    return f"{value:,.0f}" if 1000 <= abs(value) < 1e15 else f"{value + 0:.3g}"
+    if 1000 <= abs(value) < 1e15:
+        return f"{value:,.0f}"
+    short = f"{value + 0:.3g}"
+    # A reward of 0.9996 is not a perfect one.
+    return exact(value) if abs(value) < 10 and float(short).is_integer() else short
+
+
+def exact(value: float | None) -> str:
+    """As much as a float32 holds."""
+    return "–" if value is None else f"{value + 0:,.7g}"
 
 
 def duration(seconds: float) -> str:

@@ -39,14 +39,16 @@ def identify(job: Job, stream: io.BufferedIOBase, layouts: Layouts) -> Origin:
     if cause := misformat(head, job.path):
         has_samples = any(word in head.replace(b"\0", b"") for word in _SAMPLE_WORDS)
         is_jsonl = ".jsonl" in path.name.lower()
-        raise (Unreadable if has_samples or (expected and is_jsonl) else NotADump)(cause)
+        if (has_samples and (expected or is_jsonl)) or (expected and is_jsonl):
+            raise Unreadable(cause)
+        raise (LooksLikeADump if has_samples else NotADump)(cause)
 
     rows: list[Row] = []
-    layout = layouts.for_jsonl(path, _first_rows(stream, rows, expected))
+    layout = layouts.for_jsonl(path, _first_rows(stream, rows, expected or bool(job.origin)))
     place = layout.locate(path) or usual_place(path)
     if place.step is None and all(first_present(row, layout.step) is None for row in rows):
         place = _place_without_step(place, path, layout, stream)
-    return Origin.of(layout, place, job.split)
+    return Origin.of(job, layout, place)
 
 
 def _first_rows(stream: io.BufferedIOBase, seen: list[Row], expected: bool) -> Iterator[Row]:
@@ -96,7 +98,7 @@ def _identify_empty(job: Job, layouts: Layouts, expected: bool) -> Origin:
     if job.origin:
         return job.origin
     layout = layouts.by_path(path) or _layout_of_neighbours(path, layouts)
-    return Origin.of(layout, layout.locate(path) or usual_place(path), job.split)
+    return Origin.of(job, layout, layout.locate(path) or usual_place(path))
 
 
 def _layout_of_neighbours(path: PurePath, layouts: Layouts) -> Layout:

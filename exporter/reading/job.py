@@ -3,10 +3,11 @@
 import os
 import time
 from dataclasses import dataclass, field
+from pathlib import PurePath
 from typing import NamedTuple
 
 from exporter.layouts.layout import Layout
-from exporter.layouts.places import Place, Split
+from exporter.layouts.places import Place, Split, usual_place
 from exporter.samples.extract import ReadingSettings
 from exporter.samples.table import NO_SAMPLES, SampleTable
 
@@ -48,19 +49,21 @@ class Origin:
     real_folder: str
     split: Split | None
     step: int | None
+    home: str
+    """The real path of what would be the run's folder by the usual rules; empty if none apply."""
 
     @classmethod
-    def of(cls, layout: Layout, place: Place, split: Split | None) -> "Origin":
-        folder = str(place.folder)
-        real = os.path.realpath(folder)
+    def of(cls, job: "Job", layout: Layout, place: Place) -> "Origin":
+        usual = usual_place(PurePath(job.path)).folder
         return cls(
-            layout.name,
-            layout.trainer,
-            layout.shares_steps,
-            folder,
-            real,
-            split or place.split,
-            place.step,
+            layout=layout.name,
+            trainer=layout.trainer,
+            shares_steps=layout.shares_steps,
+            folder=str(place.folder),
+            real_folder=os.path.realpath(place.folder),
+            split=job.split or place.split,
+            step=place.step,
+            home="" if layout.name.startswith("custom:") else os.path.realpath(usual),
         )
 
 
@@ -99,6 +102,8 @@ class Slice:
     segments: list[Segment] = field(default_factory=list)
     bad_rows: list[str] = field(default_factory=list)
     """Where each is, and why it is bad."""
+    note: str | None = None
+    """What is ambiguous about the file."""
     is_last: bool = False
     torn: bool = False
     unsure: bool = False

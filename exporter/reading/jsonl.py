@@ -28,7 +28,7 @@ def read_jsonl(job: Job, progress: Callable[[], None]) -> Iterator[Slice]:
 
         def cut() -> Slice:
             bookmark = msgspec.msgpack.encode(reader.cursor)
-            piece = Slice(origin, signature, bookmark, from_start, *parser.hand_over())
+            piece = Slice(origin, signature, bookmark, from_start, *parser.hand_over(), parser.note)
             if from_start and not piece.segments and origin.step is not None:
                 piece.segments.append(Segment(origin.split or "train", origin.step, 0, 0))
             return piece

@@ -32,6 +32,8 @@ class Parser:
         placing = [path for path in (*layout.step, *layout.split) if isinstance(path, str)]
         keys = {*self._sample_keys, *placing, *(path.partition(".")[0] for path in placing)}
         self.decoder = RowDecoder(keys, abridged=previewed_key(layout, job.settings))
+        self.note: str | None = None
+        self._split_is_fixed = bool(job.split or (origin.split and origin.step is not None))
         self._tables: list[SampleTable] = []
         self._segments: list[Segment] = []
         self._bad_rows: list[tuple[int, str]] = []
@@ -130,14 +132,21 @@ class Parser:
     def _steps(self, columns: Columns) -> NDArray[np.int64]:
         if self._origin.step is None:
             return columns.integers(self._layout.step, values.count)
+        own = columns.of_one_type(self._layout.step, int) or ()
+        if len(set(own)) > 1:
+            self.note = (
+                f"its rows name several steps, but all are taken as step {self._origin.step}, "
+                "which its path names; rename it if that is wrong"
+            )
         return np.full(len(columns.rows), self._origin.step)
 
     def _splits(self, columns: Columns) -> NDArray[np.int64]:
         """0 for train, 1 for eval, -1 for neither."""
-        if self._origin.split or not any(columns.raw(source) for source in self._layout.split):
-            return np.full(len(columns.rows), int(self._origin.split == "eval"))
+        usual = self._origin.split or "train"
+        if self._split_is_fixed or not any(columns.raw(source) for source in self._layout.split):
+            return np.full(len(columns.rows), int(usual == "eval"))
         names = columns.each(self._layout.split, values.name)
         code_of = {
-            n: {"train": 0, "eval": 1, None: -1}[split_named(n or "train")] for n in set(names)
+            n: {"train": 0, "eval": 1, None: -1}[split_named(n or usual)] for n in set(names)
         }
         return np.array([code_of[name] for name in names])

@@ -109,4 +109,10 @@ def _origin(job: Job, layout: Layout, rollout_id: int | None) -> Origin:
         raise LooksLikeADump(
             "it holds samples, but neither its name nor `rollout_id` gives the step"
         )
-    return Origin.of(layout, place._replace(step=step), job.split)
+    if (
+        place.step is None
+        and place.folder.name.lstrip("0") == str(step).lstrip("0")
+        and place.folder.name
+    ):
+        place = usual_place(place.folder.with_suffix(".pt"))._replace(split=place.split)
+    return Origin.of(job, layout, place._replace(step=step))

@@ -32,9 +32,8 @@ class Arrival:
         for segment in self._piece.segments:
             part = self._part_for(segment)
             self._segments.setdefault(part.id, (part, []))[1].append(segment)
-            if part.id in self._indices:
-                self._indices[part.id].update(self._indices_in(segment))
             self._file.last_steps[segment.split] = segment.step
+            self._file.last_split = segment.split
         for part, segments in self._segments.values():
             if part.state != "beaten":
                 self._append(part, segments)
@@ -52,23 +51,27 @@ class Arrival:
         return self._new_part(segment, last.take + 1) if last.closed else last
 
     def _starts_over(self, part: Part, segment: Segment) -> bool:
-        """Steps of an asynchronous trainer overlap, but then the late rows are new samples."""
-        if part.state == "beaten" or self._file.last_steps.get(segment.split, -1) <= segment.step:
+        """Steps of an asynchronous trainer overlap too, but then the late rows are new samples."""
+        if part.state == "beaten":
             return False
-        first = int(self._piece.table.numbers["index"][segment.start])
-        if first == MISSING:
-            return True
+        file, indices = self._file, self._piece.table.numbers["index"]
+        before = (file.last_steps.get(split, -1) for split in (segment.split, file.last_split))
+        returns = (
+            max(before) > segment.step if segment.split == "eval" else next(before) > segment.step
+        )
+        earlier = self._segments.get(part.id, (part, []))[1]
+        if returns and part.left_at is None:
+            part.left_at = part.count + sum(each.stop - each.start for each in earlier)
+        if part.left_at is None:
+            return False
+        if indices[segment.start] == MISSING:
+            return returns
         if part.id not in self._indices:
-            self._indices[part.id] = set(self._run.index.rows(part).numbers["index"].tolist())
-            for earlier in self._segments.get(part.id, (part, []))[1]:
-                self._indices[part.id].update(self._indices_in(earlier))
-        return first in self._indices[part.id]
-
-    def _indices_in(self, segment: Segment) -> list[int]:
-        indices: list[int] = self._piece.table.numbers["index"][
-            segment.start : segment.stop
-        ].tolist()
-        return indices
+            stored = self._run.index.rows(part).numbers["index"]
+            known = np.concatenate([stored, *(indices[each.start : each.stop] for each in earlier)])
+            self._indices[part.id] = set(known[: part.left_at].tolist())
+        returning = indices[segment.start : segment.stop].tolist()
+        return 2 * sum(index in self._indices[part.id] for index in returning) >= len(returning)
 
     def _close_from(self, segment: Segment) -> None:
         for (split, step), parts in self._run.parts.items():

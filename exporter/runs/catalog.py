@@ -33,12 +33,14 @@ class Catalog:
         self.files: dict[str, File] = {}
         self._by_key: dict[str, Run] = {}
         self._by_name: dict[str, Run] = {}
+        self._by_home: dict[str, Run] = {}
         try:
             self._load()
         except KeyError as error:
             raise sqlite3.DatabaseError(f"a record names the missing record {error}") from None
         with self.change():
             self._pick_up_where_left()
+            self._adopt_joined_runs()
             self._apply_aliases()
 
     @contextmanager
@@ -76,16 +78,19 @@ class Catalog:
         del self.files[file.key]
         self.index.delete(file)
 
-    def has_room_for(self, root: Root, origin: Origin) -> bool:
-        return len(self.runs) < MOST_RUNS or _run_key(root, origin) in self._by_key
+    def has_room_for(self, origin: Origin) -> bool:
+        return len(self.runs) < MOST_RUNS or origin.real_folder in self._by_key
 
     def run_of(self, root: Root, file: File, origin: Origin) -> Run:
         """A file stays in the run that it was first found to be of."""
-        run = self._by_key.get(_run_key(root, origin)) if file.run is None else self.runs[file.run]
+        key = _run_key(root, file, origin)
+        # Where the run's folder is a guess, the first guess holds for the files beside it too.
+        beside = self._by_home.get(origin.home) if key == origin.real_folder else None
+        run = beside or self._by_key.get(key) if file.run is None else self.runs[file.run]
         if run is None:
             record = RunRecord(
                 id=self.index.new_id(RunRecord),
-                key=_run_key(root, origin),
+                key=key,
                 name=name_run(root, origin.folder, self._by_name),
                 alias=root.name,
                 folder=origin.folder,
@@ -97,7 +102,13 @@ class Catalog:
             log.info("found the run %s in %s", record.name, record.folder)
         file.run, file.origin = run.record.id, origin
         run.files[file.id] = file
+        if root.path not in run.roots and root.name not in (None, run.record.alias):
+            log.warning(
+                "%s is part of the run %s, so its NAME is not used", root.path, run.record.name
+            )
         run.roots.add(root.path)
+        if origin.home and key == origin.real_folder:
+            self._by_home.setdefault(origin.home, run)
         return run
 
     def _add(self, record: RunRecord) -> Run:
@@ -107,7 +118,7 @@ class Catalog:
 
     def _load(self) -> None:
         finished = {number: run.finished_at for number, run in self.runs.items()}
-        self.runs, self.files, self._by_key, self._by_name = {}, {}, {}, {}
+        self.runs, self.files, self._by_key, self._by_name, self._by_home = {}, {}, {}, {}, {}
         for record in self.index.records(RunRecord):
             self._add(record).finished_at = finished.get(record.id)
         innermost_first = sorted(self.roots, key=lambda root: -len(root.path))
@@ -119,6 +130,8 @@ class Catalog:
             if file.run is not None:
                 run = run_of_file[file.id] = self.runs[file.run]
                 run.files[file.id] = file
+                if file.origin and file.origin.home and run.record.key.startswith("/"):
+                    self._by_home.setdefault(file.origin.home, run)
                 if file.root:
                     run.roots.add(file.root)
         for part in self.index.records(Part):
@@ -129,7 +142,8 @@ class Catalog:
     def _pick_up_where_left(self) -> None:
         """Scans are numbered anew. What the last process left unjudged joins the first scan."""
         for run in self.runs.values():
-            unjudged = min((part.scan for part in run.waiting.values()), default=None)
+            rewrites = (p for p in run.waiting.values() if p.step in run.steps[p.split])
+            unjudged = min((part.scan for part in rewrites), default=None)
             for step in run.all_steps():
                 scan = FIRST_SCAN if unjudged is not None and step.scan >= unjudged else 0
                 if step.scan != scan:
@@ -140,6 +154,25 @@ class Catalog:
                     part.scan, part.stamp = FIRST_SCAN, NEVER
             for part in run.waiting.values():
                 self.index.save(part)
+
+    def _adopt_joined_runs(self) -> None:
+        """A known run that the config now joins keeps its history; of several, the first does."""
+        for root, run in itertools.product([r for r in self.roots if r.joined], self.runs.values()):
+            files = [f for f in run.files.values() if not f.scope and root.contains(f.path)]
+            splits = {(file.origin and file.origin.split) or "train" for file in files}
+            key = f"name:{root.name}"
+            if not files or (root.split and splits != {root.split}):
+                continue
+            if self._by_key.setdefault(key, run) is not run:
+                continue
+            run.record.key = key
+            run.roots.add(root.path)
+            run.save(run.record)
+            for file in files:
+                del self.files[file.key]
+                file.key, file.scope, file.root = root.scope + file.key, root.scope, root.path
+                self.files[file.key] = file
+                self.index.save(file)
 
     def _apply_aliases(self) -> None:
         for run in self.runs.values():
@@ -155,5 +188,8 @@ class Catalog:
                 run.save(record)
 
 
-def _run_key(root: Root, origin: Origin) -> str:
-    return f"name:{root.name}" if root.joined else origin.real_folder
+def _run_key(root: Root, file: File, origin: Origin) -> str:
+    is_named_file = root.name and file.path in (root.path, f"{root.path}.gz")
+    if root.joined:
+        return f"name:{root.name}"
+    return f"file:{root.name}:{origin.real_folder}" if is_named_file else origin.real_folder

@@ -10,6 +10,7 @@ from exporter.shifts.evidence import Tally
 
 OTHER = "__other__"
 
+FREQUENT = 0.05
 OPEN_TO_ALL = 5 / 8
 OPEN_TO_RECURRING = 7 / 8
 MOST_REMEMBERED = 2000
@@ -30,22 +31,19 @@ def admit(
     refused = []
     for name in newcomers:
         groups = tallies[name].groups if name in tallies else 1
-        if name in always or _is_frequent(counts[name], groups, samples):
+        share, recurs = counts[name] / samples, name in seen_before
+        # A text that names one prompt's sandbox fills a whole group, and is still a one-off.
+        if name in always or (share >= FREQUENT and (groups > 1 or (recurs and counts[name] > 1))):
             open_places: float = limit
         elif counts[name] == 1 and flood:
             open_places = 0
         else:
-            open_places = limit * (OPEN_TO_RECURRING if name in seen_before else OPEN_TO_ALL)
+            open_places = limit * (OPEN_TO_RECURRING if recurs else OPEN_TO_ALL)
         if len(labels) < open_places:
             labels.append(name)
         else:
             refused.append(name)
     return refused
-
-
-def _is_frequent(count: int, groups: int, samples: int) -> bool:
-    # A text that names one prompt's sandbox fills a whole group, and is still a one-off.
-    return (count >= 0.05 * samples and groups > 1) or (count >= 0.25 * samples and count > 2)
 
 
 def folded(counts: Mapping[str, int], labels: Container[str]) -> dict[str, int]:

@@ -1,6 +1,7 @@
 """Judges rows that a changed file holds for a known step: the same, more, or a resume."""
 
 import logging
+import math
 from collections.abc import Iterable
 
 import numpy as np
@@ -26,7 +27,7 @@ def judge(run: Run, part: Part, live: Part) -> bool:
     elif part.refresh and part.generation != live.generation:
         _keep_history(part, live)
         part.counted = part.count if live.settings != part.settings else live.counted
-    elif (part.take == live.take or part.file != live.file) and begins_with(run, part, live):
+    elif is_read_again(part, live) and begins_with(run, part, live):
         _keep_history(part, live)
     else:
         rewritten = True
@@ -41,6 +42,11 @@ def judge(run: Run, part: Part, live: Part) -> bool:
     return rewritten
 
 
+def is_read_again(part: Part, live: Part) -> bool:
+    """If not, the file has started the step over further down, which is new work in any case."""
+    return (part.file, part.generation) != (live.file, live.generation)
+
+
 def begins_with(run: Run, part: Part, other: Part) -> bool:
     if part.count < other.count:
         return False
@@ -48,27 +54,27 @@ def begins_with(run: Run, part: Part, other: Part) -> bool:
     return bool(np.array_equal(digests[: len(first)], first))
 
 
-def restore_new_steps(run: Run, rewritten: Iterable[Part]) -> None:
-    """New steps seen with a resume are its work, unless a superseded step lies below them."""
+def place_new_steps(run: Run, rewritten: Iterable[Part]) -> None:
+    """New steps seen with a rewrite are its work, unless a superseded step lies below them."""
     lowest = {part.scan: part for part in sorted(rewritten, key=lambda part: -part.step)}
     for scan, part in lowest.items():
-        above = [step for step in run.all_steps() if step.superseded and step.step > part.step]
+        above = [step for step in run.all_steps() if step.step > part.step]
         new = {s.id: s for s in above if s.scan == scan and not _same_reading(run, s, part)}
-        barrier = min(
-            (s.step for s in above if s.split == "train" and s.id not in new), default=None
-        )
+        old = (s.step for s in above if s.superseded and s.split == "train" and s.id not in new)
+        barrier = min(old, default=math.inf)
         for step in new.values():
-            if barrier is None or step.step < barrier:
+            if step.step >= barrier:
+                step.superseded = True
+                run.save(step)
+            elif step.superseded:
                 _join_attempt(run, step)
 
 
 def _is_earlier_take(run: Run, part: Part, live: Part) -> bool:
     """A file of many steps that is read again still holds the takes that were replaced."""
-    if part.generation == live.generation or part.file != live.file or part.take >= live.take:
-        return False
-    return any(
-        p.file == part.file and p.take > part.take and p.state == "waiting"
-        for p in run.parts_at(part)
+    later = (p for p in run.parts_at(part) if p.file == part.file and p.take > part.take)
+    return is_read_again(part, live) and any(
+        p.state == "waiting" and begins_with(run, p, live) for p in later
     )
 
 
@@ -97,7 +103,7 @@ def _rewrite(run: Run, step: Step, part: Part, live: Part) -> None:
     # If the step is of a later attempt than this part, another of its files has told of the resume.
     if step.split == "train" and not step.superseded and step.attempt == live.attempt:
         _resume(run, part)
-    step.revision += 1
+    step.revision, step.replaced_dump_at = step.revision + 1, live.dumped_at
     _join_attempt(run, step, with_parts=False)
 
 

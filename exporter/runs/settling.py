@@ -1,5 +1,6 @@
 """Decides when rows have stopped coming, and acts on it."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -58,9 +59,13 @@ def _judge_waiting(run: Run, look: Look, config: Config) -> None:
         *(step.step for step in run.all_steps() if not step.superseded),
         -1,
     )
+    half_written = (f.origin for f in run.files.values() if f.is_torch and f.condition == "pending")
+    blocked_above = min(
+        (o.step or 0 for o in half_written if o and o.split != "eval"), default=math.inf
+    )
     rewritten, blocked = [], False
     for part in sorted(run.waiting.values(), key=order):
-        if part.state != "waiting":
+        if part.state != "waiting" or not run.files[part.file].root:
             continue
         live, file = sources.incumbent(run, part), run.files[part.file]
         if live is None:
@@ -68,7 +73,11 @@ def _judge_waiting(run: Run, look: Look, config: Config) -> None:
                 sources.go_live(run, part)
         elif sources.is_beaten(file, run.files[live.file]):
             run.set_state(part, "beaten")
-        elif blocked or not _can_be_judged(run, part, live, look, config):
+        elif (
+            blocked
+            or part.step > blocked_above
+            or not _can_be_judged(run, part, live, look, config)
+        ):
             # A lower step may yet turn out to be the resume that the higher ones belong to.
             blocked = blocked or part.split == "train"
         else:
@@ -77,7 +86,7 @@ def _judge_waiting(run: Run, look: Look, config: Config) -> None:
                 tally.summarise(run, step, config)
             if rewrites.judge(run, part, live) and part.split == "train":
                 rewritten.append(part)
-    rewrites.restore_new_steps(run, rewritten)
+    rewrites.place_new_steps(run, rewritten)
 
 
 def _can_be_judged(run: Run, part: Part, live: Part, look: Look, config: Config) -> bool:
@@ -92,12 +101,11 @@ def _can_be_judged(run: Run, part: Part, live: Part, look: Look, config: Config)
         return False
     # A file that is being copied over holds the first of its old rows, whatever other files do.
     early = part.count >= live.count or not rewrites.begins_with(run, live, part)
-    return _is_quiet(run, part, look, config, early)
+    return _is_quiet(run, part, look, config, early and part.take >= live.take)
 
 
 def _holds_nothing_new(run: Run, part: Part, live: Part) -> bool:
     if part.refresh and part.generation != live.generation:
         return True
-    return (part.count, part.take) == (live.count, live.take) and rewrites.begins_with(
-        run, part, live
-    )
+    comparable = rewrites.is_read_again(part, live) and part.count == live.count
+    return comparable and rewrites.begins_with(run, part, live)

@@ -24,7 +24,8 @@ def is_beaten(file: File, holder: File) -> bool:
     """A .pt beats JSONL. Between equals the first stays, for as long as it exists."""
     if file.is_torch != holder.is_torch:
         return holder.is_torch
-    return holder is not file and holder.condition != "gone"
+    same_kind = file.has_many_steps == holder.has_many_steps
+    return holder is not file and not (same_kind and holder.condition == "gone")
 
 
 def awaits_torch(run: Run, file: File) -> bool:

@@ -81,14 +81,16 @@ def _paths_read(layout: Layout, settings: ReadingSettings) -> set[str]:
 def _reason_rules(
     layout: Layout, settings: ReadingSettings
 ) -> list[tuple[Source, Callable[[Any], tuple[str, str] | None]]]:
-    fallback = [settings.stop_reason_fallback] if settings.stop_reason_fallback else []
-    return [
+    rules: list[tuple[Source, Callable[[Any], tuple[str, str] | None]]] = [
         *((source, values.whole_reason) for source in _WHOLE_REASONS),
-        *(
-            (source, values.cut_reason)
-            for source in (*_CUT_REASONS, *layout.stop_reason, *fallback)
-        ),
+        *((source, values.cut_reason) for source in (*_CUT_REASONS, *layout.stop_reason)),
     ]
+    if settings.stop_reason_fallback == "status":
+        # The status as it is exported, which several layouts work out from other fields.
+        return rules + [(source, values.status_as_reason) for source in layout.status]
+    if settings.stop_reason_fallback:
+        rules.append((settings.stop_reason_fallback, values.cut_reason))
+    return rules
 
 
 def _indices(columns: Columns, layout: Layout) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:

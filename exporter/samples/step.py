@@ -1,6 +1,7 @@
 """A step's full sample list, which alone decides each sample's address."""
 
 from functools import cached_property
+from itertools import count
 
 import numpy as np
 from numpy.typing import NDArray
@@ -40,13 +41,14 @@ class StepSamples:
 
     @cached_property
     def groups(self) -> Coded:
-        """Groups that are not named by a number are numbered in order of first appearance."""
+        """Groups named by text are numbered in order of appearance, above any numbered ones."""
         groups = self.table.column("group")
         if not any(isinstance(name, str) for name in groups.names):
             return groups
-        numbers = iter(range(len(groups.names)))
+        numbers = count(max((n for n in groups.names if isinstance(n, int)), default=-1) + 1)
         return Coded(
-            groups.codes, [None if name is None else next(numbers) for name in groups.names]
+            groups.codes,
+            [next(numbers) if isinstance(name, str) else name for name in groups.names],
         )
 
     @cached_property

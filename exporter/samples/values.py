@@ -46,6 +46,10 @@ def cut_reason(value: Any) -> tuple[str, str] | None:
     return (reason, _detail(value)) if reason else None
 
 
+def status_as_reason(value: Any) -> tuple[str, str] | None:
+    return cut_reason(status(value))
+
+
 def _detail(value: Any) -> str:
     return encodable(shortened((text(value) or "").strip(), LONGEST_DETAIL))
 

@@ -3,22 +3,26 @@
 import os
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from exporter.containers.jsonl import BadLine, Row, RowDecoder
 from exporter.containers.lines import LineReader, open_lines
 from exporter.containers.torch import plain
 from exporter.errors import DumpError
-from exporter.layouts.places import Split
+from exporter.index.records import Step
+from exporter.layouts.places import stem_of
 from exporter.reading.job import Signature
 from exporter.samples import values
+from exporter.transcripts.agreement import agrees, facts_of, owners, reply_is_in_response
 from exporter.transcripts.leaf import Leaf
 from exporter.transcripts.messages import Message, messages_of
 
 # A sidecar is written just before its dump. One whose time is further off has to prove itself.
-SECONDS_BEFORE, SECONDS_AFTER = 600, 5
-COMPARED_CHARACTERS = 200
+SECONDS_BEFORE, SECONDS_AFTER = 60, 1
+SLOW_WRITE_BYTES_A_SECOND = 20e6
 MOST_LEAVES_COMPARED = 256
 
 STALE = "The conversation file does not match this sample, so it is probably of another attempt."
@@ -34,38 +38,45 @@ class Conversation(NamedTuple):
     note: str | None = None
 
 
+class Episode(NamedTuple):
+    """The samples that the dump has under one index, in order, and which of them is asked for."""
+
+    sample_index: int | None
+    leaves: Sequence[Leaf]
+    occurrence: int
+
+
 class _Entry(NamedTuple):
     occurrence: int | None
     offset: int
     length: int
 
 
-def sidecar_conversation(
-    leaves: Sequence[Leaf], index: int, occurrence: int, split: Split, step: int, rewritten: bool
-) -> Conversation:
-    """`leaves` are all samples with this index, in order."""
-    dump = leaves[occurrence].path
-    name = f"eval_{step}.jsonl" if split == "eval" else f"{step}.jsonl"
-    path = os.path.join(os.path.dirname(os.path.dirname(dump)), "trajectory", name)
-    path = path if os.path.isfile(path) else f"{path}.gz"
-    if not os.path.isfile(path):
+def sidecar_conversation(episode: Episode, step: Step) -> Conversation:
+    dump = episode.leaves[0].path
+    folder = os.path.join(os.path.dirname(os.path.dirname(dump)), "trajectory")
+    stems = stem_of(os.path.basename(dump)), f"{'eval_' * (step.split == 'eval')}{step.step}"
+    paths = (f"{folder}/{stem}.jsonl{packed}" for stem in stems for packed in ("", ".gz"))
+    if (path := next(filter(os.path.isfile, paths), None)) is None:
         return Conversation()
     try:
-        status = os.stat(path)
-        entries = _entries(path, Signature.of(status)).get(index, [])
-        lead = os.stat(dump).st_mtime - status.st_mtime
-        suspect = rewritten or not -SECONDS_AFTER < lead < SECONDS_BEFORE
-        if any(entry.occurrence is not None for entry in entries):
-            own = [entry for entry in entries if entry.occurrence == occurrence][-1:]
-        elif len(entries) == len(leaves):
-            own = [entries[occurrence]]
-        else:
-            return _match_by_content(path, entries, leaves, index, occurrence, suspect)
-        if not own:
+        own, dumped = os.stat(path), os.stat(dump)
+        entries = _entries(path, Signature.of(own)).get(episode.sample_index)
+        if not entries:
             return Conversation()
-        return _checked(_read(path, own[0]), _facts(leaves[occurrence]), index, suspect)
+        replaced_at = step.replaced_dump_at
+        if replaced_at is not None and own.st_mtime <= replaced_at < dumped.st_mtime:
+            return Conversation(note=STALE)
+        return _Sidecar(path, entries, _is_suspect(own, dumped, replaced_at)).of(episode)
     except (DumpError, BadLine, FileNotFoundError, PermissionError) as error:
         return Conversation(note=f"The conversation file cannot be read: {error}.")
+
+
+def _is_suspect(own: os.stat_result, dump: os.stat_result, replaced_at: float | None) -> bool:
+    lead = dump.st_mtime - own.st_mtime
+    if replaced_at is not None and abs(own.st_mtime - replaced_at) < abs(lead):
+        return True
+    return not -SECONDS_AFTER < lead < SECONDS_BEFORE + dump.st_size / SLOW_WRITE_BYTES_A_SECOND
 
 
 @lru_cache(maxsize=8)
@@ -75,100 +86,52 @@ def _entries(path: str, _version: Signature) -> dict[int | None, list[_Entry]]:
         for batch in LineReader(stream, lambda: None).batches(decoder.is_row):
             offset = batch.offset
             for line in batch.lines:
-                try:
+                with suppress(BadLine):
                     row = decoder.row(line)
-                except BadLine:
-                    pass
-                else:
                     entry = _Entry(values.count(row.get("sample_occurrence")), offset, len(line))
                     entries[values.integer(row.get("sample_index"))].append(entry)
                 offset += len(line)
     return dict(entries)
 
 
-def _read(path: str, entry: _Entry) -> Row:
-    with open_lines(path) as stream:
-        stream.seek(entry.offset)
-        row: Row = plain(RowDecoder().row(stream.read(entry.length)))
-    if values.count(row.get("sample_occurrence")) != entry.occurrence:
-        raise BadLine("it is being rewritten")
-    return row
+@dataclass(frozen=True)
+class _Sidecar:
+    path: str
+    entries: list[_Entry]
+    """Those of one index."""
+    suspect: bool
 
-
-def _facts(leaf: Leaf) -> Row:
-    with leaf.open() as sample:
-        keys = ("group_index", "status", "reward", "prompt", "response")
-        return {key: plain(sample.get(key)) for key in keys}
-
-
-def _checked(row: Row, sample: Row, index: int, suspect: bool) -> Conversation:
-    echoed = _reply_is_in_response(row, sample)
-    if not _agrees(row, sample, index) or (suspect and echoed is False):
-        return Conversation(note=STALE)
-    return Conversation(messages_of(row.get("messages")), UNCONFIRMED if echoed is False else None)
-
-
-def _agrees(row: Row, sample: Row, index: int) -> bool:
-    def score(reward: Any) -> float | None:
-        return values.reward(reward, ("score", "reward"))
-
-    pairs = [
-        (values.integer(row.get("sample_index")), index),
-        (values.integer(row.get("group_index")), values.integer(sample["group_index"])),
-        (values.status(row.get("status")), values.status(sample["status"])),
-        (score(row.get("reward")), score(sample["reward"])),
-    ]
-    if type(row.get("prompt")) is type(sample["prompt"]):
-        pairs.append((row.get("prompt"), sample["prompt"]))
-    return all(ours == theirs for ours, theirs in pairs if ours is not None and theirs is not None)
-
-
-def _reply_is_in_response(row: Row, sample: Row) -> bool | None:
-    """None if there is nothing to compare."""
-    replies = [m.content for m in messages_of(row.get("messages")) if m.role == "assistant"]
-    reply = next(filter(None, ("".join((text or "").split()) for text in reversed(replies))), None)
-    if not reply or not isinstance(sample["response"], str) or not sample["response"]:
-        return None
-    return reply[:COMPARED_CHARACTERS] in "".join(sample["response"].split())
-
-
-def _match_by_content(
-    path: str,
-    entries: list[_Entry],
-    leaves: Sequence[Leaf],
-    index: int,
-    occurrence: int,
-    suspect: bool,
-) -> Conversation:
-    """Rows are in the leaves' order, so a row is certain where its first and last fit are one."""
-    if not entries:
-        return Conversation()
-    if max(len(leaves), len(entries)) > MOST_LEAVES_COMPARED:
-        return Conversation(note=AMBIGUOUS)
-    rows, samples = [_read(path, entry) for entry in entries], [_facts(leaf) for leaf in leaves]
-    fits = []
-    for row in rows:
-        agreeing = [n for n, sample in enumerate(samples) if _agrees(row, sample, index)]
-        fits.append([n for n in agreeing if _reply_is_in_response(row, samples[n])] or agreeing)
-    earliest = _ascending_choice(fits)
-    latest = _ascending_choice([[-n for n in reversed(fit)] for fit in reversed(fits)])
-    if earliest is None or latest is None:
-        return Conversation(note=STALE)
-    for row, fit, first, last in zip(
-        rows, fits, earliest, (-n for n in reversed(latest)), strict=True
-    ):
-        if first == last == occurrence:
-            return _checked(row, samples[occurrence], index, suspect)
-        if first <= occurrence <= last and occurrence in fit:
+    def of(self, episode: Episode) -> Conversation:
+        if any(entry.occurrence is not None for entry in self.entries):
+            own = [entry for entry in self.entries if entry.occurrence == episode.occurrence]
+            return self._checked(own[-1], episode) if own else Conversation()
+        if len(self.entries) == len(episode.leaves):
+            return self._checked(self.entries[episode.occurrence], episode)
+        if max(len(episode.leaves), len(self.entries)) > MOST_LEAVES_COMPARED:
             return Conversation(note=AMBIGUOUS)
-    return Conversation()
+        rows = [self._read(entry, episode) for entry in self.entries]
+        if (possible := owners(rows, [facts_of(leaf) for leaf in episode.leaves])) is None:
+            return Conversation(note=STALE)
+        for entry, leaves in zip(self.entries, possible, strict=True):
+            if leaves == [episode.occurrence]:
+                return self._checked(entry, episode)
+            if episode.occurrence in leaves:
+                return Conversation(note=AMBIGUOUS)
+        return Conversation()
 
+    def _checked(self, entry: _Entry, episode: Episode) -> Conversation:
+        row, sample = self._read(entry, episode), facts_of(episode.leaves[episode.occurrence])
+        echoed = reply_is_in_response(row, sample)
+        if not agrees(row, sample) or (self.suspect and not echoed):
+            return Conversation(note=STALE)
+        note = UNCONFIRMED if echoed is False else None
+        return Conversation(messages_of(row.get("messages")), note)
 
-def _ascending_choice(fits: list[list[int]]) -> list[int] | None:
-    chosen: list[int] = []
-    for fit in fits:
-        choice = next((n for n in fit if not chosen or n > chosen[-1]), None)
-        if choice is None:
-            return None
-        chosen.append(choice)
-    return chosen
+    def _read(self, entry: _Entry, episode: Episode) -> Row:
+        with open_lines(self.path) as stream:
+            stream.seek(entry.offset)
+            row: Row = plain(RowDecoder().row(stream.read(entry.length)))
+        key = values.integer(row.get("sample_index")), values.count(row.get("sample_occurrence"))
+        if key != (episode.sample_index, entry.occurrence):
+            raise BadLine("it is being rewritten")
+        return row

@@ -12,7 +12,8 @@ from exporter.containers.torch import LazyList
 from exporter.reading.job import Signature
 from exporter.samples import values
 from exporter.text import encodable
-from exporter.transcripts.train import TrainRow, Vector, vector
+from exporter.transcripts.shards import Vector, vector
+from exporter.transcripts.train import TrainRow
 
 log = logging.getLogger(__name__)
 
@@ -83,19 +84,27 @@ def _texts(
     sample: Row, ids: list[int | None], dump: str, total: int, start: int
 ) -> list[str | None]:
     if tokenizer := _tokenizer_beside(dump):
-        known = {
-            i
-            for i in ids
-            if i is not None and 0 <= i < 2**32 and tokenizer.id_to_token(i) is not None
-        }
-        texts = {i: tokenizer.decode([i], skip_special_tokens=False) for i in known}
-        return [texts.get(i) if i is not None else None for i in ids]
+        texts = {token_id: _decoded(tokenizer, token_id) for token_id in set(ids)}
+        return [texts[token_id] for token_id in ids]
     decoded = sample.get("decoded_tokens")
     decoded = decoded.load() if isinstance(decoded, LazyList) else decoded
     if not isinstance(decoded, list) or len(decoded) > total:
         return [None] * len(ids)
     padded = ([None] * (total - len(decoded)) + decoded)[start : start + len(ids)]
     return [encodable(text) if isinstance(text, str) else None for text in padded]
+
+
+def _decoded(tokenizer: Any, token_id: int | None) -> str | None:
+    if (
+        token_id is None
+        or not 0 <= token_id < 2**32
+        or not (piece := tokenizer.id_to_token(token_id))
+    ):
+        return None
+    text: str = tokenizer.decode([token_id], skip_special_tokens=False)
+    # SentencePiece drops the space at the start of a text, and each token is decoded as one.
+    spaces = len(piece) - len(piece.lstrip("\u2581"))
+    return " " * spaces + text.lstrip(" \u2581") if spaces else text
 
 
 def _tokenizer_beside(dump: str) -> Any:

@@ -1,9 +1,7 @@
 """Joins a sample with its row in miles's `train_data/<step>_<rank>.pt`."""
 
 import math
-import os
-import re
-from collections.abc import Iterator
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,13 +9,25 @@ import numpy as np
 from numpy.typing import NDArray
 
 from exporter.containers.jsonl import Row
-from exporter.containers.torch import Lazy, TorchFile
+from exporter.containers.torch import TorchFile
 from exporter.errors import DumpError
 from exporter.layouts.layout import child
 from exporter.samples import values
+from exporter.transcripts.leaf import Leaf
+from exporter.transcripts.shards import (
+    Vector,
+    cell,
+    contents_at,
+    contents_of,
+    shards_beside,
+    vector,
+)
 
-Vector = NDArray[np.float64]
-
+_OWN_COLUMNS = {
+    "tokens": "tokens",
+    "loss_masks": "loss_mask",
+    "rollout_log_probs": "rollout_log_probs",
+}
 PER_TOKEN_COLUMNS = ("loss_masks", "log_probs", "rollout_log_probs", "advantages", "entropy")
 
 
@@ -59,103 +69,86 @@ class Batch:
     response_lengths: NDArray[np.int64]
 
 
-def vector(value: Any) -> Vector | None:
-    """A list, array or tensor of numbers, or None."""
-    try:
-        array = np.asarray(value.load() if isinstance(value, Lazy) else value, np.float64)
-    except (TypeError, ValueError, OverflowError):
-        return None
-    return array if array.ndim == 1 else None
-
-
-def train_row(dump: str, sample: Row, position: int, batch: Batch) -> TrainRow:
-    shards = _shards(os.path.join(os.path.dirname(os.path.dirname(dump)), "train_data"), batch.step)
-    tokens = vector(sample.get("tokens")) if shards else None
-    if tokens is None:
+def train_row(
+    leaf: Leaf, sample: Row, fellows: Sequence[Leaf], position: int, batch: Batch
+) -> TrainRow:
+    """`fellows` are the other leaves of the sample's index."""
+    shards = shards_beside(leaf.path, batch.step)
+    own = _own_columns(sample) if shards else {}
+    if "tokens" not in own:
         return TrainRow()
-    best, unreadable = None, 0
+    if (marks := _telling_columns(own, fellows)) is None:
+        return TrainRow(
+            note="Another leaf has the same tokens, so their train rows cannot be told apart."
+        )
+    key = int(batch.indices[position]), int(batch.response_lengths[position]), len(own["tokens"])
+    best, cause = None, "its shard is missing, or of another attempt"
     for path in shards:
         try:
+            if not contents_at(path).rows_like(*key):
+                continue
             with TorchFile(path) as file:
-                row = _row_in(file.load(), tokens, position, batch)
+                row = _row_in(file.load(), key, marks, position, batch)
         except (DumpError, FileNotFoundError, PermissionError):
-            unreadable += 1
+            cause = "a shard is unfinished or damaged"
             continue
-        # Ranks repeat rows, and only those of the last pipeline stage have the computed columns.
         if row and (best is None or len(row.columns) > len(best.columns)):
             best = row
         if best and ("log_probs" in best.columns or best.note):
             break
     if best is None:
-        cause = (
-            "a shard is unfinished or damaged"
-            if unreadable
-            else "its shard is missing, or of another attempt"
-        )
         return TrainRow(note=f"The train dumps have no row for this sample: {cause}.")
-    own = vector(sample.get("rollout_log_probs"))
-    if own is not None and len(own) == batch.response_lengths[position] and not best.note:
-        best.columns.setdefault("rollout_log_probs", own)
+    if len(own.get("rollout_log_probs", ())) == key[1] > 0 and not best.note:
+        best.columns.setdefault("rollout_log_probs", own["rollout_log_probs"])
     return best
 
 
-def _shards(folder: str, step: int) -> list[str]:
-    pattern = re.compile(rf"{step}_([0-9]+)\.pt")
-    try:
-        names = os.listdir(folder)
-    except (FileNotFoundError, NotADirectoryError, PermissionError):
-        return []
-    ranks = [(int(match[1]), name) for name in names if (match := pattern.fullmatch(name))]
-    paths = (os.path.join(folder, name) for _, name in sorted(ranks, reverse=True))
-    return [path for path in paths if os.path.isfile(path)]
+def _own_columns(sample: Row) -> dict[str, Vector]:
+    found = {name: vector(sample.get(field)) for name, field in _OWN_COLUMNS.items()}
+    return {name: column for name, column in found.items() if column is not None}
 
 
-def _row_in(shard: Any, tokens: Vector, position: int, batch: Batch) -> TrainRow | None:
-    data = child(shard, "rollout_data")
-    indices, lengths, totals = (
-        vector(child(data, name))
-        for name in ("sample_indices", "response_lengths", "total_lengths")
-    )
-    if (
-        indices is None
-        or lengths is None
-        or totals is None
-        or not len(indices) == len(lengths) == len(totals)
-    ):
-        return None
-    length = batch.response_lengths[position]
-    alike = (indices == batch.indices[position]) & (lengths == length) & (totals == len(tokens))
-    number = next(_with_tokens(np.flatnonzero(alike).tolist(), data, tokens), None)
-    if number is None:
+def _telling_columns(own: dict[str, Vector], fellows: Sequence[Leaf]) -> dict[str, Vector] | None:
+    """The tokens, and whatever else it takes to tell this leaf from its fellows."""
+    marks = {"tokens": own["tokens"]}
+    for fellow in fellows:
+        with fellow.open() as sample:
+            theirs = _own_columns(sample)
+        differing = next((name for name in own if not _same(own[name], theirs.get(name))), None)
+        if differing is None:
+            return None
+        marks[differing] = own[differing]
+    return marks
+
+
+def _same(ours: Vector, theirs: Vector | None) -> bool:
+    # A shard has as float32 what the rollout dump has as Python floats.
+    with np.errstate(over="ignore"):
+        return theirs is not None and np.array_equal(
+            ours.astype(np.float32), theirs.astype(np.float32), equal_nan=True
+        )
+
+
+def _row_in(
+    shard: Any, key: tuple[int, int, int], marks: dict[str, Vector], position: int, batch: Batch
+) -> TrainRow | None:
+    data, contents = child(shard, "rollout_data"), contents_of(shard)
+    for number in contents.rows_like(*key):
+        if all(_same(column, cell(data, name, number)) for name, column in marks.items()):
+            break
+    else:
         return None
 
     row = TrainRow()
     rewards = vector(data.get("raw_reward"))
     in_batch = set(zip(batch.indices.tolist(), batch.response_lengths.tolist(), strict=True))
-    all_match = in_batch.issuperset(zip(indices.tolist(), lengths.tolist(), strict=True))
-    if rewards is not None and len(rewards) == len(batch.indices) and all_match:
+    in_shard = zip(contents.indices.tolist(), contents.response_lengths.tolist(), strict=True)
+    if rewards is not None and len(rewards) == len(batch.indices) and in_batch.issuperset(in_shard):
         row.raw_reward = values.number(float(rewards[position]))
     if (cp_size := values.count(shard.get("cp_size")) or 1) > 1:
         row.note = f"With cp_size {cp_size} each shard holds only a slice of the per-token values."
         return row
     for name in PER_TOKEN_COLUMNS:
-        column = vector(_cell(data, name, number))
-        if column is not None and len(column) == length:
+        if (column := cell(data, name, number)) is not None and len(column) == key[1]:
             row.columns[name] = column
     return row
-
-
-def _with_tokens(numbers: list[int], data: Row, tokens: Vector) -> Iterator[int]:
-    for number in numbers:
-        theirs = vector(_cell(data, "tokens", number))
-        if theirs is not None and np.array_equal(theirs, tokens):
-            yield number
-
-
-def _cell(data: Row, name: str, number: int) -> Any:
-    column = data.get(name)
-    column = column.load() if isinstance(column, Lazy) else column
-    is_sequence = isinstance(column, list | tuple) or (
-        isinstance(column, np.ndarray) and column.ndim
-    )
-    return column[number] if is_sequence and number < len(column) else None  # type: ignore[index,arg-type]

@@ -97,7 +97,7 @@ class Intake:
 
     def _commit(self, task: Task, piece: Slice, refreshing: bool) -> None:
         catalog = self._catalog
-        if not catalog.has_room_for(self._root, piece.origin):
+        if not catalog.has_room_for(piece.origin):
             raise Unreadable(f"the index holds {MOST_RUNS:,} runs, which is the limit")
         with catalog.change():
             file = self._file(task)
@@ -109,7 +109,7 @@ class Intake:
                 file.note = None
             if piece.from_start:
                 file.settings = file.tried_with = catalog.settings
-            file.refreshing = refreshing
+            file.note, file.refreshing = file.note or piece.note, refreshing
             self._note_trainer(run, file, piece)
             Arrival(run, file, piece, task.scan, seen_at).apply()
             catalog.index.set_bookmark(file, piece.bookmark)
@@ -137,10 +137,12 @@ class Intake:
 
     @staticmethod
     def _note_bad_rows(file: File, bad_rows: list[str]) -> None:
-        shown = bad_rows[: max(BAD_ROWS_LOGGED - file.bad_rows, 0)]
+        # A file that is copied over is read again, and its bad rows are no news.
+        bad_rows = [bad_row for bad_row in bad_rows if bad_row not in file.first_bad_rows]
+        shown = bad_rows[: BAD_ROWS_LOGGED - len(file.first_bad_rows)]
         for bad_row in shown:
             log.warning("%s: skipped %s", file.path, bad_row)
         if len(bad_rows) > len(shown) and file.bad_rows <= BAD_ROWS_LOGGED:
             log.warning("%s: further bad rows are counted but not logged", file.path)
-        file.first_bad_row = file.first_bad_row or next(iter(bad_rows), None)
+        file.first_bad_rows += shown
         file.bad_rows += len(bad_rows)

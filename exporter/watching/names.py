@@ -3,7 +3,7 @@
 import re
 from collections.abc import Container
 
-from exporter.layouts.places import step_in_name
+from exporter.layouts.places import mentions_rollouts, step_in_name
 from exporter.reading.dump import UNSUPPORTED
 
 FINISHED = "FINISHED"
@@ -39,7 +39,9 @@ def may_be_dump(name: str, folder_name: str) -> bool:
         if folder_name == "train_data":
             return False
         return "rollout" in name or "rollout" in folder_name or not _CHECKPOINT_FILE.search(name)
-    return bool(_JSON.search(name) or UNSUPPORTED.search(name)) and step_in_name(name) is not None
+    if _JSON.search(name) or (UNSUPPORTED.search(name) and folder_name != "dashboard_columns"):
+        return step_in_name(name) is not None or mentions_rollouts(name)
+    return False
 
 
 def is_skipped_folder(name: str, parent_name: str, siblings: Container[str]) -> bool:

@@ -47,6 +47,13 @@ class Claims:
         with self._lock:
             return self._owners.setdefault(real, root.path) == root.path
 
+    def keep_only(self, reals: set[str], root: Root) -> None:
+        """When a link is removed, its folder must be free for the PATH that it lies under."""
+        with self._lock:
+            lost = [r for r, owner in self._owners.items() if owner == root.path and r not in reals]
+            for real in lost:
+                del self._owners[real]
+
 
 class Scanner:
     def __init__(
@@ -70,6 +77,7 @@ class Scanner:
             real = os.path.realpath(path)
         except (FileNotFoundError, NotADirectoryError):
             scan.missing = True
+            self._claims.keep_only(set(), self._root)
             return scan
         except OSError as error:
             scan.failures[path] = error
@@ -123,6 +131,7 @@ class Scanner:
             for child in folder.warm_children:
                 (links if child.linked else folders).append(child)
             tree.cool(folder)
+        self._claims.keep_only({self._root.scope + real for real in seen}, self._root)
         for key, target in linked_files.items():
             if target != key and target in scan.files:
                 del scan.files[key]

@@ -1,5 +1,6 @@
 """Compares what is on disk under one PATH with the catalog, and queues what differs."""
 
+import errno
 import logging
 import os
 from collections.abc import Iterable
@@ -29,7 +30,9 @@ class Survey:
         """Look at everything. True if anything is different."""
         scan = self.scanner.scan()
         self._report(scan.failures, scan.missing)
-        if self._root.path in scan.failures:
+        if failure := scan.failures.get(self._root.path):
+            # Unlike failing storage, these do not pass by themselves, so there is no use waiting.
+            self.has_scanned |= failure.errno in (errno.EACCES, errno.EPERM, errno.ELOOP)
             return False
         changed = self._queue(scan.files.items())
         self.has_scanned = True
@@ -100,6 +103,9 @@ class Survey:
         with catalog.change():
             for key in absent:
                 file = catalog.files.get(key)
+                if file and file.root != self._root.path:
+                    self._listed.discard(key)
+                    continue
                 if file and self.cannot_see(file):
                     continue
                 self._tasks.by_key.pop(key, None)
@@ -129,5 +135,5 @@ class Survey:
             if path not in self.failures:
                 log.warning("%s: cannot be listed: %s", path, error.strerror or error)
         if missing and not self.missing:
-            log.warning("%s does not exist; waiting for it", self._root.path)
+            log.warning("%s does not exist", self._root.path)
         self.failures, self.missing = failures, missing

@@ -56,7 +56,7 @@ ENDPOINTS = (
 )
 
 
-def openapi() -> dict[str, Any]:
+def openapi(prefix: str) -> dict[str, Any]:
     answers = [get_type_hints(endpoint.answer)["return"] for endpoint in ENDPOINTS]
     (error, *schemas), components = msgspec.json.schema_components(
         [Error, *answers], ref_template="#/components/schemas/{name}"
@@ -70,6 +70,7 @@ def openapi() -> dict[str, Any]:
             "description": "An empty parameter is an absent one. "
             "Without its run, step or sample_index a route has no rows.",
         },
+        "servers": [{"url": prefix or "/"}],
         "paths": {
             endpoint.path: {
                 "get": {

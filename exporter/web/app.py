@@ -40,7 +40,13 @@ _HEADERS = {
 def make_app(library: Library, exposition: Exposition, gate: Gate, metrics_only: bool) -> ASGIApp:
     prefix = urlsplit(library.links.base or "").path
     site = Site(library, prefix)
-    scrapes, queries, dump_reads = (Lane(width, ANSWER_SECONDS) for width in (2, 4, 4))
+    scrapes, queries = Lane(2, ANSWER_SECONDS), Lane(4, ANSWER_SECONDS)
+    dump_reads = {root.path: Lane(4, ANSWER_SECONDS) for root in library.catalog.roots}
+
+    def lane_for(spec: api.Endpoint | Page, request: Request) -> Lane:
+        """Reads that hang under one PATH must leave the others their lanes."""
+        view = spec.reads_dumps and library.board.named(request.query_params.get("run", ""))
+        return dump_reads[view.root] if view else queries
 
     async def metrics(request: Request) -> Response:
         accepted = (request.headers.get(name, "") for name in ("accept", "accept-encoding"))
@@ -53,18 +59,18 @@ def make_app(library: Library, exposition: Exposition, gate: Gate, metrics_only:
         return PlainTextResponse("Still reading the dumps that were there at the start.\n", 503)
 
     def endpoint(spec: api.Endpoint) -> Handler:
-        shape, lane = spec.parameters, dump_reads if spec.reads_dumps else queries
+        shape = spec.parameters
 
         async def handle(request: Request) -> Response:
             asked = parse(request.query_params.multi_items(), shape)
-            return await lane.run(lambda: _json(spec.answer(library, asked)))
+            return await lane_for(spec, request).run(lambda: _json(spec.answer(library, asked)))
 
         return handle
 
     def page(spec: Page) -> Handler:
         async def handle(request: Request) -> Response:
             asked = parse(request.query_params.multi_items(), spec.parameters)
-            lane = dump_reads if spec.reads_dumps else queries
+            lane = lane_for(spec, request)
             return HTMLResponse(*await lane.run(lambda: site.render(spec, asked)))
 
         return handle
@@ -90,7 +96,7 @@ def make_app(library: Library, exposition: Exposition, gate: Gate, metrics_only:
         routes["/"] = _fixed(b"rollout-exporter serves only /metrics here.\n", "text/plain")
     else:
         routes |= {spec.path: endpoint(spec) for spec in api.ENDPOINTS}
-        description = _fixed(msgspec.json.encode(api.openapi()), "application/json")
+        description = _fixed(msgspec.json.encode(api.openapi(prefix)), "application/json")
         routes |= {"/openapi.json": description, f"{api.PREFIX}/openapi.json": description}
     app = Starlette(
         routes=[Route(path, handler) for path, handler in routes.items()],

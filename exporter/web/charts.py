@@ -162,11 +162,10 @@ def lines(
     return chart
 
 
-def scatter(samples: Sequence[SampleRow], normal: Container[str], width: int) -> Chart | None:
+def scatter(
+    measured: Sequence[tuple[SampleRow, int]], unit: str, normal: Container[str], width: int
+) -> Chart | None:
     """Reward against length, with unscored samples in a lane of their own."""
-    measured = [
-        (sample, sample.response_length) for sample in samples if sample.response_length is not None
-    ]
     rewards = [sample.reward for sample, _ in measured if sample.reward is not None]
     if not measured:
         return None
@@ -186,7 +185,7 @@ def scatter(samples: Sequence[SampleRow], normal: Container[str], width: int) ->
             n * 0.618 % 1 - 0.5
         )
         reward = wording.number(sample.reward)
-        title = f"{sample.label}: {sample.stop_reason}, reward {reward}, {length:,} tokens"
+        title = f"{sample.label}: {sample.stop_reason}, reward {reward}, {length:,} {unit}"
         chart.dots.append(
             Dot(across(length), round(y, 1), colour_of(sample.stop_reason), title, sample.url)
         )

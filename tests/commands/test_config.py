@@ -25,6 +25,7 @@ from tests.support.tools import REPO
         ("settle: 1\nsettle: 2", "`settle` is given again on line 2"),
         ("settle: [", "not valid YAML"),
         ("settle: !!python/object/apply:os.getpid []", "not valid YAML"),
+        ("1: 2", "a key is not text"),
         ("- a", "got `array`"),
     ],
 )
@@ -38,7 +39,7 @@ def test_a_mistake_is_named(tmp_path, text, message):
 
 def test_flags_win_and_paths_are_relative_to_the_file(tmp_path):
     path = write(
-        tmp_path / "config.yml", b"settle: 3\nsteps_window: 7\nruns: [{name: a, path: dumps}]"
+        tmp_path / "config.yml", b"settle: 3e0\nsteps_window: 7\nruns: [{name: a, path: dumps}]"
     )
     config = config_from(Namespace(config_file=str(path), settle=0))
     assert (config.settle, config.steps_window, config.runs[0].path) == (0, 7, f"{tmp_path}/dumps")

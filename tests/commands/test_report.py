@@ -79,6 +79,7 @@ def test_an_unreadable_dump_is_named_and_fails_the_report(tmp_path):
     [
         (["."], 1, "no dumps were found"),
         (["absent"], 1, "absent does not exist"),
+        ([".", "--config.file="], 2, "it is empty"),
         ([], 2, "name a PATH"),
         ([".", "--format=xml"], 2, "invalid choice"),
         ([".", "--config.file=absent.yml"], 2, "absent.yml: No such file"),

@@ -8,12 +8,14 @@ import numpy as np
 import pytest
 
 from exporter.config import load_config
-from tests.support.dumps import append, lines, samples, write, write_jsonl
+from tests.support.dumps import append, lines, write, write_jsonl
 from tests.support.tools import REPO
 
 TRAINERS = Path(__file__).parents[1] / "data" / "trainers"
 PUBLIC = REPO.parent / "shared" / "dumps" / "public"
 COLUMNS = ("label", "group_index", "stop_reason", "status", "turns", "reward", "dataset")
+
+RELAX_ROW = {"rollout_id": 0, "sample_index": 0, "agent_turns": 1}
 
 EXPECTED = {
     ("verl", "train", 12): [
@@ -68,6 +70,7 @@ def test_fixture(rig, caplog, run, split, step):
     assert run.startswith(rig.scrape().select("rollout_run_info", run=run)[0].labels["trainer"])
     assert (len(rig.runs()), "not read" in caplog.text) == (5, False)
     assert rig.get("/run", **at).status_code == rig.get("/step", **at).status_code == 200
+    assert rig.get("/step", **at).text.count('class="dot"') == len(rows)
     for position, row in enumerate(rows):
         page = rig.get(row["url"])
         assert page.status_code == 200
@@ -123,11 +126,20 @@ def test_relax_result_folders_of_any_name(rig, folders, runs):
     for folder in folders:
         write_jsonl(
             rig.dumps / folder / "train" / "0.jsonl",
-            samples(1, rollout_id=0, agent_turns=1, total_length=9),
+            [RELAX_ROW],
         )
         write(rig.dumps / folder / "train" / "1.jsonl", b"")
     assert rig.settle().runs() == runs
     assert rig.column("samples", run=runs[0]) == {0: 1, 1: 0}
+
+
+def test_a_relax_run_does_not_split_when_a_neighbour_appears(rig):
+    rows = [RELAX_ROW]
+    (rig.run / "tensorboard" / "train").mkdir(parents=True)
+    for name in ("res/train/0", "other/train/0", "res/train/1", "res/eval/1"):
+        write_jsonl(rig.run / f"{name}.jsonl", rows)
+        rig.start().scan()
+    assert (list(rig.steps()), list(rig.steps(split="eval"))) == ([0, 1], [1])
 
 
 class TestTheWorkedExample:

@@ -168,6 +168,17 @@ def test_c4_one_off_texts_leave_room_for_a_frequent_reason(rig, steps, size, rep
     assert rig.api("samples", step=99, reason="__other__").json()["total"] == 70
 
 
+def test_c4_nor_do_texts_that_each_fill_one_large_group(rig):
+    for step in range(40):
+        write_pt(
+            rig.run / f"{step}.pt",
+            [sample(n, "env_done" if n > 3 else f"box {step}") for n in range(8)],
+        )
+    rig.scan()
+    write_pt(rig.run / "40.pt", samples(8, "sandbox_oom"))
+    assert rig.scan().counters()["sandbox_oom"] == 8
+
+
 def test_a_reason_that_gets_its_label_late_leaves_its_past_where_it_was(rig):
     write_pt(rig.run / "0.pt", [sample(n, f"r{n}") for n in range(40)])
     assert rig.scan().counters() == {"__other__": 40}

@@ -134,6 +134,25 @@ def test_a_resume_that_passed_the_old_end_unwatched_hides_nothing(rig, dump):
     assert superseded(rig) == []
 
 
+def test_a_new_step_above_a_superseded_one_is_superseded_in_a_later_scan_too(rig, dump):
+    for reason, steps in (("a", range(6)), ("b", [2]), ("b", [3, 6])):
+        for step in steps:
+            dump(step, samples(2, reason))
+        rig.settle()
+    assert superseded(rig) == [4, 5, 6]
+
+
+def test_a_rewrite_waits_for_a_lower_pt_that_is_half_written(rig):
+    paths = [write_pt(rig.run / f"{step}.pt", samples(2)) for step in range(4)]
+    rig.scan()
+    whole = write_pt(paths[1], samples(2, "again")).read_bytes()
+    paths[1].write_bytes(whole[:99])
+    write_pt(paths[2], samples(2, "again"))
+    rig.settle()
+    paths[1].write_bytes(whole)
+    assert (rig.settle().metric("rollout_attempt"), superseded(rig)) == (2, [3])
+
+
 def test_a_second_crash_is_a_third_attempt(rig, dump):
     for reason, steps in (("a", range(6)), ("b", (2, 3, 4)), ("c", (2,))):
         for step in steps:
@@ -224,9 +243,10 @@ class TestOneFileOfManySteps:
         assert rig.scan().column("settled") == {0: True, 1: True, 2: False}
         assert rig.column("samples", split="eval") == {1: 2}
 
-    def test_a_step_in_the_name_wins(self, rig):
+    def test_a_step_in_the_name_wins(self, rig, caplog):
         write(rig.run / "5.jsonl", self.rows([0, 1]))
-        assert rig.scan().column("samples") == {5: 4}
+        assert rig.settle().column("samples") == {5: 4}
+        assert caplog.text.count("its rows name several steps") == 1
 
     @pytest.mark.parametrize("reason", ["env_done", "again"])
     @pytest.mark.parametrize("watched", [True, False])
@@ -247,6 +267,43 @@ class TestOneFileOfManySteps:
             if index % 2:
                 rig.settle()
         assert (rig.column("samples"), rig.metric("rollout_attempt")) == ({0: 4, 1: 4}, 1)
+
+    @pytest.mark.parametrize("line_by_line", [False, True])
+    def test_a_resume_need_not_begin_with_a_known_index(self, rig, line_by_line):
+        path = write(rig.run / "log.jsonl", self.rows(range(4), indices=(1, 2, 3)))
+        for indices in ([0], [1], [2]) if line_by_line else ([0, 1, 2],):
+            rig.settle()
+            append(path, self.rows([1], "again", indices))
+        assert (rig.settle().metric("rollout_attempt"), superseded(rig)) == (2, [2, 3])
+        assert list(rig.steps()[1]["stop_reasons"]) == ["again"]
+        assert rig.counters() == {"env_done": 12, "again": 3}
+
+    def test_an_eval_repeated_after_a_resume_is_replaced(self, rig):
+        evaluation = self.rows([2], split="eval")
+        path = write(rig.run / "log.jsonl", self.rows([1, 2]) + evaluation + self.rows([3, 4]))
+        rig.settle()
+        append(path, evaluation + self.rows([3]))
+        assert rig.settle().column("samples", split="eval") == {2: 2}
+        assert (rig.metric("rollout_attempt"), superseded(rig)) == (2, [4])
+
+    @pytest.mark.parametrize("how", ["copied over", "renamed", "trimmed"])
+    def test_an_old_resume_stays_one_resume(self, rig, how):
+        first, second = self.rows(range(5)), self.rows(range(2, 6), "again")
+        path = write(rig.run / "log.jsonl", first + second)
+        before = rig.settle().steps(), rig.counters()
+        if how == "copied over":
+            write(path, first)
+            rig.scan().wait(1)
+            append(path, second)
+        elif how == "renamed":
+            path.rename(path.with_stem("old"))
+        else:
+            write(path, self.rows(range(2)) + second)
+        assert (rig.settle().steps(), rig.counters()) == before
+
+    def test_the_split_of_a_row_wins_over_a_word_in_the_name(self, rig):
+        write(rig.run / "train_and_eval.jsonl", self.rows([1], split="train") + self.rows([2]))
+        assert (list(rig.scan().steps()), list(rig.steps(split="eval"))) == ([1], [2])
 
     def test_reading_it_again_repeats_no_resume(self, rig):
         content = self.rows(range(4)) + self.rows([1, 2], "again")
@@ -276,6 +333,14 @@ class TestOneSourceAnswers:
         assert rig.service.board.ready
         self.pt(1)
         assert (rig.settle().counters(), rig.column("revision")) == ({"env_done": 8}, {0: 1, 1: 1})
+
+    def test_a_waiting_jsonl_does_not_blur_a_resume_while_the_exporter_is_down(self, rig):
+        for step in range(4):
+            self.pt(step)
+        self.jsonl(4)
+        rig.settle().stop()
+        self.pt(1, "again")
+        assert superseded(rig.settle()) == [2, 3]
 
     def test_or_for_a_later_step(self, rig):
         self.pt(0)

@@ -58,6 +58,16 @@ def test_the_fallback_comes_last():
     assert [step.stop_reasons[n] for n in range(3)] == ["a", "own", "unknown"]
 
 
+def test_the_status_as_a_fallback_is_the_exported_one():
+    rows = [{"status": "completed", "metadata": {"truncated": True}}, {"status": "COMPLETED"}]
+    stats = stats_of(step_of(rows, MILES, stop_reason_fallback="status"))
+    assert stats.stop_reasons == stats.statuses == {"completed": 1, "truncated": 1}
+
+
+def test_a_group_named_by_text_renumbers_no_other():
+    assert step_of([{"group_index": group} for group in (7, "g", 3)]).groups.names == [7, 8, 3]
+
+
 def test_relax_takes_no_field_of_miles():
     row = {"weight_versions": ["1", "2"], "metadata": {"exit_status": "timeout"}}
     stats = stats_of(step_of([row], RELAX))

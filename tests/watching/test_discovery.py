@@ -186,3 +186,68 @@ def test_checkpoints_take_turns_and_a_dump_among_them_is_still_found(rig, monkey
     for _ in range(20):
         rig.scan()
     assert len(rig.runs()) == 2
+
+
+def test_a_metrics_log_with_rewards_displaces_nothing(rig):
+    write_jsonl(rig.run / "metrics.jsonl", [{"step": 0, "loss": 0.1, "reward": 0.5}] * 3)
+    write_jsonl(rig.run / "rewards.jsonl", [{"step": step, "reward": 1} for step in (0, 1, 1, 2)])
+    write_jsonl(rig.run / "train_1.jsonl", [{"prompt": "?", "response": "!"}])
+    write_jsonl(rig.run / "0.jsonl", samples(2))
+    assert rig.settle().column("samples") == {0: 2}
+
+
+@pytest.mark.parametrize("name", ["rollouts.json", "results.jsonl"])
+def test_a_growing_file_of_any_name(rig, name):
+    write_jsonl(rig.run / name, samples(2, step=4, completion="x"))
+    assert rig.scan().column("samples") == {4: 2}
+
+
+def test_steps_as_folders_and_runs_named_like_steps(rig):
+    for step in (0, 1):
+        write_torch(rig.run / str(step) / "data.pt", {"rollout_id": step, "samples": samples(1)})
+        write_jsonl(rig.dumps / "step2" / f"{step}.jsonl", samples(1))
+    assert rig.scan().scrape().by("run", "rollout_current_step") == {"run": 1, "step2": 1}
+
+
+def test_files_of_one_folder_can_be_named_as_runs(rig):
+    paths = [f"{n}={write_jsonl(rig.run / f'{n}.jsonl', samples(2, step=0))}" for n in "ab"]
+    assert rig.start(*paths).settle().scrape().by("run", "rollout_stop_reason_total") == {
+        "a": 2,
+        "b": 2,
+    }
+
+
+def test_a_name_that_cannot_be_used_is_reported(rig, caplog):
+    paths = [
+        f"{n}={write_jsonl(rig.run / n / '0.jsonl', samples(2)).parent}" for n in ("train", "eval")
+    ]
+    assert rig.start(*paths).scan().runs() == ["train"]
+    assert "so its NAME is not used" in caplog.text
+
+
+def test_a_run_is_still_watched_when_a_link_to_it_goes(rig, tmp_path):
+    write_pt(rig.run / "0.pt", samples(2))
+    (tmp_path / "links").mkdir()
+    (tmp_path / "links" / "run").symlink_to(rig.run)
+    rig.start(tmp_path / "links", rig.dumps).scan()
+    (tmp_path / "links" / "run").unlink()
+    write_pt(rig.run / "1.pt", samples(2))
+    assert rig.scan().scan().counters() == {"env_done": 4}
+    assert rig.rows("sample", step=0, sample_index=0)
+
+
+def test_joining_a_known_run_keeps_its_history(rig):
+    for reason in "ab":
+        write_pt(rig.run / "0.pt", samples(2, reason))
+        rig.scan()
+    write_pt(rig.dumps / "checks" / "0.pt", samples(2))
+    joined = (JoinedFolder("run", f"{rig.dumps}/checks", "eval"), JoinedFolder("run", str(rig.run)))
+    for _ in range(2):
+        assert rig.start(runs=joined).scan().runs() == ["run"]
+        assert (rig.counters(), rig.metric("rollout_attempt")) == ({"a": 2, "b": 2}, 2)
+
+
+def test_a_path_that_can_never_be_listed_does_not_block_readiness(rig, caplog):
+    rig.run.symlink_to(rig.run)
+    assert rig.start(rig.run).scan().get("/-/ready").status_code == 200
+    assert "cannot be listed" in caplog.text

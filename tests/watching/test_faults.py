@@ -189,6 +189,14 @@ def test_a_bad_line_costs_only_itself_and_is_logged_once(rig, caplog):
     ]
 
 
+def test_a_bad_line_is_not_counted_again_when_its_file_is_copied_over(rig, caplog):
+    content = lines([sample(0, step=1)]) + b"oops\n"
+    for part in (content, content[:9], content):
+        write(rig.run / "log.jsonl", part)
+        rig.wait(1)
+    assert (rig.metric("rollout_exporter_bad_rows_total"), len(caplog.messages)) == (1, 1)
+
+
 def test_a_flood_of_bad_lines_is_no_flood_in_the_log(rig, caplog):
     path = write_jsonl(rig.run / "0.jsonl", samples(1))
     for _ in range(3):

@@ -8,6 +8,8 @@ import pytest
 from watchdog.observers import Observer
 
 from exporter.reading.dump import read_dump
+from exporter.transcripts import leaf
+from exporter.web import app
 from tests.support.dumps import lines, sample, samples, write_jsonl, write_pt
 from tests.support.servers import eventually
 
@@ -96,6 +98,27 @@ def test_f6_a_blocked_path_holds_up_nothing_else(rig):
     finally:
         release.set()
     eventually(lambda: rig.counters(run="dead") == {"env_done": 1})
+
+
+def test_f6_text_reads_that_hang_under_one_path_leave_the_others(rig, monkeypatch):
+    release, hanging, real = threading.Event(), [], leaf.TorchFile
+
+    def open_slowly(path):
+        if "/dead/" in path:
+            hanging.append(path)
+            release.wait()
+        return real(path)
+
+    paths = [write_pt(rig.dumps / name / "0.pt", samples(1)) for name in ("dead", "run")]
+    rig.start(*paths).scan()
+    monkeypatch.setattr(leaf, "TorchFile", open_slowly)
+    monkeypatch.setattr(app, "ANSWER_SECONDS", 0.5)
+    try:
+        for _ in range(4):
+            assert rig.api("sample", run="dead", step=0, sample_index=0).status_code == 503
+        assert (len(hanging), len(rig.rows("sample", step=0, sample_index=0))) == (4, 1)
+    finally:
+        release.set()
 
 
 def test_a_full_state_disk_is_reported_and_loses_nothing(rig, caplog):

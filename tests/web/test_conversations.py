@@ -97,6 +97,28 @@ def test_a_sidecar_left_by_a_replaced_attempt_is_not_shown(rig):
     assert shown(rig, 1) == ["after"]
 
 
+@pytest.mark.parametrize("response", ["", "Done. But differently."])
+def test_nor_when_its_text_cannot_give_it_away(rig, response):
+    dump(rig, [leaf("Done.")], [sidecar_row("Done.", sample_occurrence=0)])
+    dump(rig, [leaf("", response=response)], None)
+    assert shown(rig, 1) == ["stale"]
+
+
+def test_a_leaf_without_a_response_could_own_any_row(rig):
+    dump(rig, [leaf("the sibling said 42"), leaf("", response="")], [sidecar_row("4")])
+    assert shown(rig, 2) == ["ambiguous", "ambiguous"]
+
+
+def test_no_index_a_padded_name_and_a_float32_reward(rig):
+    rows = [
+        sidecar_row(f"x{n}", sample_index=None, sample_occurrence=n, reward=0.1) for n in range(2)
+    ]
+    write_jsonl(rig.run / "trajectory" / "007.jsonl", rows)
+    leaves = [leaf(f"x{n}", reward=0.10000000149) | {"index": None} for n in range(2)]
+    write_pt(rig.run / "rollout_data" / "007.pt", leaves)
+    assert rig.scan().rows("messages", step=7, sample_index=1)[-1]["content"] == "x1"
+
+
 @pytest.mark.parametrize("seconds", [-3600, 60])
 def test_nor_is_one_whose_text_and_time_both_differ(rig, seconds):
     path = dump(rig, [leaf("own")], [sidecar_row("other", sample_occurrence=0)])

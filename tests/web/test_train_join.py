@@ -1,23 +1,33 @@
+import json
 import sys
 
 import numpy as np
 import pytest
 
 from exporter.transcripts import tokens
-from tests.support.dumps import sample, write_pt
+from tests.support.dumps import sample, write, write_pt
 from tests.support.tensors import write_with_tensors
 
 LEAVES = [sample(7, tokens=[1, 2, 3, last], response_length=3) for last in (4, 5)]
 VALUES = ("raw_reward", "mean_abs_lp_diff", "mean_entropy", "advantage_mean")
 
 
-def shard(rig, rank, occurrences, computed=True, cp_size=1, last_token=4, raw_reward=(10, 11)):
+def shard(
+    rig,
+    rank,
+    occurrences,
+    computed=True,
+    cp_size=1,
+    last_token=4,
+    raw_reward=(10, 11),
+    same_tokens=False,
+):
     def column(*values):
         return [np.array(values, np.float32) * (n + 1) for n in occurrences]
 
     data = {
         "sample_indices": [7] * len(occurrences),
-        "tokens": [np.array([1, 2, 3, last_token + n]) for n in occurrences],
+        "tokens": [np.array([1, 2, 3, last_token + n * (not same_tokens)]) for n in occurrences],
         "response_lengths": [3] * len(occurrences),
         "total_lengths": [4] * len(occurrences),
         "loss_masks": [np.array([1, 0, 1]) for _ in occurrences],
@@ -65,6 +75,33 @@ def test_missing_stale_and_half_written_shards_give_nulls(rig):
     path.write_bytes(path.read_bytes()[:-50])
     numbers, note = values(rig, 0)
     assert (numbers, "unfinished" in note) == ([None] * 4, True)
+
+
+def test_leaves_with_the_same_tokens_go_by_what_else_they_hold(rig):
+    twins = [LEAVES[0] | {"rollout_log_probs": [-n] * 3} for n in (1, 2)]
+    write_pt(rig.run / "rollout_data" / "0.pt", twins)
+    shard(rig.scan(), 0, [0, 1], same_tokens=True)
+    assert [values(rig, occurrence)[0][3] for occurrence in (0, 1)] == [4, 8]
+    write_pt(rig.run / "rollout_data" / "0.pt", [twins[0], twins[0] | {"reward": 0}])
+    numbers, note = values(rig.scan(), 1)
+    assert (numbers, "cannot be told apart" in note) == ([None] * 4, True)
+
+
+def test_the_spaces_of_sentencepiece_tokens_are_kept(rig):
+    vocabulary = {"<unk>": 0, "x": 1, "▁the": 2, "▁test": 3, "s": 4}
+    strip = {"type": "Strip", "content": " ", "start": 1, "stop": 0}
+    spaces = {"type": "Replace", "pattern": {"String": "▁"}, "content": " "}
+    described = {
+        "version": "1.0",
+        "model": {"type": "WordLevel", "vocab": vocabulary, "unk_token": "<unk>"},
+        "decoder": {"type": "Sequence", "decoders": [spaces, {"type": "Fuse"}, strip]},
+    }
+    write(rig.run / "tokenizer" / "tokenizer.json", json.dumps(described).encode())
+    assert [row["text"] for row in rig.rows("tokens", step=0, sample_index=7)] == [
+        " the",
+        " test",
+        "s",
+    ]
 
 
 def test_a_raw_reward_of_another_batch_is_not_trusted(rig):

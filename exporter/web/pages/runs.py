@@ -18,12 +18,12 @@ def runs_page(library: Library, asked: Nothing) -> dict[str, Any]:
             (
                 file.path,
                 file.condition,
-                file.note or f"{file.bad_rows:,} skipped; the first is {file.first_bad_row}",
+                file.note or f"{file.bad_rows:,} skipped; the first is {file.first_bad_rows[0]}",
             )
             for file in library.catalog.files.values()
             if file.root
             and file.condition not in ("gone", "pending")
-            and (file.note or file.bad_rows)
+            and (file.note or file.first_bad_rows)
         ]
     return {
         "runs": [(row, views[row.run].splits.get(row.split)) for row in rows],

@@ -28,7 +28,7 @@ def sample_page(library: Library, asked: OfTokens) -> dict[str, Any] | None:
         "siblings": siblings,
         "previous": siblings[at - 1] if at else None,
         "following": siblings[at + 1] if at + 1 < len(siblings) else None,
-        "leaves": len(located.leaves),
+        "leaves": int((located.step.samples.indices == asked.sample_index).sum()),
         "file": located.leaf.path,
     }
     try:

@@ -68,6 +68,7 @@ class Site:
         self._templates.filters |= {
             "percent": wording.percent,
             "number": wording.number,
+            "exact": wording.exact,
             "counted": counted,
             "shortened": shortened,
             "colour": colour_of,

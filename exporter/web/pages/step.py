@@ -41,7 +41,14 @@ def step_page(library: Library, asked: OfStepPage) -> dict[str, Any] | None:
         )
 
     chosen, row = select(step, asked), runs.step_row(links, step.run, step.record, step.summary)
-    every = max(math.ceil(len(chosen) / MOST_DOTS), 1)
+    # Several trainers record no token counts. The size of a sample's row is the next best length.
+    unit = "tokens" if row.response_tokens else "bytes"
+    lengths = step.samples.table.numbers["response_length" if row.response_tokens else "length"]
+    plotted = chosen[lengths[chosen] >= 0]
+    every = max(math.ceil(len(plotted) / MOST_DOTS), 1)
+    measured = zip(
+        sample_rows(links, step, plotted[::every]), lengths[plotted[::every]].tolist(), strict=True
+    )
     normal = library.catalog.config.normal_endings
     shifts = [
         s for s in runs.shifts(library, asked).rows if runs.covers(s, number) and not row.superseded
@@ -65,7 +72,9 @@ def step_page(library: Library, asked: OfStepPage) -> dict[str, Any] | None:
         "explanation": explain_step(library, step, *subject),
         "total": len(chosen),
         "samples": sample_rows(links, step, chosen[asked.offset :][: asked.limit]),
-        "scatter": charts.scatter(sample_rows(links, step, chosen[::every]), normal, 1120),
+        "scatter": charts.scatter(list(measured), unit, normal, 1120),
+        "unit": unit,
+        "unmeasured": len(chosen) - len(plotted),
         "every": every,
         "groups": groups[:MOST_GROUPS],
         "group_count": len(groups),
