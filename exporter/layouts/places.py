@@ -90,4 +90,7 @@ def _is_step(word: str) -> bool:
 
 def _is_dump_folder(name: str) -> bool:
     words = set(words_of(name))
-    return words <= _USUAL_WORDS and not words.isdisjoint(_DUMP_WORDS | _EVAL_WORDS | {"train"})
+    of_training = "train" in words and words.isdisjoint(("debug", "log", "logs"))
+    return words <= _USUAL_WORDS and (
+        of_training or not words.isdisjoint(_DUMP_WORDS | _EVAL_WORDS)
+    )

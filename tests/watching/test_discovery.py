@@ -209,6 +209,12 @@ def test_steps_as_folders_and_runs_named_like_steps(rig):
     assert rig.scan().scrape().by("run", "rollout_current_step") == {"run": 1, "step2": 1}
 
 
+def test_runs_with_train_in_their_names(rig):
+    for name in ("debug_train", "train-logs"):
+        write_pt(rig.dumps / name / "0.pt", samples(1))
+    assert rig.scan().runs() == ["debug_train", "train-logs"]
+
+
 def test_files_of_one_folder_can_be_named_as_runs(rig):
     paths = [f"{n}={write_jsonl(rig.run / f'{n}.jsonl', samples(2, step=0))}" for n in "ab"]
     assert rig.start(*paths).settle().scrape().by("run", "rollout_stop_reason_total") == {
