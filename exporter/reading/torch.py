@@ -86,10 +86,8 @@ def _lightened(record: Record, keys: set[str]) -> Record:
     """A batch must not keep what the reader could not step over. The keys tell the trainer."""
     if not isinstance(record.fields, dict):
         return record
-    fields = dict.fromkeys(record.fields) | {
-        key: record.fields[key] for key in keys.intersection(record.fields)
-    }
-    return record._replace(fields=fields)
+    fields = {key: value if key in keys else None for key, value in record.fields.items()}
+    return Record(fields, *record[1:])
 
 
 def _table_of(records: list[Record], layout: Layout, job: Job) -> SampleTable:

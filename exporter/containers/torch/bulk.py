@@ -20,7 +20,7 @@ STRING_OPCODES = frozenset({op.BINUNICODE, *op.GETS})
 
 # Each holds the longest batch there can be. Otherwise the place of the window would decide whether
 # a list is lazy, and a sample read alone would get another digest.
-_LOOKAHEAD = scan.INTEGER_BYTES
+_LOOKAHEAD = scan.MOST_BYTES
 _STRING_LOOKAHEAD = BATCH * (10 + scan.LONGEST_STRING) + 2
 
 _WIDTHS = {opcode: 1 + layout.size for opcode, layout in op.NUMBERS.items()}
@@ -38,6 +38,9 @@ _NUMBERS, _STRINGS = (
     {count: re.compile(b"(?:%s){%d}+" % (item, count), re.DOTALL) for count in (200, 25, 5, 1)}
     for item in (_NUMBER, _STRING)
 )
+# Strides on for as long as it lands among what looks like integers.
+_PROBE_STRIDE = 2048
+_PROBES = re.compile(rb"(?:.{%d}(?=.{0,5}?[MKJ]))*+" % _PROBE_STRIDE, re.DOTALL)
 _LAST_PUT = re.compile(rb"(?:%s(r....|q.)|h.|j....)*" % _TEXT, re.DOTALL)
 
 
@@ -56,8 +59,8 @@ def skip_numbers(window: Window, offset: int) -> tuple[int, int]:
         if at + 2 > len(data) or data[at] != op.MARK:
             break
         count, end = _uniform_batches(data, at)
-        if not count and _may_be_full_of_integers(data, at):
-            count, end = scan.integers(data, at)
+        if not count and (size := _likely_size(data, at)) > _PROBE_STRIDE:
+            count, end = scan.integers(data, at, size)
         if not count:
             count, end = _match_batch(_NUMBERS, data, at)
         if not count:
@@ -74,12 +77,14 @@ def skip_strings(window: Window, offset: int, next_id: int) -> tuple[int, int, i
         return 0, offset, 0
     items, last_id = 0, next_id - 1
     while items % BATCH == 0:
-        at = window.cover(offset, _STRING_LOOKAHEAD)
+        at = window.cover(offset, _LOOKAHEAD)
         data = window.data
         if at + 2 > len(data) or data[at] != op.MARK:
             break
         count, end, memo_id = scan.strings(data, at)
         if not count:
+            at = window.cover(offset, _STRING_LOOKAHEAD)
+            data = window.data
             count, end = _match_batch(_STRINGS, data, at)
             memo_id = _last_id(data, at + 1, end)
         if not count:
@@ -110,9 +115,10 @@ def _uniform_batches(data: bytes, at: int) -> tuple[int, int]:
     return items, at
 
 
-def _may_be_full_of_integers(data: bytes, at: int) -> bool:
-    """A guess, which only chooses between two exact methods: a scan pays from a full batch on."""
-    return data.find(b"e(", at + 2 * BATCH, at + 5 * BATCH + 3) >= 0
+def _likely_size(data: bytes, at: int) -> int:
+    """A guess at how far the list goes. It only sets how much one scan tries to prove."""
+    passed = _PROBES.match(data, at, at + scan.MOST_BYTES - _PROBE_STRIDE)
+    return (passed.end() - at if passed else 0) + _PROBE_STRIDE
 
 
 def _match_batch(patterns: dict[int, re.Pattern[bytes]], data: bytes, at: int) -> tuple[int, int]:

@@ -48,9 +48,10 @@ class Digester:
             raise limits.too_deep()
         height, endless = 0, False
         for position, part in enumerate(parts):
-            if type(part) in ATOMS:
+            kind = type(part)
+            if kind in ATOMS:
                 continue
-            if type(part) not in _CONTAINERS:
+            if kind not in _CONTAINERS:
                 parts[position] = part.signature()
                 continue
             digest, below, _ = self._visit(part, depth + 1)

@@ -79,13 +79,9 @@ class Machine(Builder):
         while at < safe:
             opcode = data[at]
             count += 1
-            if opcode == op.BINGET or opcode == op.LONG_BINGET:
-                if opcode == op.BINGET:
-                    memo_id = data[at + 1]
-                    at += 2
-                else:
-                    (memo_id,) = u32(data, at + 1)
-                    at += 5
+            if opcode == op.BINGET:
+                memo_id = data[at + 1]
+                at += 2
                 stack.append(memo[memo_id] if memo_id in memo else self._recall(memo_id))
             elif opcode == op.LONG_BINPUT and u32(data, at + 1)[0] == self.next_id:
                 memo[self.next_id] = stack[-1]
@@ -98,6 +94,14 @@ class Machine(Builder):
             elif opcode == op.BININT1:
                 stack.append(data[at + 1])
                 at += 2
+            elif (
+                opcode == op.MARK
+                and stack
+                and type(stack[-1]) is dict
+                and len(marks) < limits.NESTING
+            ):
+                marks.append(len(stack))
+                at += 1
             elif opcode == op.NONE:
                 stack.append(None)
                 at += 1
@@ -114,6 +118,10 @@ class Machine(Builder):
                 layout = op.NUMBERS[opcode]
                 stack.append(layout.unpack_from(data, at + 1)[0])
                 at += 1 + layout.size
+            elif opcode == op.LONG_BINGET:
+                (memo_id,) = u32(data, at + 1)
+                at += 5
+                stack.append(memo[memo_id] if memo_id in memo else self._recall(memo_id))
             else:
                 self.offset = base + at
                 if opcode == op.MARK:
@@ -181,7 +189,8 @@ class Machine(Builder):
         )
         if not is_new and type(target) is not LazyList:
             return False
-        head = window.take(start, min(HEAD_BYTES, window.stop - start))
+        at = window.cover(start, HEAD_BYTES)
+        head = window.data[at : at + HEAD_BYTES]
         if head[1] in bulk.NUMBER_OPCODES:
             items, stop = bulk.skip_numbers(window, start)
             head = head[: stop - start]

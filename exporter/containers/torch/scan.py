@@ -14,8 +14,7 @@ from numpy.typing import NDArray
 
 from exporter.containers.torch import opcodes as op
 
-INTEGER_BYTES = 32 * 1024
-STRING_BYTES = 64 * 1024
+MOST_BYTES = 64 * 1024
 LONGEST_STRING = 128
 
 Mask = NDArray[np.bool_]
@@ -26,9 +25,12 @@ _INTEGER_OPCODES = np.array([[op.APPENDS], [op.BININT1], [op.BININT2], [op.BININ
 _STRING_OPCODES = np.array([[op.APPENDS], [op.BINGET], [op.LONG_BINGET], [op.BINUNICODE]], np.uint8)
 
 
-def integers(data: bytes, at: int) -> tuple[int, int]:
-    """The number of items in the batches proved whole from the MARK at `at`, and their end."""
-    content = np.frombuffer(data, np.uint8, min(INTEGER_BYTES, len(data) - at - 1), at + 1)
+def integers(data: bytes, at: int, size: int = MOST_BYTES) -> tuple[int, int]:
+    """The number of items in the batches proved whole from the MARK at `at`, and their end.
+
+    Only `size` bytes are looked at.
+    """
+    content = np.frombuffer(data, np.uint8, min(size, len(data) - at - 1), at + 1)
     padded = _candidates(content, _INTEGER_OPCODES)
     ends, taken = padded[0, _PAD:], padded[1:, _PAD:]
     sources = _shifted(padded[1], 2), _shifted(padded[2], 3), _shifted(padded[3], 5)
@@ -39,7 +41,7 @@ def integers(data: bytes, at: int) -> tuple[int, int]:
 
 def strings(data: bytes, at: int) -> tuple[int, int, int | None]:
     """The same for new strings and references. Also gives the last memo id that they define."""
-    content = np.frombuffer(data, np.uint8, min(STRING_BYTES, len(data) - at - 1), at + 1)
+    content = np.frombuffer(data, np.uint8, min(MOST_BYTES, len(data) - at - 1), at + 1)
     padded = _candidates(content, _STRING_OPCODES)
     ends, references, texts = padded[0, _PAD:], padded[1:3, _PAD:], padded[3, _PAD:]
     # What passes for a new string with its memo id is so rarely anything else that it is never
@@ -48,7 +50,7 @@ def strings(data: bytes, at: int) -> tuple[int, int, int | None]:
     after_texts = np.zeros(len(content) + 1, np.bool_)
     after_texts[stops] = True
     sources = _shifted(padded[1], 2), _shifted(padded[2], 5), after_texts[:-1]
-    for _ in range(3):
+    for _ in range(2):
         references &= _any_of(*sources)
     taken = _any_of(references[0], references[1], texts)
     items, end = _proved_batches(data, at, taken, _any_of(*sources), ends)
@@ -72,17 +74,22 @@ def _new_strings(
     content: NDArray[np.uint8], texts: Mask
 ) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
     """Narrows `texts` to short strings followed by LONG_BINPUT, and gives where those lie."""
-    texts[-5:] = False
+    texts[-10:] = False
     starts = texts.nonzero()[0]
-    size_after = np.ndarray(max(0, len(content) - 4), "<u4", content[1:], strides=(1,))
-    sizes = size_after[starts]
-    puts = starts + sizes
-    puts += 5
-    sound = content.take(puts, mode="clip") == op.LONG_BINPUT
+    # The size has four bytes, but taking unaligned words is slower than testing the upper three.
+    upper = content[2:-2] | content[3:-1]
+    upper |= content[4:]
+    sizes = content[1:].take(starts)
+    stops = starts + sizes
+    stops += 10
+    sound = content.take(stops - 5, mode="clip") == op.LONG_BINPUT
+    sound &= upper.take(starts) == 0
     sound &= sizes <= LONGEST_STRING
-    sound &= puts <= len(content) - 5
+    sound &= stops <= len(content)
+    if sound.all():
+        return starts, stops
     texts[starts[~sound]] = False
-    return starts[sound], puts[sound] + 5
+    return starts[sound], stops[sound]
 
 
 def _proved_batches(data: bytes, at: int, taken: Mask, led_to: Mask, ends: Mask) -> tuple[int, int]:
