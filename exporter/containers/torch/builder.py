@@ -61,10 +61,10 @@ class Builder:
     def _update(self, items: list[Any]) -> None:
         if type(self.stack[-1]) is not dict:
             self._replace_made({})
-        keys = items[::2]
-        if not ATOMS.issuperset(map(type, keys)):
-            keys = [_safe_key(key) for key in keys]
-        self.stack[-1].update(zip(keys, items[1::2], strict=True))
+        target = self.stack[-1]
+        for position in range(0, len(items), 2):
+            key = items[position]
+            target[key if type(key) in ATOMS else _safe_key(key)] = items[position + 1]
 
     def _stack_global(self) -> None:
         module, name = self._pop(2)

@@ -31,27 +31,23 @@ class Digester:
             raise limits.too_deep() from None
 
     def _visit(self, value: Any, depth: int) -> tuple[int, int, Any]:
-        identity = id(value)
-        if identity in self._known:
-            return self._known[identity]
-        parts = _parts(value)
-        height = 0
-        if not ATOMS.issuperset(map(type, parts)):
-            self._known[identity] = 0, _ENDLESS, value
-            height = self._condense(parts, depth)
-        known = self._known[identity] = _hash(parts), height, value
-        return known
-
-    def _condense(self, parts: list[Any], depth: int) -> int:
-        """Replaces each part that is no atom by what stands for it, and returns their height."""
-        if depth > limits.NESTING:
-            raise limits.too_deep()
+        identity, known = id(value), self._known
+        if identity in known:
+            return known[identity]
+        known[identity] = 0, _ENDLESS, value
+        if type(value) is dict:
+            parts: list[Any] = ["dict", *value, *value.values()]
+        elif type(value) is Placeholder:
+            parts = ["object", value.name, value.args, value.state]
+        else:
+            parts = ["list", *value]
         height, endless = 0, False
         for position, part in enumerate(parts):
-            kind = type(part)
-            if kind in ATOMS:
+            if type(part) in ATOMS:
                 continue
-            if kind not in _CONTAINERS:
+            if depth > limits.NESTING:
+                raise limits.too_deep()
+            if type(part) not in _CONTAINERS:
                 parts[position] = part.signature()
                 continue
             digest, below, _ = self._visit(part, depth + 1)
@@ -63,15 +59,8 @@ class Digester:
                     height = below + 1
         if height > limits.NESTING:
             raise limits.too_deep()
-        return _ENDLESS if endless else height
-
-
-def _parts(value: Any) -> list[Any]:
-    if type(value) is dict:
-        return ["dict", *value, *value.values()]
-    if isinstance(value, Placeholder):
-        return ["object", value.name, value.args, value.state]
-    return ["list", *value]
+        visited = known[identity] = _hash(parts), _ENDLESS if endless else height, value
+        return visited
 
 
 def _hash(parts: list[Any]) -> int:
