@@ -15,11 +15,12 @@ from exporter.layouts.relax import RELAX, RELAX_RESULTS
 from exporter.layouts.skyrl import SKYRL
 from exporter.layouts.slime import SLIME
 from exporter.layouts.verifiers import VERIFIERS
+from exporter.layouts.verifiers_traces import VERIFIERS_TRACES, is_trace_or_episode
 from exporter.layouts.verl import VERL
 
 TORCH_LAYOUTS = (RELAX, SLIME, MILES)
 _KNOWN_BY_PATH = (PRIME_RL_TRACES, PRIME_RL_ROLLOUTS, SKYRL)
-JSONL_LAYOUTS = (*_KNOWN_BY_PATH, VERIFIERS, RELAX_RESULTS, VERL, PLAIN)
+JSONL_LAYOUTS = (*_KNOWN_BY_PATH, VERIFIERS, VERIFIERS_TRACES, RELAX_RESULTS, VERL, PLAIN)
 
 _SIDECAR_FIELDS = frozenset(
     {"sample_index", "sample_occurrence", "group_index", "status", "reward", "prompt", "messages"}
@@ -97,4 +98,4 @@ class Layouts:
 
 
 def _has_known_rows(row: Row) -> bool:
-    return VERIFIERS.recognises(row) or SKYRL.recognises(row) or {"nodes", "rewards"} <= row.keys()
+    return VERIFIERS.recognises(row) or SKYRL.recognises(row) or is_trace_or_episode(row)

@@ -39,6 +39,13 @@ EXPECTED = {
         ("1", 4, "max_turns_reached", "truncated", 5, 0.0, "sums"),
         ("2", 9, "has_error", "failed", 0, 0.0, "sums"),
     ],
+    # Made-up episodes, saved by `write_episode` of verifiers 0.4.0.
+    ("verifiers/outputs/sums--tiny--null--c3d4", "eval", 0): [
+        ("0", 0, "agent_completed", "completed", 2, 1.0, "sums"),
+        ("1", 1, "agent_completed", "truncated", 1, 0.0, "sums"),
+        ("2", 0, "max_turns", "truncated", 1, 0.0, "sums"),
+        ("3", 1, "unknown", "failed", 1, None, "sums"),
+    ],
     ("prime-rl-0.6", "train", 3): [
         ("0", 0, "done", "completed", 1, 1.0, "math"),
         ("1", 0, "done", "truncated", 1, 0.0, "math"),
@@ -53,7 +60,7 @@ EXPECTED = {
     ],
     ("prime-rl-0.7", "train", 2): [
         ("0", 0, "agent_completed", "completed", 1, 0.5, "math"),
-        ("0 #2", 0, "max_turns", "completed", 1, 0.0, "math"),
+        ("0 #2", 0, "max_turns", "truncated", 1, 0.0, "math"),
         ("2", 1, "unknown", "failed", 1, None, "math"),
     ],
 }
@@ -68,9 +75,10 @@ def test_fixture(rig, caplog, run, split, step):
         e[2] for e in expected
     )
     assert run.startswith(rig.scrape().select("rollout_run_info", run=run)[0].labels["trainer"])
-    assert (len(rig.runs()), "not read" in caplog.text) == (5, False)
+    assert (len(rig.runs()), "not read" in caplog.text) == (6, False)
     assert rig.get("/run", **at).status_code == rig.get("/step", **at).status_code == 200
-    assert rig.get("/step", **at).text.count('class="dot"') == len(rows)
+    measured = [row for row in rows if row["response_length"] is not None]
+    assert rig.get("/step", **at).text.count('class="dot"') == len(measured or rows)
     for position, row in enumerate(rows):
         page = rig.get(row["url"])
         assert page.status_code == 200
@@ -105,6 +113,32 @@ def test_real_files_of_verifiers_against_a_count_of_our_own(rig, model):
             (m["role"], m.get("content"), len(m.get("tool_calls") or ())) for m in recorded
         ]
         assert rig.get(got[index]["url"]).status_code == 200
+
+
+def test_traces_of_verifiers_are_followed_from_an_empty_file(rig):
+    (saved,) = TRAINERS.glob("verifiers/outputs/*/traces.jsonl")
+    path = write(rig.dumps / "sums" / "traces.jsonl", b"")
+    assert rig.start().settle().runs() == []
+    append(path, saved.read_bytes())
+    at = {"run": "sums", "split": "eval", "step": 0}
+    assert [r["response_length"] for r in rig.settle().rows("samples", **at)] == [40, 20, 20, None]
+    call = rig.rows("messages", sample_index=0, **at)[1]
+    assert (call["reasoning"], len(call["tool_calls"])) == ("Use the tool.", 1)
+
+
+@pytest.mark.parametrize(
+    ("name", "more"),
+    [
+        ("episodes.jsonl", {}),
+        ("iteration-3/all/traces.jsonl", {}),
+        ("traces.jsonl", {"run": {"type": "train"}}),
+    ],
+)
+def test_episodes_of_no_known_step_are_named_and_not_read(rig, caplog, name, more):
+    path = write_jsonl(rig.dumps / "run" / name, [{"id": "e", "ok": False, "traces": [], **more}])
+    assert rig.start().settle().runs() == []
+    assert str(path) in caplog.text
+    assert "fit no known layout" in caplog.text
 
 
 def test_a_file_that_moves_the_samples_of_a_step_retires_old_links(rig):
