@@ -72,6 +72,18 @@ def test_the_explanation_names_the_text_and_where_it_is(rig):
     assert rig.rows("explain", step=11) == rig.rows("explain", step=12, name="absent") == []
 
 
+def test_pages_put_a_reason_before_its_status_and_explain_the_two_once(rig):
+    history(rig)
+    rows = batch(failing=24)
+    for row in rows[:48:2]:
+        row["status"] = "failed"
+    write_pt(rig.run / "12.pt", rows)
+    assert {r["name"] for r in rig.scan().rows("explain", step=12)} == {"env_error", "failed"}
+    assert rig.get("/step", run="run", step=12).text.count("metadata.zone") == 1
+    page = rig.get("/run", run="run").text
+    assert page.index("Stop reason env_error") < page.index("Status failed")
+
+
 def test_the_explanation_finds_a_dataset_and_its_groups(rig):
     history(rig)
     write_pt(

@@ -50,7 +50,7 @@ def run_page(library: Library, asked: OfRunPage) -> dict[str, Any] | None:
         if end < len(current)
         else None,
         "spans": SPANS,
-        "shifts": shifts[::-1],
+        "shifts": sorted(shifts, key=lambda shift: -shift.detected_step),
         "recorded": recorded,
         "advice": library.layouts.named(view.layout).stop_reason_advice
         if view and silent

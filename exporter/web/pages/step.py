@@ -1,7 +1,8 @@
 """A step: how its samples ended, where a rise is concentrated, and the samples themselves."""
 
 import math
-from itertools import islice
+from itertools import groupby, islice
+from operator import attrgetter
 from typing import Annotated, Any
 
 from msgspec import Meta
@@ -11,6 +12,7 @@ from exporter.queries import runs
 from exporter.queries.explain import explain_step
 from exporter.queries.library import Library
 from exporter.queries.parameters import LARGEST_PAGE, OfSamples
+from exporter.queries.rows import ExplanationRow
 from exporter.queries.samples import group_rows, sample_rows, select
 from exporter.web import charts
 
@@ -69,7 +71,7 @@ def step_page(library: Library, asked: OfStepPage) -> dict[str, Any] | None:
         "shifts": shifts,
         "reasons": dict(islice(row.stop_reasons.items(), MOST_ENDINGS)),
         "statuses": dict(islice(row.statuses.items(), MOST_ENDINGS)),
-        "explanation": explain_step(library, step, *subject),
+        "explanation": _said_once(explain_step(library, step, *subject)),
         "total": len(chosen),
         "samples": sample_rows(links, step, chosen[asked.offset :][: asked.limit]),
         "scatter": charts.scatter(list(measured), unit, normal, 1120),
@@ -79,3 +81,12 @@ def step_page(library: Library, asked: OfStepPage) -> dict[str, Any] | None:
         "groups": groups[:MOST_GROUPS],
         "group_count": len(groups),
     }
+
+
+def _said_once(explanation: list[ExplanationRow]) -> list[ExplanationRow]:
+    """A reason and the status that goes with it often have the very same explanation."""
+    by_findings: dict[tuple[object, ...], list[ExplanationRow]] = {}
+    for _, group in groupby(explanation, key=attrgetter("signal", "name")):
+        rows = list(group)
+        by_findings.setdefault(tuple((row.field, row.value, row.count) for row in rows), rows)
+    return [row for rows in by_findings.values() for row in rows]
