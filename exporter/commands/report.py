@@ -101,9 +101,6 @@ def _reports(library: Library) -> list[RunReport]:
         asked, view = OfSteps(row.run, row.split), library.board.named(row.run)
         assert view
         steps, shifts = runs.steps(library, asked).rows, runs.shifts(library, asked).rows
-        silent = any(s.samples for s in steps) and not any(
-            s.recorded.get("stop_reason") for s in steps
-        )
-        advice = library.layouts.named(view.layout).stop_reason_advice if silent else None
+        advice = runs.stop_reason_advice(library, view, steps)
         reports.append(RunReport(row.run, row.split, row.trainer, steps, shifts, advice))
     return reports

@@ -11,7 +11,7 @@ import numpy as np
 
 from exporter.index.database import Database
 from exporter.index.records import File, Part, Record, RunRecord, Step, Summary
-from exporter.samples.table import NO_SAMPLES, NUMBERS, Coded, SampleTable
+from exporter.samples.table import NUMBERS, Coded, SampleTable
 
 R = TypeVar("R", RunRecord, File, Part, Step)
 
@@ -95,7 +95,7 @@ class Index:
             f"SELECT {wanted} FROM chunks WHERE part = ? ORDER BY first_row", (part.id,)
         )
         tables = [_unpack(*chunk) for chunk in chunks]
-        return SampleTable.joined(tables) if tables else NO_SAMPLES
+        return SampleTable.joined(tables)
 
     def append_rows(self, part: Part, table: SampleTable) -> None:
         first_row = part.count

@@ -51,6 +51,9 @@ class Layout:
     response: Sources = ("response",)
     messages: Sources = ("metadata.messages", "messages")
 
+    def samples_in(self, row: Row) -> list[Row]:
+        return self.leaves(row) if self.leaves else [row]
+
 
 def child(value: Any, key: str) -> Any:
     """One step along a dotted path: a dict's entry or a list's item, or None."""

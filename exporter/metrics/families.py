@@ -9,7 +9,6 @@ from prometheus_client.metrics_core import Metric
 from prometheus_client.registry import Collector
 from prometheus_client.samples import Sample
 
-Labels = dict[str, str]
 Fragments = dict[str, bytes]
 """Sample lines by family. They are the same in the text format and in OpenMetrics."""
 

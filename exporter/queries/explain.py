@@ -14,7 +14,7 @@ from exporter.queries.rows import ExplanationRow, Rows, all_of
 from exporter.queries.runs import covers, shifts_of
 from exporter.queries.samples import endings_named
 from exporter.samples.step import StepSamples
-from exporter.samples.table import NO_SAMPLES, Coded, SampleTable
+from exporter.samples.table import Coded, SampleTable
 from exporter.shifts import Shift
 
 BASELINE_STEPS = 20
@@ -132,7 +132,7 @@ def _baseline(library: Library, step: OpenStep, shift: Shift | None) -> StepSamp
         for number in numbers[:BASELINE_STEPS]:
             if sum(map(len, tables)) < BASELINE_SAMPLES:
                 tables.append(run.samples(steps[number]).table)
-    return StepSamples(SampleTable.joined(tables) if tables else NO_SAMPLES)
+    return StepSamples(SampleTable.joined(tables))
 
 
 def _details(now: _Side, before: _Side) -> Iterator[Finding]:

@@ -1,9 +1,9 @@
 """What can be asked. A missing run, step or index selects nothing."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import cache
-from typing import Annotated, Literal, TypeVar
+from typing import Annotated, Literal, TypeVar, get_type_hints
 
 import msgspec
 from msgspec import Meta, inspect
@@ -91,6 +91,12 @@ class OfTokens(OfSample, frozen=True):
 
 
 P = TypeVar("P", bound=Nothing)
+
+
+def parameters_of(answer: Callable[..., object]) -> type[Nothing]:
+    """The type of a query's second argument, which follows the library."""
+    shape: type[Nothing] = list(get_type_hints(answer).values())[1]
+    return shape
 
 
 def parse(pairs: Iterable[tuple[str, str]], shape: type[P]) -> P:

@@ -8,6 +8,7 @@ from exporter.queries.library import Library
 from exporter.queries.links import Links
 from exporter.queries.parameters import Nothing, OfRatios, OfRun, OfSteps
 from exporter.queries.rows import RatioRow, Rows, RunRow, ShiftRow, StepRow, all_of
+from exporter.queries.wording import recorded_shares
 from exporter.runs.views import RunView
 from exporter.shifts import Shift
 
@@ -42,8 +43,7 @@ def steps(library: Library, asked: OfSteps) -> Rows[StepRow]:
         return all_of([])
     with library.lock:
         run = library.run(asked.run)
-        known = [step for _, step in sorted(run.steps[asked.split].items()) if step.edition]
-        known = [step for step in known if asked.step in (None, step.step)]
+        known = [step for step in run.known_steps(asked.split) if asked.step in (None, step.step)]
         return all_of(
             [step_row(library.links, asked.run, step, run.index.summary(step)) for step in known]
         )
@@ -114,6 +114,13 @@ def shifts_of(library: Library, run: str, split: Split) -> tuple[Shift, ...]:
     with library.lock:
         view = library.board.runs.get(library.run(run).record.id)
     return view.splits[split].shifts if view and split in view.splits else ()
+
+
+def stop_reason_advice(library: Library, view: RunView, steps: list[StepRow]) -> str | None:
+    """What would supply a stop reason, if these steps have samples and none records one."""
+    if recorded_shares(steps).get("stop_reason") != 0:
+        return None
+    return library.layouts.named(view.layout).stop_reason_advice
 
 
 def covers(shift: Shift | ShiftRow, step: int) -> bool:

@@ -16,7 +16,7 @@ from exporter.reading.job import Job, Origin, Segment
 from exporter.samples import values
 from exporter.samples.columns import Columns
 from exporter.samples.extract import extract, previewed_key, sample_keys
-from exporter.samples.table import NO_SAMPLES, SampleTable
+from exporter.samples.table import SampleTable
 
 ROWS_AT_ONCE = 4096
 SLICE_ROWS = 16_384
@@ -44,7 +44,7 @@ class Parser:
         return self._rows + len(self._bad_rows) >= SLICE_ROWS or self._bytes >= SLICE_BYTES
 
     def hand_over(self) -> tuple[SampleTable, list[Segment], list[str]]:
-        table = SampleTable.joined(self._tables) if self._tables else NO_SAMPLES
+        table = SampleTable.joined(self._tables)
         result = (
             table,
             self._segments,
@@ -97,9 +97,7 @@ class Parser:
             except BadLine as fault:
                 self._bad_rows.append((first_number + position, str(fault)))
                 continue
-            for leaf, sample in enumerate(
-                self._layout.leaves(row) if self._layout.leaves else [row]
-            ):
+            for leaf, sample in enumerate(self._layout.samples_in(row)):
                 samples.append(sample)
                 line_of.append(position)
                 leaves.append(leaf)

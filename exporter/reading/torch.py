@@ -25,7 +25,7 @@ from exporter.reading.job import (
 from exporter.samples import values
 from exporter.samples.columns import Columns
 from exporter.samples.extract import extract, sample_keys
-from exporter.samples.table import NO_SAMPLES, SampleTable
+from exporter.samples.table import SampleTable
 
 # Each sample holds its short texts and its metadata, which can be a whole conversation.
 SAMPLES_AT_ONCE = 128
@@ -78,7 +78,7 @@ def _read_samples(file: TorchFile, job: Job) -> tuple[Layout, SampleTable, list[
             tables.append(_table_of(records, layout, job))
     if bad_rows and not tables:
         raise Unreadable("none of its samples is a dict")
-    table = SampleTable.joined(tables) if tables else NO_SAMPLES
+    table = SampleTable.joined(tables)
     return layout or layouts.for_torch(path, []), table, bad_rows
 
 

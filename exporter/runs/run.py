@@ -6,7 +6,7 @@ from exporter.index.records import File, Part, RunRecord, Stamp, Step
 from exporter.index.store import Index
 from exporter.layouts.places import SPLITS, Split
 from exporter.samples.step import StepSamples
-from exporter.samples.table import NO_SAMPLES, SampleTable
+from exporter.samples.table import SampleTable
 
 Address = tuple[Split, int]
 
@@ -32,6 +32,10 @@ class Run:
         for steps in self.steps.values():
             yield from steps.values()
 
+    def known_steps(self, split: Split) -> list[Step]:
+        """Those that have a summary, in ascending order."""
+        return [step for _, step in sorted(self.steps[split].items()) if step.edition]
+
     def parts_at(self, at: Part | Step) -> list[Part]:
         return self.parts.get((at.split, at.step), [])
 
@@ -42,7 +46,7 @@ class Run:
 
     def samples(self, step: Step, previews: bool = False) -> StepSamples:
         tables = [self.index.rows(part, previews) for part in self.live_parts(step) if part.count]
-        return StepSamples(SampleTable.joined(tables) if tables else NO_SAMPLES)
+        return StepSamples(SampleTable.joined(tables))
 
     def add_step(self, step: Step) -> None:
         self.steps[step.split][step.step] = step

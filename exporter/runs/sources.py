@@ -32,7 +32,7 @@ def awaits_torch(run: Run, file: File) -> bool:
     return run.record.has_torch and not file.is_torch
 
 
-def go_live(run: Run, part: Part) -> Step:
+def go_live(run: Run, part: Part) -> None:
     """Let a part answer for its step, or for its share of it, where no other does."""
     step = run.steps[part.split].get(part.step)
     if step is None:
@@ -52,7 +52,6 @@ def go_live(run: Run, part: Part) -> Step:
             if other.state == "waiting" and not run.files[other.file].is_torch:
                 run.set_state(other, "beaten")
     run.mark_stale(step)
-    return step
 
 
 def describe_rivalry(part: Part, file: File, holder: File) -> str:

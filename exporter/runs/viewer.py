@@ -39,7 +39,7 @@ class Viewer:
         earlier_views, self._step_views = self._step_views, {}
         splits = {}
         for split in SPLITS:
-            everything = [step for _, step in sorted(run.steps[split].items()) if step.edition]
+            everything = run.known_steps(split)
             steps = [step for step in everything if not step.superseded]
             settled = [step for step in steps if step.settled]
             pace = pace_of(settled)

@@ -69,7 +69,7 @@ def stats_of(step: StepSamples) -> Stats:
         response_tokens=spread_of(lengths),
         response_tokens_sum=float(lengths.sum(dtype=np.float64)),
         response_tokens_count=len(lengths),
-        reward_mean=_mean(rewards),
+        reward_mean=mean_of(rewards),
         flat_group_ratio=_flat_group_ratio(step),
         recorded={field: number / len(step) for field, number in recorded.items()},
     )
@@ -102,7 +102,7 @@ def _flat_group_ratio(step: StepSamples) -> float | None:
     return float(groups.flat[comparable].mean()) if comparable.any() else None
 
 
-def _mean(values: NDArray[np.float64]) -> float | None:
+def mean_of(values: NDArray[np.float64]) -> float | None:
     with np.errstate(all="ignore"):
         mean = float(values.sum() / len(values))
     return mean if math.isfinite(mean) else None

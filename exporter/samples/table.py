@@ -105,8 +105,8 @@ class SampleTable:
 
     @staticmethod
     def joined(tables: Sequence["SampleTable"]) -> "SampleTable":
-        if len(tables) == 1:
-            return tables[0]
+        if len(tables) <= 1:
+            return tables[0] if tables else NO_SAMPLES
         names = dict.fromkeys(name for table in tables for name in table.coded)
         return SampleTable(
             np.frombuffer(b"".join(table.numbers.tobytes() for table in tables), NUMBERS),

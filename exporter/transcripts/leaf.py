@@ -62,9 +62,7 @@ class Leaf:
             line = stream.read(self.length)
         if xxh3_64_intdigest(content_of(line)) != self.digest:
             raise Gone(_CHANGED)
-        row = RowDecoder().row(line)
-        leaves = self.layout.leaves(row) if self.layout.leaves else [row]
-        return leaves[self.number]
+        return self.layout.samples_in(RowDecoder().row(line))[self.number]
 
 
 def shown(row: Row, sources: Sources) -> Any:

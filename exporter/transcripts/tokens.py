@@ -35,7 +35,6 @@ class Token(msgspec.Struct, gc=False):
 class TokenWindow(NamedTuple):
     rows: list[Token]
     total: int
-    response_start: int
 
 
 def token_window(
@@ -44,7 +43,7 @@ def token_window(
     """Positions count from the start of the prompt, whose tokens have no values."""
     ids = vector(sample.get("tokens"))
     if ids is None:
-        return TokenWindow([], 0, 0)
+        return TokenWindow([], 0)
     length = values.count(sample.get("response_length"))
     first = max(len(ids) - length, 0) if length is not None else 0
     start = (first if end is None or end > first else 0) if start is None else start
@@ -68,7 +67,7 @@ def token_window(
         column("advantages"),
         column("entropy"),
     )
-    return TokenWindow(list(rows), len(ids), first)
+    return TokenWindow(list(rows), len(ids))
 
 
 def _aligned(numbers: Vector | None, total: int, start: int, end: int) -> list[float | None]:

@@ -1,6 +1,5 @@
 """Joins a sample with its row in miles's `train_data/<step>_<rank>.pt`."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,6 +12,7 @@ from exporter.containers.torch import TorchFile
 from exporter.errors import DumpError
 from exporter.layouts.layout import child
 from exporter.samples import values
+from exporter.samples.stats import mean_of
 from exporter.transcripts.leaf import Leaf
 from exporter.transcripts.shards import (
     Vector,
@@ -55,9 +55,7 @@ class TrainRow:
             return None
         if (mask := self.columns.get("loss_masks")) is not None:
             column = column[mask != 0]
-        with np.errstate(all="ignore"):
-            mean = float(column.sum() / len(column))
-        return mean if math.isfinite(mean) else None
+        return mean_of(column)
 
 
 @dataclass(frozen=True)

@@ -5,12 +5,12 @@ from collections.abc import Container
 
 from exporter.layouts.places import mentions_rollouts, step_in_name
 from exporter.reading.dump import UNSUPPORTED
+from exporter.reading.job import is_torch
 
 FINISHED = "FINISHED"
 
 _JSONL = re.compile(r"\.(jsonl|ndjson)(\.gz)?\Z", re.IGNORECASE)
 _JSON = re.compile(r"\.json(\.gz)?\Z", re.IGNORECASE)
-_TORCH = re.compile(r"\.pth?\Z", re.IGNORECASE)
 _CHECKPOINT_FILE = re.compile(
     r"(?<![a-z])(model|optim|optimizer|rng|scheduler|states?|shard|weights|ckpt|checkpoint|common"
     r"|rank|layer|consolidated)(?![a-z])",
@@ -35,7 +35,7 @@ def is_temporary(name: str) -> bool:
 def may_be_dump(name: str, folder_name: str) -> bool:
     if _JSONL.search(name):
         return True
-    if _TORCH.search(name):
+    if is_torch(name):
         if folder_name == "train_data":
             return False
         return "rollout" in name or "rollout" in folder_name or not _CHECKPOINT_FILE.search(name)

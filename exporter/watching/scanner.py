@@ -25,6 +25,7 @@ RELIST_EVERY = 60
 class Found(NamedTuple):
     path: str
     signature: tuple[int, int, int]
+    """Equal to a `Signature`, and quicker to make for each file of each scan."""
 
 
 @dataclass
@@ -72,7 +73,7 @@ class Scanner:
             status = os.stat(path)
             if not stat.S_ISDIR(status.st_mode):
                 folder, name = os.path.split(path)
-                scan.files[self._key(os.path.realpath(folder), name)] = _found(path, status)
+                scan.files[self._key(os.path.realpath(folder), name)] = found_as(path, status)
                 return scan
             real = os.path.realpath(path)
         except (FileNotFoundError, NotADirectoryError):
@@ -179,7 +180,7 @@ class Scanner:
         status = entry.stat()
         # While gzip works there are two files, and the plain one is the whole one.
         if stat.S_ISREG(status.st_mode) and (key not in scan.files or key.endswith(entry.name)):
-            scan.files[key] = _found(entry.path, status)
+            scan.files[key] = found_as(entry.path, status)
             if entry.is_symlink():
                 linked_files[key] = self._key(*os.path.split(os.path.realpath(entry.path)))
 
@@ -189,5 +190,5 @@ class Scanner:
             self._tree.wake(path)
 
 
-def _found(path: str, status: os.stat_result) -> Found:
+def found_as(path: str, status: os.stat_result) -> Found:
     return Found(path, (status.st_size, status.st_mtime_ns, status.st_ctime_ns))

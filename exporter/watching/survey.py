@@ -9,7 +9,7 @@ from exporter.index.records import File
 from exporter.runs.catalog import FIRST_SCAN, Catalog
 from exporter.runs.roots import Root
 from exporter.watching.names import FINISHED
-from exporter.watching.scanner import Claims, Found, Scanner
+from exporter.watching.scanner import Claims, Found, Scanner, found_as
 from exporter.watching.tasks import Tasks
 
 log = logging.getLogger(__name__)
@@ -57,9 +57,7 @@ class Survey:
             except OSError:
                 self.unseen.add(key)
             else:
-                found.append(
-                    (key, Found(path, (status.st_size, status.st_mtime_ns, status.st_ctime_ns)))
-                )
+                found.append((key, found_as(path, status)))
         if self._listed is not None:
             self._listed.update(key for key, _ in found)
         self._queue(found)

@@ -8,7 +8,7 @@ import msgspec
 from exporter import __version__
 from exporter.queries import explain, runs, samples, transcript
 from exporter.queries.library import Library
-from exporter.queries.parameters import Nothing
+from exporter.queries.parameters import Nothing, parameters_of
 
 PREFIX = "/api/v1"
 
@@ -32,11 +32,6 @@ class Endpoint(NamedTuple):
     @property
     def path(self) -> str:
         return f"{PREFIX}/{self.answer.__name__}"
-
-    @property
-    def parameters(self) -> type[Nothing]:
-        shape: type[Nothing] = list(get_type_hints(self.answer).values())[1]
-        return shape
 
 
 ENDPOINTS = (
@@ -76,7 +71,7 @@ def openapi(prefix: str) -> dict[str, Any]:
                 "get": {
                     "operationId": endpoint.answer.__name__,
                     "summary": endpoint.summary,
-                    "parameters": _parameters(endpoint.parameters),
+                    "parameters": _parameters(parameters_of(endpoint.answer)),
                     "responses": {
                         "200": _response("The rows, and how many there are in all.", schema),
                         **failures,

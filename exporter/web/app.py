@@ -15,7 +15,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from exporter.metrics.exposition import Exposition
 from exporter.queries.library import Library
-from exporter.queries.parameters import parse
+from exporter.queries.parameters import parameters_of, parse
 from exporter.web import api
 from exporter.web.failures import EXPECTED, failure_of
 from exporter.web.lanes import Lane
@@ -59,7 +59,7 @@ def make_app(library: Library, exposition: Exposition, gate: Gate, metrics_only:
         return PlainTextResponse("Still reading the dumps that were there at the start.\n", 503)
 
     def endpoint(spec: api.Endpoint) -> Handler:
-        shape = spec.parameters
+        shape = parameters_of(spec.answer)
 
         async def handle(request: Request) -> Response:
             asked = parse(request.query_params.multi_items(), shape)
@@ -68,8 +68,10 @@ def make_app(library: Library, exposition: Exposition, gate: Gate, metrics_only:
         return handle
 
     def page(spec: Page) -> Handler:
+        shape = parameters_of(spec.gather)
+
         async def handle(request: Request) -> Response:
-            asked = parse(request.query_params.multi_items(), spec.parameters)
+            asked = parse(request.query_params.multi_items(), shape)
             lane = lane_for(spec, request)
             return HTMLResponse(*await lane.run(lambda: site.render(spec, asked)))
 

@@ -36,8 +36,6 @@ def run_page(library: Library, asked: OfRunPage) -> dict[str, Any] | None:
     states = {
         row.split: row.state for row in runs.runs(library, asked).rows if row.run == asked.run
     }
-    recorded = recorded_shares(steps)
-    silent = view and recorded.get("stop_reason") == 0
     return {
         "view": view,
         "split": view and view.splits.get(asked.split),
@@ -51,10 +49,8 @@ def run_page(library: Library, asked: OfRunPage) -> dict[str, Any] | None:
         else None,
         "spans": SPANS,
         "shifts": sorted(shifts, key=lambda shift: -shift.detected_step),
-        "recorded": recorded,
-        "advice": library.layouts.named(view.layout).stop_reason_advice
-        if view and silent
-        else None,
+        "recorded": recorded_shares(steps),
+        "advice": view and runs.stop_reason_advice(library, view, steps),
         "charts": _charts(library, asked, steps, shifts) if steps else {},
     }
 

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Mapping
 from functools import partial
 from http import HTTPStatus
-from typing import Any, NamedTuple, get_type_hints
+from typing import Any, NamedTuple
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
@@ -32,11 +32,6 @@ class Page(NamedTuple):
     """None if too little was asked for to show anything."""
     reads_dumps: bool = False
     is_private: bool = True
-
-    @property
-    def parameters(self) -> type[Nothing]:
-        shape: type[Nothing] = list(get_type_hints(self.gather).values())[1]
-        return shape
 
 
 PAGES = (
