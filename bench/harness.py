@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from exporter.config import Config
+from exporter.reading.dump import read_dump
 from exporter.reading.job import Job
 from exporter.runs.roots import Root
 from exporter.service import Service
@@ -52,7 +53,7 @@ def ingest_seconds(path: Path, samples: int) -> float:
     ):
         warm_up = Path(state) / "0.jsonl"
         warm_up.write_text('{"sample_index": 0}\n')
-        list(service.pool.read(Job(str(warm_up), Config().reading)))
+        list(service.pool.stream(read_dump, Job(str(warm_up), Config().reading)))
         elapsed = seconds(service.read_everything)
         indexed = sum(s.samples for run in service.catalog.runs.values() for s in run.all_steps())
     assert indexed == samples, f"{indexed} of {samples} samples were indexed"

@@ -31,7 +31,9 @@ class Config(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=Tr
     runs: tuple[JoinedFolder, ...] = ()
     layouts: tuple[CustomLayout, ...] = ()
     stop_reason_fallback: Name | None = None
+    stop_reason_field: Name | None = None
     reward_keys: tuple[Name, ...] = ("score", "reward")
+    reward_columns: tuple[Name, ...] | dict[Name, float] = ()
 
     rescan_interval: Seconds = 10
     settle: Annotated[float, msgspec.Meta(ge=0, le=YEAR)] = 10
@@ -53,7 +55,14 @@ class Config(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=Tr
 
     @property
     def reading(self) -> ReadingSettings:
-        return ReadingSettings(self.stop_reason_fallback, self.reward_keys, self.layouts)
+        columns = self.reward_columns
+        return ReadingSettings(
+            stop_reason_fallback=self.stop_reason_fallback,
+            reward_keys=self.reward_keys,
+            layouts=self.layouts,
+            stop_reason_field=self.stop_reason_field,
+            reward_columns=columns if isinstance(columns, dict) else dict.fromkeys(columns, 1.0),
+        )
 
 
 def load_config(path: str) -> Config:

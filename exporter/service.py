@@ -3,6 +3,7 @@
 import sqlite3
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Self
 
@@ -10,10 +11,13 @@ from exporter.config import Config
 from exporter.errors import StartupError
 from exporter.index.database import Database, is_damage
 from exporter.index.store import Index
+from exporter.queries.context import QueryContext
+from exporter.queries.links import Links
+from exporter.reading.dump import read_dump
 from exporter.reading.pool import WorkerPool
-from exporter.runs.board import Board
 from exporter.runs.catalog import Catalog
 from exporter.runs.roots import Root
+from exporter.runs.snapshots import SnapshotStore
 from exporter.watching.intake import Read
 from exporter.watching.loop import WatchLoop
 from exporter.watching.scanner import Claims
@@ -35,21 +39,34 @@ class Service:
     ) -> None:
         self._database = Database(state_folder)
         try:
-            self.catalog, self.board = _load(self._database, config, roots, clock)
+            self.catalog, self.snapshots = _load(self._database, config, roots, clock)
         except sqlite3.Error as error:
             self._database.close()
             raise StartupError(f"cannot use the index {self._database.path}: {error}") from None
         self.pool = WorkerPool(config.read_timeout)
+        self.request_pool = WorkerPool(config.read_timeout, niceness=0)
         claims = Claims()
         self.watchers = [
-            Watcher(root, self.catalog, self.board, read or self.pool.read, claims)
+            Watcher(
+                root,
+                self.catalog,
+                self.snapshots,
+                read or partial(self.pool.stream, read_dump),
+                claims,
+            )
             for root in roots
         ]
         self._loops: list[WatchLoop] = []
 
+    def queries(self, url: str | None) -> QueryContext:
+        """`url` is where links lead; without one the answers have none."""
+        return QueryContext(self.catalog, self.snapshots, self.request_pool, Links(url))
+
     def start(self) -> None:
         self.pool.warm_up()
-        self._loops = [WatchLoop(watcher, self.catalog, self.board) for watcher in self.watchers]
+        self._loops = [
+            WatchLoop(watcher, self.catalog, self.snapshots) for watcher in self.watchers
+        ]
         for loop in self._loops:
             loop.start()
 
@@ -69,6 +86,7 @@ class Service:
         for loop in self._loops:
             loop.stop()
         self.pool.close()
+        self.request_pool.close()
         deadline = time.monotonic() + SECONDS_TO_STOP
         for loop in self._loops:
             loop.join(max(deadline - time.monotonic(), 0))
@@ -89,10 +107,10 @@ class Service:
 
 def _load(
     database: Database, config: Config, roots: Sequence[Root], clock: Callable[[], float]
-) -> tuple[Catalog, Board]:
-    def load() -> tuple[Catalog, Board]:
+) -> tuple[Catalog, SnapshotStore]:
+    def load() -> tuple[Catalog, SnapshotStore]:
         catalog = Catalog(Index(database), config, roots)
-        return catalog, Board(catalog, clock)
+        return catalog, SnapshotStore(catalog, clock)
 
     try:
         return load()

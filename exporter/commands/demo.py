@@ -4,19 +4,24 @@ import itertools
 import tempfile
 import threading
 import time
-from argparse import Namespace
+from argparse import ArgumentParser, Namespace
 from collections import deque
 from pathlib import Path
 
 from exporter.commands.demo_run import write_step
 from exporter.commands.serve import serve
-from exporter.commands.settings import config_from
+from exporter.commands.settings import add_reading_flags, add_serving_flags, config_from
 from exporter.runs.roots import Root
 
 STEP_SECONDS = 10
 PAST_STEPS = 60
 EVAL_EVERY = 10
 KEPT_DUMPS = 300
+
+
+def add_flags(parser: ArgumentParser) -> None:
+    add_reading_flags(parser)
+    add_serving_flags(parser)
 
 
 def run(options: Namespace) -> int:

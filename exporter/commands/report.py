@@ -6,7 +6,7 @@ import signal
 import sqlite3
 import sys
 import tempfile
-from argparse import Namespace
+from argparse import ArgumentParser, Namespace
 from logging.handlers import BufferingHandler
 from pathlib import Path
 
@@ -15,16 +15,21 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from exporter.commands.report_table import RunReport, print_report
-from exporter.commands.settings import config_from
+from exporter.commands.settings import add_paths, add_reading_flags, config_from
 from exporter.errors import StartupError
 from exporter.logs import log_to
 from exporter.queries import runs
-from exporter.queries.library import Library
-from exporter.queries.links import Links
-from exporter.queries.parameters import Nothing, OfSteps
+from exporter.queries.context import QueryContext
+from exporter.queries.parameters import Query, StepsQuery
 from exporter.runs.roots import parse_roots
 from exporter.service import Service
 from exporter.text import encodable, printable
+
+
+def add_flags(parser: ArgumentParser) -> None:
+    add_paths(parser)
+    add_reading_flags(parser)
+    parser.add_argument("--format", choices=("table", "json"), default="table")
 
 
 def run(options: Namespace) -> int:
@@ -34,29 +39,28 @@ def run(options: Namespace) -> int:
     # Held back until the end, where they are seen, and where they do not break the progress bar.
     warnings = BufferingHandler(sys.maxsize)
     log_to(warnings, "warn" if options.log_level == "info" else options.log_level, "%(message)s")
-    logging.getLogger("exporter.runs.board").disabled = True  # Its advice is part of the report.
+    logging.getLogger(
+        "exporter.runs.snapshots"
+    ).disabled = True  # Its advice is part of the report.
 
     with (
         tempfile.TemporaryDirectory(prefix="rollout-exporter-") as state,
         Service(roots, config, Path(state)) as service,
     ):
         _read(service)
-        reports = _reports(Library(service.catalog, service.board, Links(None)))
-        failed = any(health.unreadable_files for health in service.board.health.values())
-        failed |= any(w.survey.failures or w.survey.missing for w in service.watchers)
-        files = [
-            file for file in service.catalog.files.values() if file.note or file.first_bad_rows
-        ]
+        context = service.queries(None)
+        reports, files = _reports(context), sorted(context.problems())
+        failed = any(h.unreadable_files or h.fault for h in service.snapshots.health.values())
 
     if options.format == "json":
         problems = [
             {
-                "file": encodable(file.path),
+                "file": encodable(file.file),
                 "condition": file.condition,
                 "bad_rows": file.bad_rows,
-                "cause": encodable(file.note or file.first_bad_rows[0]),
+                "cause": encodable(file.cause),
             }
-            for file in sorted(files, key=lambda file: file.path)
+            for file in files
         ]
         sys.stdout.buffer.write(
             msgspec.json.encode({"runs": reports, "problems": problems}) + b"\n"
@@ -95,12 +99,12 @@ def _read(service: Service) -> None:
             ) from None
 
 
-def _reports(library: Library) -> list[RunReport]:
+def _reports(context: QueryContext) -> list[RunReport]:
     reports = []
-    for row in runs.runs(library, Nothing()).rows:
-        asked, view = OfSteps(row.run, row.split), library.board.named(row.run)
+    for row in runs.runs(context, Query()).rows:
+        asked, view = StepsQuery(row.run, row.split), context.snapshots.named(row.run)
         assert view
-        steps, shifts = runs.steps(library, asked).rows, runs.shifts(library, asked).rows
-        advice = runs.stop_reason_advice(library, view, steps)
+        steps, shifts = runs.steps(context, asked).rows, runs.shifts(context, asked).rows
+        advice = runs.stop_reason_advice(context, view, steps)
         reports.append(RunReport(row.run, row.split, row.trainer, steps, shifts, advice))
     return reports

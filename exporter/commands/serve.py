@@ -4,19 +4,17 @@ import logging
 import signal
 import sys
 import threading
-from argparse import Namespace
+from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 from pathlib import Path
 
 import platformdirs
 import uvicorn
 
-from exporter.commands.settings import config_from
+from exporter.commands.settings import add_paths, add_reading_flags, add_serving_flags, config_from
 from exporter.config import Config
 from exporter.logs import log_to
 from exporter.metrics.exposition import Exposition
-from exporter.queries.library import Library
-from exporter.queries.links import Links
 from exporter.runs.roots import Root, parse_roots
 from exporter.service import Service
 from exporter.web.address import checked_url, is_loopback, listen, own_url, parse_address
@@ -24,6 +22,12 @@ from exporter.web.app import make_app
 from exporter.web.security import Gate, WebConfig, load_web_config
 
 log = logging.getLogger(__name__)
+
+
+def add_flags(parser: ArgumentParser) -> None:
+    add_paths(parser)
+    add_reading_flags(parser)
+    add_serving_flags(parser)
 
 
 def run(options: Namespace) -> int:
@@ -51,12 +55,12 @@ def serve(options: Namespace, config: Config, roots: Sequence[Root]) -> int:
                 options.address,
             )
         with Service(roots, config, state_folder) as service:
-            exposition = Exposition(service.board, config, url)
-            service.board.on_change = exposition.prepare
+            exposition = Exposition(service.snapshots, config, url)
+            service.snapshots.on_change = exposition.prepare
             threading.Thread(target=exposition.prepare, daemon=True).start()
-            library = Library(service.catalog, service.board, Links(url))
+            context = service.queries(url)
             settings = uvicorn.Config(
-                make_app(library, exposition, Gate(web.basic_auth_users), options.metrics_only),
+                make_app(context, exposition, Gate(web.basic_auth_users), options.metrics_only),
                 log_config=None,
                 access_log=False,
                 server_header=False,

@@ -1,1 +1,1 @@
-"""Readers for the file formats that hold dumps. They know nothing of trainers."""
+"""The reader of `torch.save` files, which other programs may import."""

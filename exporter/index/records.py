@@ -1,5 +1,7 @@
 """What the index stores. A field may be added with a default; any other change is a new format."""
 
+from typing import Any
+
 import msgspec
 
 from exporter.layouts.places import Split
@@ -16,6 +18,14 @@ Stamp = tuple[int, int, int]
 NEVER: Stamp = (0, 0, 0)
 
 
+class Resume(msgspec.Struct, frozen=True):
+    """The start of an attempt."""
+
+    attempt: int
+    step: int
+    """The first train step that the attempt wrote."""
+
+
 class RunRecord(msgspec.Struct, kw_only=True):
     id: int
     key: str
@@ -30,6 +40,13 @@ class RunRecord(msgspec.Struct, kw_only=True):
     attempt: int = 1
     labels: dict[str, list[str]] = {}
     counters: dict[Split, Counts] = {}
+    resumes: list[Resume] = []
+    first_seen_at: float = 0.0
+    """When the exporter found the run; 0 if that was not recorded."""
+    reread_through: dict[Split, int] = {}
+    """The highest step that was indexed at the last upgrade or change of the reading settings."""
+    verdicts: dict[str, Any] = {}
+    """JSON data that `runs.verdicts` keeps across restarts."""
     held_shifts: dict[str, float] = {}
     """Until when each shift that was detected live stays in the metrics."""
 
@@ -118,11 +135,19 @@ class Step(msgspec.Struct, kw_only=True, gc=False):
     superseded: bool = False
     samples: int = 0
     dumped_at: float = 0.0
+    started_at: float = 0.0
+    """When its first rows were seen."""
+    gained_at: float = 0.0
+    """When its latest rows were seen."""
+    can_grow: bool = False
+    """Whether it comes from files that are appended to, or from many files."""
+    reading: str = ""
+    """Names the reading settings that its rows were read with."""
     replaced_dump_at: float | None = None
     """When the rows that its last rewrite replaced were dumped."""
     scan: int = 0
     """The scan that found it."""
-    edition: int = 0
+    version: int = msgspec.field(default=0, name="edition")
     """Rises whenever its summary is computed."""
     stale: bool = True
     uncounted: Counts | None = None

@@ -11,7 +11,7 @@ import numpy as np
 
 from exporter.index.database import Database
 from exporter.index.records import File, Part, Record, RunRecord, Step, Summary
-from exporter.samples.table import NUMBERS, Coded, SampleTable
+from exporter.samples.table import NUMBERS, Coded, SampleTable, blank_numbers
 
 R = TypeVar("R", RunRecord, File, Part, Step)
 
@@ -19,7 +19,7 @@ R = TypeVar("R", RunRecord, File, Part, Step)
 SMALL_CHUNK = 256
 
 _TABLES: dict[type, str] = {RunRecord: "runs", File: "files", Part: "parts", Step: "steps"}
-_PackedColumns = tuple[bytes, dict[str, tuple[bytes, list[Any]]]]
+_PackedColumns = tuple[bytes | list[bytes], dict[str, tuple[bytes, list[Any]]]]
 
 
 class Index:
@@ -124,7 +124,7 @@ def _pack(table: SampleTable) -> tuple[bytes, bytes]:
         for name, column in table.coded.items()
         if column.names != [None]
     }
-    return msgspec.msgpack.encode((table.numbers.tobytes(), coded)), msgspec.msgpack.encode(
+    return msgspec.msgpack.encode(([table.numbers.tobytes()], coded)), msgspec.msgpack.encode(
         table.previews
     )
 
@@ -133,13 +133,24 @@ def _unpack(columns: bytes, previews: bytes | None = None) -> SampleTable:
     with _as_damage():
         numbers, coded = msgspec.msgpack.decode(columns, type=_PackedColumns)
         return SampleTable(
-            np.frombuffer(numbers, NUMBERS),
+            _numbers(numbers),
             {
                 name: Coded(np.frombuffer(codes, _code_type(names)).astype(np.int32), names)
                 for name, (codes, names) in coded.items()
             },
             msgspec.msgpack.decode(previews) if previews else [],
         )
+
+
+def _numbers(packed: bytes | list[bytes]) -> np.ndarray:
+    """Format 1 has fewer columns, and no list around them."""
+    if isinstance(packed, list):
+        return np.frombuffer(packed[0], NUMBERS)
+    old = [name for name in NUMBERS.names or () if name not in ("characters", "bulk_digest")]
+    stored = np.frombuffer(packed, [(name, NUMBERS[name]) for name in old])
+    numbers = blank_numbers(len(stored))
+    numbers[old] = stored
+    return numbers
 
 
 def _code_type(names: list[Any]) -> str:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import PurePath
 from typing import Any
 
-from exporter.containers.jsonl import Row
+from exporter.formats.format import Row
 from exporter.layouts.places import Place, usual_place
 
 Source = str | Callable[[Row], Any]

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from exporter.containers.jsonl import Row
 from exporter.containers.torch import LazyList
+from exporter.formats.format import Row
 from exporter.layouts.layout import Layout, child
 
 

@@ -1,6 +1,6 @@
 """Anyone's own logger: a JSONL file per step, or one file whose rows carry their step."""
 
-from exporter.containers.jsonl import Row
+from exporter.formats.format import Row
 from exporter.layouts.layout import Layout
 from exporter.layouts.miles import generation_calls
 

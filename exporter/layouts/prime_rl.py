@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import PurePath
 from typing import Any
 
-from exporter.containers.jsonl import Row
+from exporter.formats.format import Row
 from exporter.layouts.layout import first_present
 from exporter.layouts.places import Place
 from exporter.layouts.verifiers import VERIFIERS

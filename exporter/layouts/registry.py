@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Sequence
 from pathlib import PurePath
 
-from exporter.containers.jsonl import Row
 from exporter.errors import NotADump
+from exporter.formats.format import Row
 from exporter.layouts.custom import CustomLayout
 from exporter.layouts.layout import Layout, first_present
 from exporter.layouts.miles import MILES

@@ -4,7 +4,7 @@ import re
 from pathlib import PurePath
 from typing import Any
 
-from exporter.containers.jsonl import Row
+from exporter.formats.format import Row
 from exporter.layouts.layout import Layout
 from exporter.layouts.places import Place
 

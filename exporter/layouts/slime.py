@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from exporter.containers.jsonl import Row
+from exporter.formats.format import Row
 from exporter.layouts.miles import MILES
 
 _SLIME_FIELDS = frozenset(("session_id", "custom_rm_path", "rollout_top_p_token_ids"))

@@ -3,7 +3,7 @@
 from pathlib import PurePath
 from typing import Any
 
-from exporter.containers.jsonl import Row
+from exporter.formats.format import Row
 from exporter.layouts.layout import Layout, child
 from exporter.layouts.places import Place, stem_of
 

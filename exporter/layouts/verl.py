@@ -3,7 +3,7 @@
 import re
 from pathlib import PurePath
 
-from exporter.containers.jsonl import Row
+from exporter.formats.format import Row
 from exporter.layouts.layout import Layout
 from exporter.layouts.places import Place, mentions_eval, usual_place
 

@@ -12,8 +12,7 @@ from exporter.config import Config
 from exporter.layouts.places import Split
 from exporter.metrics.families import FAMILIES, Encoder, Fragments, footer, header
 from exporter.metrics.series import Seen, alerting_series, health_series, run_series, step_series
-from exporter.runs.board import Board
-from exporter.runs.views import RunView, StepView
+from exporter.runs.snapshots import RunSnapshot, SnapshotStore, StepSnapshot
 from exporter.shifts import Shift
 
 _GZIP = 16 + zlib.MAX_WBITS
@@ -27,15 +26,15 @@ class Body(NamedTuple):
 
 @dataclass(frozen=True, slots=True, eq=False)
 class _EncodedRun:
-    view: RunView
+    view: RunSnapshot
     fragments: Fragments
-    steps: dict[tuple[StepView, Seen], Fragments] | None
+    steps: dict[tuple[StepSnapshot, Seen], Fragments] | None
     """None for a run that is not among the most recently active."""
 
 
 class Exposition:
-    def __init__(self, board: Board, config: Config, url: str) -> None:
-        self._board, self._config, self._url = board, config, url
+    def __init__(self, snapshots: SnapshotStore, config: Config, url: str) -> None:
+        self._snapshots, self._config, self._url = snapshots, config, url
         self._preparing, self._scraping = threading.Lock(), threading.Lock()
         self._runs: tuple[_EncodedRun, ...] = ()
         self._alerting: dict[_Alerting, Fragments] = {}
@@ -44,9 +43,9 @@ class Exposition:
         self.prepare(with_steps=False)
 
     def prepare(self, with_steps: bool = True) -> None:
-        """Encode what has changed on the board. Scrapes meanwhile get the snapshot before."""
+        """Encode what has changed on the snapshots. Scrapes meanwhile get the snapshot before."""
         with self._preparing:
-            views = sorted(self._board.runs.values(), key=lambda view: -view.last_dump_at)
+            views = sorted(self._snapshots.runs.values(), key=lambda view: -view.last_dump_at)
             active = set(views[: self._config.max_runs]) if with_steps else set()
             before = {run.view.id: run for run in self._runs}
             views.sort(key=lambda view: view.name)
@@ -58,7 +57,7 @@ class Exposition:
         encoder, content_type = choose_encoder(accept)
         compress = gzip_accepted(accept_encoding)
         # Taken first, so that "ready" is never shown beside the numbers from before it.
-        health = b"".join(_lines([health_series(self._board)], encoder)) + footer(encoder)
+        health = b"".join(_lines([health_series(self._snapshots)], encoder)) + footer(encoder)
         with self._scraping:
             runs, alerting = self._runs, self._alerting_now(self._runs)
             wanted = (runs, list(alerting), content_type, compress)
@@ -78,7 +77,7 @@ class Exposition:
             headers | {"Content-Encoding": "gzip"},
         )
 
-    def _encode(self, view: RunView, active: bool, before: _EncodedRun | None) -> _EncodedRun:
+    def _encode(self, view: RunSnapshot, active: bool, before: _EncodedRun | None) -> _EncodedRun:
         if before and before.view is view and (before.steps is not None) == active:
             return before
         steps = None
@@ -93,7 +92,7 @@ class Exposition:
         return _EncodedRun(view, run_series(view, self._url, self._config.normal_endings), steps)
 
     def _alerting_now(self, runs: Sequence[_EncodedRun]) -> dict[_Alerting, Fragments]:
-        now, states = self._board.clock(), []
+        now, states = self._snapshots.clock(), []
         for view in (run.view for run in runs):
             firing = tuple(
                 (split, shift) for split in view.splits for shift in view.firing(split, now)

@@ -6,8 +6,7 @@ from typing import NamedTuple
 from exporter import __version__
 from exporter.layouts.places import Split
 from exporter.metrics.families import Fragments, Series
-from exporter.runs.board import Board
-from exporter.runs.views import RunView, SplitView, StepView
+from exporter.runs.snapshots import RunSnapshot, SnapshotStore, SplitSnapshot, StepSnapshot
 from exporter.samples.stats import Spread
 from exporter.shifts import Shift
 from exporter.text import encodable
@@ -20,7 +19,7 @@ class Seen(NamedTuple):
     statuses: tuple[str, ...]
 
     @classmethod
-    def within(cls, split: SplitView) -> "Seen":
+    def within(cls, split: SplitSnapshot) -> "Seen":
         steps = [step.stats for step in (*split.window, split.latest_settled) if step]
         return cls(
             tuple(sorted({name for stats in steps for name in stats.stop_reasons})),
@@ -28,7 +27,7 @@ class Seen(NamedTuple):
         )
 
 
-def step_series(run: str, split: Split, step: StepView, seen: Seen) -> Fragments:
+def step_series(run: str, split: Split, step: StepSnapshot, seen: Seen) -> Fragments:
     series, stats = Series(run=run, split=split, step=str(step.step)), step.stats
     series.add("rollout_step_samples", stats.samples)
     series.add("rollout_step_attempt", step.attempt)
@@ -50,7 +49,7 @@ def step_series(run: str, split: Split, step: StepView, seen: Seen) -> Fragments
     return series.encode()
 
 
-def run_series(run: RunView, url: str, normal_endings: Collection[str]) -> Fragments:
+def run_series(run: RunSnapshot, url: str, normal_endings: Collection[str]) -> Fragments:
     series = Series(run=run.name)
     series.add(
         "rollout_run_info",
@@ -104,12 +103,12 @@ def alerting_series(run: str, retired: bool, firing: Iterable[tuple[Split, Shift
     return series.encode()
 
 
-def health_series(board: Board) -> Fragments:
+def health_series(snapshots: SnapshotStore) -> Fragments:
     series = Series()
     series.add("rollout_exporter_build_info", 1, version=__version__)
-    series.add("rollout_exporter_ready", int(board.ready))
-    series.add("rollout_exporter_index_writable", int(board.index_writable))
-    for path, health in board.health.items():
+    series.add("rollout_exporter_ready", int(snapshots.ready))
+    series.add("rollout_exporter_index_writable", int(snapshots.index_writable))
+    for path, health in snapshots.health.items():
         series.common["path"] = encodable(path)
         series.add("rollout_exporter_pending_files", health.pending_files)
         series.add("rollout_exporter_unreadable_files", health.unreadable_files)
@@ -120,7 +119,7 @@ def health_series(board: Board) -> Fragments:
     return series.encode()
 
 
-def _add_ratios(series: Series, prefix: str, step: StepView, seen: Seen) -> None:
+def _add_ratios(series: Series, prefix: str, step: StepSnapshot, seen: Seen) -> None:
     stats = step.stats
     if not stats.samples:
         return

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from exporter.queries.library import Library, OpenStep
-from exporter.queries.parameters import OfShift
+from exporter.queries.context import OpenStep, QueryContext
+from exporter.queries.parameters import ExplainQuery, StepQuery
 from exporter.queries.rows import ExplanationRow, Rows, all_of
 from exporter.queries.runs import covers, shifts_of
 from exporter.queries.samples import endings_named
@@ -34,16 +34,16 @@ Hits = NDArray[np.bool_]
 Finding = tuple[str, object, int, float, float | None]
 
 
-def explain(library: Library, asked: OfShift) -> Rows[ExplanationRow]:
-    step = library.step(asked)
-    return all_of(explain_step(library, step, asked.signal, asked.name) if step else [])
+def explain(context: QueryContext, asked: ExplainQuery) -> Rows[ExplanationRow]:
+    step = context.step(asked)
+    return all_of(explain_step(context, step, asked.signal, asked.name) if step else [])
 
 
 def explain_step(
-    library: Library, step: OpenStep, signal: str | None, name: str | None
+    context: QueryContext, step: OpenStep, signal: str | None, name: str | None
 ) -> list[ExplanationRow]:
     """Without a name, every shift of a reason or status that covers the step is explained."""
-    shifts = shifts_of(library, step.run, step.record.split)
+    shifts = shifts_of(context, step.run, step.record.split)
     covering: dict[tuple[str, str], Shift] = {
         (s.signal, s.name): s for s in shifts if covers(s, step.record.step)
     }
@@ -56,7 +56,7 @@ def explain_step(
     for signal, name in subjects:
         if signal == "turns":
             continue
-        baseline = _baseline(library, step, covering.get((signal, name)))
+        baseline = _baseline(context, step, covering.get((signal, name)))
         endings = endings_named(step, signal, name)
         now, before = (_Side(samples, signal, endings) for samples in (step.samples, baseline))
         rows += [
@@ -120,18 +120,15 @@ class _Side:
         return (hits - size * rate) / math.sqrt(variance) if variance > 0 else 0.0
 
 
-def _baseline(library: Library, step: OpenStep, shift: Shift | None) -> StepSamples:
+def _baseline(context: QueryContext, step: OpenStep, shift: Shift | None) -> StepSamples:
     first, last = (shift.baseline_from, shift.baseline_to) if shift else (0, step.record.step - 1)
     tables: list[SampleTable] = []
-    with library.lock:
-        run = library.run(step.run)
-        steps = run.steps[step.record.split]
-        numbers = sorted(
-            (n for n in steps if first <= n <= last and not steps[n].superseded), reverse=True
-        )
-        for number in numbers[:BASELINE_STEPS]:
-            if sum(map(len, tables)) < BASELINE_SAMPLES:
-                tables.append(run.samples(steps[number]).table)
+    split = step.record.split
+    earlier = context.steps(step.run, split, first, last, superseded=False, highest=BASELINE_STEPS)
+    for record in reversed(earlier):
+        if sum(map(len, tables)) < BASELINE_SAMPLES:
+            opened = context.step(StepQuery(step.run, split, record.step))
+            tables += [opened.samples.table] if opened else []
     return StepSamples(SampleTable.joined(tables))
 
 

@@ -39,35 +39,35 @@ class NotFound(Exception):
     pass
 
 
-class Nothing(msgspec.Struct, frozen=True):
+class Query(msgspec.Struct, frozen=True):
     pass
 
 
-class OfRun(Nothing, frozen=True):
+class RunQuery(Query, frozen=True):
     run: str | None = None
     split: Split = "train"
 
 
-class OfSteps(OfRun, frozen=True):
+class StepsQuery(RunQuery, frozen=True):
     step: Natural | None = None
     """Only this one."""
 
 
-class OfRatios(OfSteps, frozen=True):
+class RatiosQuery(StepsQuery, frozen=True):
     signal: Ending = "stop_reason"
 
 
-class OfStep(OfRun, frozen=True):
+class StepQuery(RunQuery, frozen=True):
     step: Natural | None = None
     revision: Natural | None = None
 
 
-class OfShift(OfStep, frozen=True):
+class ExplainQuery(StepQuery, frozen=True):
     signal: Literal["stop_reason", "status", "turns"] | None = None
     name: str | None = None
 
 
-class OfSamples(OfStep, frozen=True):
+class SamplesQuery(StepQuery, frozen=True):
     reason: str | None = None
     status: str | None = None
     group: Integer | None = None
@@ -76,26 +76,28 @@ class OfSamples(OfStep, frozen=True):
     offset: Natural = 0
 
 
-class OfSample(OfStep, frozen=True):
+class SampleQuery(StepQuery, frozen=True):
     sample_index: Integer | None = None
     occurrence: Natural = 0
+    id: str | None = None
+    """If given, it alone decides which sample of the step is meant."""
 
 
-class OfText(OfSample, frozen=True):
+class TextQuery(SampleQuery, frozen=True):
     max_chars: Annotated[int, Meta(ge=1, le=2**63 - 1)] | None = None
 
 
-class OfTokens(OfSample, frozen=True):
+class TokensQuery(SampleQuery, frozen=True):
     start: Natural | None = None
     end: Natural | None = None
 
 
-P = TypeVar("P", bound=Nothing)
+P = TypeVar("P", bound=Query)
 
 
-def parameters_of(answer: Callable[..., object]) -> type[Nothing]:
-    """The type of a query's second argument, which follows the library."""
-    shape: type[Nothing] = list(get_type_hints(answer).values())[1]
+def parameters_of(answer: Callable[..., object]) -> type[Query]:
+    """The type of a query's second argument, which follows the context."""
+    shape: type[Query] = list(get_type_hints(answer).values())[1]
     return shape
 
 

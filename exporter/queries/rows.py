@@ -1,6 +1,6 @@
 """The rows of the JSON API. Their keys are a contract: add, never rename."""
 
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 import msgspec
 
@@ -85,20 +85,6 @@ class SampleRow(msgspec.Struct, kw_only=True):
     preview: str
     revision: int
     url: str | None
-
-
-class SampleText(SampleRow, kw_only=True):
-    prompt: Any
-    prompt_text: str | None
-    response: str | None
-    metadata: Any
-    file: str
-    raw_reward: float | None
-    mean_abs_lp_diff: float | None
-    mean_entropy: float | None
-    advantage_mean: float | None
-    conversation_note: str | None
-    train_note: str | None
 
 
 class GroupRow(msgspec.Struct, gc=False):

@@ -4,12 +4,12 @@ from collections import Counter
 
 from exporter.index.records import Step, Summary
 from exporter.layouts.places import Split
-from exporter.queries.library import Library
+from exporter.queries.context import QueryContext
 from exporter.queries.links import Links
-from exporter.queries.parameters import Nothing, OfRatios, OfRun, OfSteps
+from exporter.queries.parameters import Query, RatiosQuery, RunQuery, StepsQuery
 from exporter.queries.rows import RatioRow, Rows, RunRow, ShiftRow, StepRow, all_of
 from exporter.queries.wording import recorded_shares
-from exporter.runs.views import RunView
+from exporter.runs.snapshots import RunSnapshot
 from exporter.shifts import Shift
 
 # Reasons can be free text, and a row of 0 for each in every step would swamp a chart.
@@ -18,8 +18,8 @@ MOST_NAMES_WITH_ZEROS = 32
 SILENT_SECONDS, SILENT_STEPS = 3600, 4
 
 
-def runs(library: Library, _: Nothing) -> Rows[RunRow]:
-    now = library.board.clock()
+def runs(context: QueryContext, _: Query) -> Rows[RunRow]:
+    now = context.snapshots.clock()
     return all_of(
         [
             RunRow(
@@ -30,23 +30,20 @@ def runs(library: Library, _: Nothing) -> Rows[RunRow]:
                 attempt=view.attempt,
                 last_dump_at=split.last_dump_at,
                 state=_state(view, name, now),
-                url=library.links.to("run", run=view.name, split=name),
+                url=context.links.to("run", run=view.name, split=name),
             )
-            for view in sorted(library.board.runs.values(), key=lambda view: view.name)
+            for view in sorted(context.snapshots.runs.values(), key=lambda view: view.name)
             for name, split in view.splits.items()
         ]
     )
 
 
-def steps(library: Library, asked: OfSteps) -> Rows[StepRow]:
+def steps(context: QueryContext, asked: StepsQuery) -> Rows[StepRow]:
     if asked.run is None:
         return all_of([])
-    with library.lock:
-        run = library.run(asked.run)
-        known = [step for step in run.known_steps(asked.split) if asked.step in (None, step.step)]
-        return all_of(
-            [step_row(library.links, asked.run, step, run.index.summary(step)) for step in known]
-        )
+    known = context.steps(asked.run, asked.split, asked.step, asked.step)
+    pairs = zip(known, context.summaries(known), strict=True)
+    return all_of([step_row(context.links, asked.run, *pair) for pair in pairs])
 
 
 def step_row(links: Links, run: str, step: Step, summary: Summary) -> StepRow:
@@ -70,8 +67,8 @@ def step_row(links: Links, run: str, step: Step, summary: Summary) -> StepRow:
     )
 
 
-def ratios(library: Library, asked: OfRatios) -> Rows[RatioRow]:
-    current = [step for step in steps(library, asked).rows if step.samples]
+def ratios(context: QueryContext, asked: RatiosQuery) -> Rows[RatioRow]:
+    current = [step for step in steps(context, asked).rows if step.samples]
     if asked.step is None:
         current = [step for step in current if not step.superseded]
     counts = [step.statuses if asked.signal == "status" else step.stop_reasons for step in current]
@@ -88,7 +85,7 @@ def ratios(library: Library, asked: OfRatios) -> Rows[RatioRow]:
     )
 
 
-def shifts(library: Library, asked: OfRun) -> Rows[ShiftRow]:
+def shifts(context: QueryContext, asked: RunQuery) -> Rows[ShiftRow]:
     if asked.run is None:
         return all_of([])
     return all_of(
@@ -103,31 +100,32 @@ def shifts(library: Library, asked: OfRun) -> Rows[ShiftRow]:
                 baseline=shift.baseline,
                 current=shift.current,
                 outcome=shift.outcome,
-                url=library.links.shift(asked.run, asked.split, shift),
+                url=context.links.shift(asked.run, asked.split, shift),
             )
-            for shift in shifts_of(library, asked.run, asked.split)
+            for shift in shifts_of(context, asked.run, asked.split)
         ]
     )
 
 
-def shifts_of(library: Library, run: str, split: Split) -> tuple[Shift, ...]:
-    with library.lock:
-        view = library.board.runs.get(library.run(run).record.id)
+def shifts_of(context: QueryContext, run: str, split: Split) -> tuple[Shift, ...]:
+    view = context.snapshot(run)
     return view.splits[split].shifts if view and split in view.splits else ()
 
 
-def stop_reason_advice(library: Library, view: RunView, steps: list[StepRow]) -> str | None:
+def stop_reason_advice(
+    context: QueryContext, view: RunSnapshot, steps: list[StepRow]
+) -> str | None:
     """What would supply a stop reason, if these steps have samples and none records one."""
     if recorded_shares(steps).get("stop_reason") != 0:
         return None
-    return library.layouts.named(view.layout).stop_reason_advice
+    return context.layouts.named(view.layout).stop_reason_advice
 
 
 def covers(shift: Shift | ShiftRow, step: int) -> bool:
     return shift.start_step <= step and (shift.end_step is None or step < shift.end_step)
 
 
-def _state(view: RunView, split: Split, now: float) -> str:
+def _state(view: RunSnapshot, split: Split, now: float) -> str:
     if view.is_retired(now):
         return "retired" if view.retires_at else "finished"
     usual = view.splits[split].pace.usual or 0

@@ -7,38 +7,37 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from exporter.queries.library import Library, OpenStep
+from exporter.queries.context import OpenStep, QueryContext
 from exporter.queries.links import Links, label_of
-from exporter.queries.parameters import NotFound, OfSample, OfSamples, OfStep
+from exporter.queries.parameters import SampleQuery, SamplesQuery, StepQuery
 from exporter.queries.rows import GroupRow, Rows, SampleRow, all_of
 from exporter.runs.labels import OTHER
-from exporter.samples.columns import MISSING
 from exporter.samples.stats import groups_of
 from exporter.samples.step import StepSamples
-from exporter.samples.table import Coded
+from exporter.samples.table import MISSING, Coded
 
 Positions = NDArray[np.intp]
 MOST_SIBLINGS = 1000
 
 
-def samples(library: Library, asked: OfSamples) -> Rows[SampleRow]:
-    if (step := library.step(asked)) is None:
+def samples(context: QueryContext, asked: SamplesQuery) -> Rows[SampleRow]:
+    if (step := context.step(asked)) is None:
         return all_of([])
     chosen = select(step, asked)
     return Rows(
-        sample_rows(library.links, step, chosen[asked.offset :][: asked.limit]), len(chosen)
+        sample_rows(context.links, step, chosen[asked.offset :][: asked.limit]), len(chosen)
     )
 
 
-def siblings(library: Library, asked: OfSample) -> Rows[SampleRow]:
-    if asked.sample_index is None or (step := library.step(asked)) is None:
+def siblings(context: QueryContext, asked: SampleQuery) -> Rows[SampleRow]:
+    if (found := context.sample(asked)) is None:
         return all_of([])
-    group = group_of(step.samples, position_of(step, asked))
-    return Rows(sample_rows(library.links, step, group[:MOST_SIBLINGS]), len(group))
+    step, group = found.step, group_of(found.step.samples, found.position)
+    return Rows(sample_rows(context.links, step, group[:MOST_SIBLINGS]), len(group))
 
 
-def groups(library: Library, asked: OfStep) -> Rows[GroupRow]:
-    step = library.step(asked)
+def groups(context: QueryContext, asked: StepQuery) -> Rows[GroupRow]:
+    step = context.step(asked)
     return all_of(group_rows(step.samples) if step else [])
 
 
@@ -55,7 +54,7 @@ def group_rows(step: StepSamples) -> list[GroupRow]:
     return sorted(rows, key=lambda row: row.group_index or 0)
 
 
-def select(step: OpenStep, asked: OfSamples) -> Positions:
+def select(step: OpenStep, asked: SamplesQuery) -> Positions:
     wanted = np.ones(len(step.samples), bool)
     for signal, name in (("stop_reason", asked.reason), ("status", asked.status)):
         if name is not None:
@@ -77,16 +76,6 @@ def endings_named(step: OpenStep, signal: str, name: str) -> set[str]:
         OTHER,
         *(set(step.samples.endings(signal).names) - step.summary.labelled[signal].keys()),
     }
-
-
-def position_of(step: OpenStep, asked: OfSample) -> int:
-    assert asked.sample_index is not None
-    position = step.samples.row_of(asked.sample_index, asked.occurrence)
-    if position is None:
-        raise NotFound(
-            f"step {asked.step} has no sample {label_of(asked.sample_index, asked.occurrence)}"
-        )
-    return position
 
 
 def group_of(step: StepSamples, position: int) -> Positions:

@@ -6,17 +6,15 @@ from typing import Any
 import numpy as np
 from msgspec.structs import asdict, replace
 
-from exporter.containers.jsonl import Row
 from exporter.containers.torch import plain
-from exporter.index.records import Part
+from exporter.formats.format import Row
 from exporter.layouts.layout import first_present
-from exporter.queries.library import Library, OpenStep
-from exporter.queries.parameters import OfSample, OfText, OfTokens
-from exporter.queries.rows import Rows, SampleText, all_of
-from exporter.queries.samples import position_of, sample_rows
+from exporter.queries.context import OpenStep, QueryContext
+from exporter.queries.parameters import SampleQuery, TextQuery, TokensQuery
+from exporter.queries.rows import Rows, SampleRow, all_of
+from exporter.queries.samples import sample_rows
 from exporter.reading.job import is_torch
-from exporter.runs.run import Run
-from exporter.samples.columns import MISSING
+from exporter.samples.table import MISSING
 from exporter.text import encodable, shortened
 from exporter.transcripts.leaf import Leaf, shown
 from exporter.transcripts.messages import Message, as_text, messages_of
@@ -25,6 +23,20 @@ from exporter.transcripts.tokens import Token, TokenWindow, token_window
 from exporter.transcripts.train import Batch, TrainRow, train_row
 
 _TEXT_FIELDS = ("content", "reasoning", "tool_calls", "tool_calls_text")
+
+
+class SampleText(SampleRow, kw_only=True):
+    prompt: Any
+    prompt_text: str | None
+    response: str | None
+    metadata: Any
+    file: str
+    raw_reward: float | None
+    mean_abs_lp_diff: float | None
+    mean_entropy: float | None
+    advantage_mean: float | None
+    conversation_note: str | None
+    train_note: str | None
 
 
 @dataclass(frozen=True)
@@ -45,25 +57,26 @@ class Located:
         return sidecar_conversation(self.episode, self.step.record)
 
     def train(self, row: Row) -> TrainRow:
-        record, samples = self.step.record, self.step.samples
+        record = self.step.record
         if record.split != "train" or not is_torch(self.leaf.path):
             return TrainRow()
+        samples, position = self.step.whole(self.position)
         batch = Batch(record.step, samples.indices, samples.table.numbers["response_length"])
-        alike = np.flatnonzero(batch.response_lengths == batch.response_lengths[self.position])
+        alike = np.flatnonzero(batch.response_lengths == batch.response_lengths[position])
         offsets = set(samples.table.numbers["offset"][alike].tolist()) - {self.leaf.offset}
         fellows = [leaf for leaf in self.episode.leaves if leaf.offset in offsets]
-        return train_row(self.leaf, row, fellows, self.position, batch)
+        return train_row(self.leaf, row, fellows, position, batch)
 
-    def tokens(self, row: Row, train: TrainRow, asked: OfTokens) -> TokenWindow:
+    def tokens(self, row: Row, train: TrainRow, asked: TokensQuery) -> TokenWindow:
         return token_window(row, train, self.leaf.path, asked.start, asked.end)
 
     def text(
-        self, library: Library, row: Row, conversation: Conversation, train: TrainRow
+        self, context: QueryContext, row: Row, conversation: Conversation, train: TrainRow
     ) -> SampleText:
         layout = self.leaf.layout
         prompt = shown(row, layout.prompt)
         return SampleText(
-            **asdict(sample_rows(library.links, self.step, [self.position])[0]),
+            **asdict(sample_rows(context.links, self.step, [self.position])[0]),
             prompt=prompt,
             prompt_text=as_text(prompt),
             response=as_text(shown(row, layout.response)),
@@ -78,71 +91,46 @@ class Located:
         )
 
 
-def locate(library: Library, asked: OfSample) -> Located | None:
-    with library.lock:
-        if asked.sample_index is None or (step := library.step(asked)) is None:
-            return None
-        position, run = position_of(step, asked), library.run(step.run)
-        parts = run.live_parts(step.record)
-        ends = np.cumsum([part.count for part in parts])
-        bookmarks = {part.file: run.index.bookmark(run.files[part.file]) or b"" for part in parts}
-        numbers = step.samples.table.numbers
-        # Samples of a .pt that have no index are told apart in its sidecar by occurrence alone.
-        unindexed = numbers["index"][position] == MISSING and run.files[parts[0].file].is_torch
-        fellows = (
-            numbers["index"] == MISSING if unindexed else step.samples.indices == asked.sample_index
-        )
-        positions = np.flatnonzero(fellows).tolist()
-        leaves = [
-            _leaf(library, run, part, bookmarks[part.file], numbers[at])
-            for at in positions
-            for part in [parts[np.searchsorted(ends, at, side="right")]]
-        ]
-        index = None if unindexed else asked.sample_index
-        return Located(step, position, Episode(index, leaves, positions.index(position)))
+def locate(context: QueryContext, asked: SampleQuery) -> Located | None:
+    if (found := context.sample(asked)) is None:
+        return None
+    step, position = found
+    unindexed = step.samples.table.numbers["index"] == MISSING
+    index = int(step.samples.indices[position])
+    # Samples of a .pt that have no index are told apart in its sidecar by occurrence alone.
+    if by_occurrence := unindexed[position] and is_torch(step.leaf(position).path):
+        positions = np.flatnonzero(unindexed).tolist()
+    else:
+        positions = np.flatnonzero(step.samples.indices == index).tolist()
+    leaves = [step.leaf(at) for at in positions]
+    episode = Episode(None if by_occurrence else index, leaves, positions.index(position))
+    return Located(step, position, episode)
 
 
-def sample(library: Library, asked: OfText) -> Rows[SampleText]:
-    if (located := locate(library, asked)) is None:
+def sample(context: QueryContext, asked: TextQuery) -> Rows[SampleText]:
+    if (located := locate(context, asked)) is None:
         return all_of([])
     with located.leaf.open() as row:
-        text = located.text(library, row, located.conversation(row), located.train(row))
+        text = located.text(context, row, located.conversation(row), located.train(row))
     return all_of(
         [_capped(text, ("prompt", "prompt_text", "response", "metadata"), asked.max_chars)]
     )
 
 
-def messages(library: Library, asked: OfText) -> Rows[Message]:
-    if (located := locate(library, asked)) is None:
+def messages(context: QueryContext, asked: TextQuery) -> Rows[Message]:
+    if (located := locate(context, asked)) is None:
         return all_of([])
     with located.leaf.open() as row:
         found = located.conversation(row).messages
     return all_of([_capped(message, _TEXT_FIELDS, asked.max_chars) for message in found])
 
 
-def tokens(library: Library, asked: OfTokens) -> Rows[Token]:
-    if (located := locate(library, asked)) is None:
+def tokens(context: QueryContext, asked: TokensQuery) -> Rows[Token]:
+    if (located := locate(context, asked)) is None:
         return all_of([])
     with located.leaf.open() as row:
         window = located.tokens(row, located.train(row), asked)
     return Rows(window.rows, window.total)
-
-
-def _leaf(library: Library, run: Run, part: Part, bookmark: bytes, numbers: Any) -> Leaf:
-    file = run.files[part.file]
-    assert file.origin
-    offset, length, number, digest = (
-        int(numbers[key]) for key in ("offset", "length", "leaf", "digest")
-    )
-    return Leaf(
-        file.path,
-        library.layouts.named(file.origin.layout),
-        bookmark,
-        offset,
-        length,
-        number,
-        digest,
-    )
 
 
 def _metadata(row: Row, leaf: Leaf) -> Any:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 
 from exporter.errors import Unreadable
 from exporter.layouts.registry import LooksLikeADump
-from exporter.reading.job import Job, Slice, is_torch
+from exporter.reading.job import Batch, Job, is_torch
 from exporter.reading.jsonl import read_jsonl
 from exporter.reading.torch import read_torch
 
@@ -18,7 +18,7 @@ UNSUPPORTED = re.compile(
 )
 
 
-def read_dump(job: Job, progress: Callable[[], None] = lambda: None) -> Iterator[Slice]:
+def read_dump(job: Job, progress: Callable[[], None] = lambda: None) -> Iterator[Batch]:
     """Raises a DumpError for what is wrong with the file, and an OSError for its storage."""
     if unsupported := UNSUPPORTED.search(job.path):
         remedy = "unpack it" if unsupported["packed"] else "convert it to JSONL"

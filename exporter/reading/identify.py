@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from itertools import islice
 from pathlib import PurePath
 
-from exporter.containers.jsonl import BadLine, Row, RowDecoder, content_of, misformat
-from exporter.containers.lines import LONGEST_LINE, OVERLONG, open_lines
 from exporter.errors import Incomplete, NotADump, Unreadable
+from exporter.formats.format import Row
+from exporter.formats.jsonl import BadLine, RowDecoder, content_of, misformat
+from exporter.formats.lines import LONGEST_LINE, OVERLONG, open_lines
 from exporter.layouts.layout import Layout, first_present
 from exporter.layouts.places import (
     Place,

@@ -51,6 +51,8 @@ class Origin:
     step: int | None
     home: str
     """The real path of what would be the run's folder by the usual rules; empty if none apply."""
+    policy: str = ""
+    """Where one folder holds the dumps of several models, each is a run of its own."""
 
     @classmethod
     def of(cls, job: "Job", layout: Layout, place: Place) -> "Origin":
@@ -90,7 +92,7 @@ class Segment(NamedTuple):
 
 
 @dataclass(slots=True)
-class Slice:
+class Batch:
     """Some samples of a file, and how to go on after them. It is committed as a whole."""
 
     origin: Origin

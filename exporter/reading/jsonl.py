@@ -5,14 +5,14 @@ from collections.abc import Callable, Iterator
 
 import msgspec
 
-from exporter.containers.lines import Cursor, LineReader, open_lines
+from exporter.formats.lines import Cursor, LineReader, open_lines
 from exporter.layouts.registry import Layouts
 from exporter.reading.identify import identify
-from exporter.reading.job import Job, Segment, Signature, Slice, is_recent
+from exporter.reading.job import Batch, Job, Segment, Signature, is_recent
 from exporter.reading.parser import Parser
 
 
-def read_jsonl(job: Job, progress: Callable[[], None]) -> Iterator[Slice]:
+def read_jsonl(job: Job, progress: Callable[[], None]) -> Iterator[Batch]:
     layouts = Layouts(job.settings.layouts)
     with open_lines(job.path) as stream:
         signature = Signature.of(os.fstat(stream.fileno()))
@@ -26,9 +26,9 @@ def read_jsonl(job: Job, progress: Callable[[], None]) -> Iterator[Slice]:
             stream.seek(0)
         parser = Parser(job, layouts.named(origin.layout), origin)
 
-        def cut() -> Slice:
+        def cut() -> Batch:
             bookmark = msgspec.msgpack.encode(reader.cursor)
-            piece = Slice(origin, signature, bookmark, from_start, *parser.hand_over(), parser.note)
+            piece = Batch(origin, signature, bookmark, from_start, *parser.hand_over(), parser.note)
             if from_start and not piece.segments and origin.step is not None:
                 piece.segments.append(Segment(origin.split or "train", origin.step, 0, 0))
             return piece

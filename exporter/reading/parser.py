@@ -4,8 +4,9 @@ import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
-from exporter.containers.jsonl import BadLine, Row, RowDecoder, content_of
-from exporter.containers.lines import OVERLONG, Lines
+from exporter.formats.format import Row
+from exporter.formats.jsonl import BadLine, RowDecoder, content_of
+from exporter.formats.lines import OVERLONG, Lines
 from exporter.layouts.layout import Layout
 from exporter.layouts.places import (
     HIGHEST_STEP,

@@ -6,12 +6,12 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Generator
+from collections.abc import Callable, Generator, Iterator
 from multiprocessing.connection import Pipe
+from typing import Any, TypeVar
 
-from exporter.reading.job import Job, Slice
+T = TypeVar("T")
 
-USUAL_WORKERS = 2
 STUCK_AFTER_SECONDS = 2.0
 STARTUP_SECONDS = 30.0
 
@@ -24,21 +24,24 @@ _ENVIRONMENT = {
 
 
 class WorkerCrashed(Exception):
-    pass
+    """A worker process ended before it had answered."""
 
 
 class Worker:
-    def __init__(self) -> None:
+    """One worker process."""
+
+    def __init__(self, niceness: int) -> None:
         self._connection, theirs = Pipe()
         package_parent = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
         start = (
             "import runpy, sys; sys.path.append(sys.argv.pop());"
             "runpy.run_module('exporter.reading.worker', run_name='__main__')"
         )
+        arguments = [str(theirs.fileno()), str(niceness)]
         with theirs:
             self.process = subprocess.Popen(
                 # -P keeps the current folder, which may be the dump folder, off the import path.
-                [sys.executable, "-P", "-c", start, str(theirs.fileno()), package_parent],
+                [sys.executable, "-P", "-c", start, *arguments, package_parent],
                 stdin=subprocess.PIPE,
                 pass_fds=[theirs.fileno()],
                 env={**os.environ, **_ENVIRONMENT},
@@ -47,18 +50,19 @@ class Worker:
         self.heard_at = time.monotonic()
         self._has_answered = False
 
-    def send(self, job: Job) -> None:
+    def send(self, call: object) -> None:
         self.heard_at = time.monotonic()
         with contextlib.suppress(OSError):  # `receive` says what became of it.
-            self._connection.send(job)
+            self._connection.send(call)
 
-    def receive(self, timeout: float) -> Slice | Exception | None:
+    def receive(self, timeout: float) -> tuple[Any, ...] | Exception | None:
+        """A tuple of one result, an empty one at the end, an error, or None as a sign of life."""
         if not self._connection.poll(
             timeout if self._has_answered else max(timeout, STARTUP_SECONDS)
         ):
             raise TimeoutError(f"reading made no progress for {timeout:g} s")
         try:
-            message: Slice | Exception | None = self._connection.recv()
+            message: tuple[Any, ...] | Exception | None = self._connection.recv()
         except (EOFError, OSError):
             raise WorkerCrashed(
                 f"the worker process ended with status {self.process.wait()}"
@@ -77,33 +81,34 @@ class Worker:
 
 
 class WorkerPool:
-    """Lends workers to the watchers. More are started only while all the others are stuck."""
+    """Lends up to `size` workers at a time. More are started only while those are stuck."""
 
-    def __init__(self, timeout: float) -> None:
-        self._timeout = timeout
+    def __init__(self, timeout: float, size: int = 2, niceness: int = 10) -> None:
+        self.size, self._timeout, self._niceness = size, timeout, niceness
         self._changed = threading.Condition()
         self._idle: list[Worker] = []
         self._busy: set[Worker] = set()
         self._closed = False
 
-    def read(self, job: Job) -> Generator[Slice, None, None]:
-        """Like `read_dump`, and raises WorkerCrashed or TimeoutError too."""
-        worker, finished = self._borrow(), False
-        try:
-            worker.send(job)
-            while not finished:
-                message = worker.receive(self._timeout)
-                if isinstance(message, Exception):
-                    finished = True
-                    raise message
-                if message is not None:
-                    finished = message.is_last
-                    yield message
-        finally:
-            self._take_back(worker, reusable=finished)
+    def stream(
+        self, function: Callable[..., Iterator[T]], *arguments: Any
+    ) -> Generator[T, None, None]:
+        """What `function(*arguments, progress=...)` yields in a worker, which starts on it now.
+
+        The function must be importable, and call `progress()` now and then while it works. Its
+        DumpError or OSError is raised here, and so are WorkerCrashed and TimeoutError.
+        """
+        results = self._results(function, arguments)
+        next(results)
+        return results
+
+    def has_room(self) -> bool:
+        """Whether `stream` would start without waiting for a worker."""
+        with self._changed:
+            return len(self._busy) < self.size
 
     def warm_up(self) -> None:
-        """Start a worker now, so that the first dump need not wait for one."""
+        """Start a worker now, so that the first call need not wait for one."""
         self._take_back(self._borrow(), reusable=True)
 
     def close(self) -> None:
@@ -115,6 +120,20 @@ class WorkerPool:
                 self._idle.pop().stop()
             self._changed.notify_all()
 
+    def _results(self, function: object, arguments: tuple[Any, ...]) -> Generator[Any, None, None]:
+        worker, finished = self._borrow(), False
+        try:
+            worker.send((function, arguments))
+            yield None
+            while not finished:
+                message = worker.receive(self._timeout)
+                finished = isinstance(message, Exception) or (message is not None and not message)
+                if isinstance(message, Exception):
+                    raise message
+                yield from message or ()
+        finally:
+            self._take_back(worker, reusable=finished)
+
     def _borrow(self) -> Worker:
         with self._changed:
             while not (self._closed or self._idle or self._may_start_another()):
@@ -123,19 +142,19 @@ class WorkerPool:
                 raise WorkerCrashed("the exporter is stopping")
             if self._idle and self._idle[-1].process.poll() is not None:
                 self._idle.pop().stop()
-            worker = self._idle.pop() if self._idle else Worker()
+            worker = self._idle.pop() if self._idle else Worker(self._niceness)
             worker.heard_at = time.monotonic()
             self._busy.add(worker)
             return worker
 
     def _may_start_another(self) -> bool:
         silent_since = time.monotonic() - STUCK_AFTER_SECONDS
-        return sum(worker.heard_at > silent_since for worker in self._busy) < USUAL_WORKERS
+        return sum(worker.heard_at > silent_since for worker in self._busy) < self.size
 
     def _take_back(self, worker: Worker, reusable: bool) -> None:
         with self._changed:
             self._busy.remove(worker)
-            keep = reusable and not self._closed and len(self._idle) < USUAL_WORKERS
+            keep = reusable and not self._closed and len(self._idle) < self.size
             if keep:
                 self._idle.append(worker)
             self._changed.notify()

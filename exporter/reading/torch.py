@@ -15,11 +15,11 @@ from exporter.layouts.registry import Layouts, LooksLikeADump
 from exporter.reading.job import (
     MOST_SAMPLES,
     TOO_MANY_SAMPLES,
+    Batch,
     Job,
     Origin,
     Segment,
     Signature,
-    Slice,
     is_recent,
 )
 from exporter.samples import values
@@ -38,14 +38,14 @@ class TorchBookmark(msgspec.Struct, frozen=True):
     """What `TorchFile.sample_at` needs."""
 
 
-def read_torch(job: Job, progress: Callable[[], None]) -> Iterator[Slice]:
+def read_torch(job: Job, progress: Callable[[], None]) -> Iterator[Batch]:
     signature = Signature.of(os.stat(job.path))
     unsure = is_recent(signature.ctime_ns)
     with TorchFile(job.path, progress) as file:
         if job.origin and job.bookmark and file.fingerprint:
             known = msgspec.msgpack.decode(job.bookmark, type=TorchBookmark)
             if (known.size, known.fingerprint) == (signature.size, file.fingerprint):
-                yield Slice(job.origin, signature, job.bookmark, False, is_last=True, unsure=unsure)
+                yield Batch(job.origin, signature, job.bookmark, False, is_last=True, unsure=unsure)
                 return
         try:
             layout, table, bad_rows = _read_samples(file, job)
@@ -59,7 +59,7 @@ def read_torch(job: Job, progress: Callable[[], None]) -> Iterator[Slice]:
         )
     assert origin.step is not None
     segment = Segment(origin.split or "train", origin.step, 0, len(table))
-    yield Slice(
+    yield Batch(
         origin, signature, bookmark, True, table, [segment], bad_rows, is_last=True, unsure=unsure
     )
 

@@ -1,4 +1,4 @@
-"""The worker process: answers each job with slices, up to the last one or an error."""
+"""The worker process: calls the functions that it is sent, and sends back what they yield."""
 
 import gc
 import os
@@ -8,12 +8,10 @@ import time
 import traceback
 from multiprocessing.connection import Connection
 
+import exporter.samples.extract  # noqa: F401  Every call needs it, and it is slow to import.
 from exporter.errors import DumpError, Unreadable
-from exporter.reading.dump import read_dump
-from exporter.reading.job import Job
 
 HEARTBEAT_SECONDS = 0.25
-NICENESS = 10
 
 
 def work(connection: Connection) -> None:
@@ -26,11 +24,12 @@ def work(connection: Connection) -> None:
             last_beat = time.monotonic()
 
     while True:
-        job: Job = connection.recv()
+        function, arguments = connection.recv()
         last_beat = time.monotonic()
         try:
-            for piece in read_dump(job, beat):
-                connection.send(piece)
+            for piece in function(*arguments, progress=beat):
+                connection.send((piece,))
+            connection.send(())
         except (DumpError, OSError) as error:
             connection.send(error)
         except MemoryError:
@@ -48,7 +47,7 @@ def _exit_with_parent() -> None:
 
 
 if __name__ == "__main__":
-    os.nice(NICENESS)
+    os.nice(int(sys.argv[2]))
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     # Rows are short-lived and rarely cyclic; collecting every 700 objects would cost a fifth.
     gc.freeze()

@@ -6,10 +6,10 @@ import numpy as np
 
 from exporter.errors import Unreadable
 from exporter.index.records import File, Part
-from exporter.reading.job import MOST_SAMPLES, TOO_MANY_SAMPLES, Segment, Slice
+from exporter.reading.job import MOST_SAMPLES, TOO_MANY_SAMPLES, Batch, Segment
 from exporter.runs import sources
 from exporter.runs.run import Run
-from exporter.samples.columns import MISSING
+from exporter.samples.table import MISSING
 
 log = logging.getLogger(__name__)
 
@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 class Arrival:
     """`now` is when the rows were first seen, and `scan` the scan that saw them."""
 
-    def __init__(self, run: Run, file: File, piece: Slice, scan: int, now: float) -> None:
+    def __init__(self, run: Run, file: File, piece: Batch, scan: int, now: float) -> None:
         self._run, self._file, self._piece = run, file, piece
         self._scan, self._now = scan, now
         self._segments: dict[int, tuple[Part, list[Segment]]] = {}

@@ -4,6 +4,7 @@ import itertools
 import logging
 import sqlite3
 import threading
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -26,7 +27,7 @@ MOST_RUNS = 10_000
 class Catalog:
     def __init__(self, index: Index, config: Config, roots: Sequence[Root]) -> None:
         self.index, self.config, self.roots = index, config, roots
-        self.settings = xxh3_64_hexdigest(msgspec.json.encode(config.reading))
+        self.settings = xxh3_64_hexdigest(msgspec.json.encode(_chosen(config)))
         self.lock = threading.RLock()
         self.later_scans = itertools.count(FIRST_SCAN + 1)
         self.runs: dict[int, Run] = {}
@@ -42,6 +43,12 @@ class Catalog:
             self._pick_up_where_left()
             self._adopt_joined_runs()
             self._apply_aliases()
+            for run in self.runs.values():
+                if any(file.tried_with != self.settings for file in run.files.values()):
+                    run.record.reread_through = {
+                        split: max(steps) for split, steps in run.steps.items() if steps
+                    }
+                    run.save(run.record)
 
     @contextmanager
     def change(self) -> Iterator[None]:
@@ -96,6 +103,7 @@ class Catalog:
                 folder=origin.folder,
                 layout=origin.layout,
                 trainer=origin.trainer,
+                first_seen_at=time.time(),
             )
             run = self._add(record)
             run.save(record)
@@ -186,6 +194,13 @@ class Catalog:
                 )
                 self._by_name[record.name] = run
                 run.save(record)
+
+
+def _chosen(config: Config) -> dict[str, object]:
+    """A setting that is added in a later release must not make indexed dumps look misread."""
+    first = ("stop_reason_fallback", "reward_keys", "layouts")
+    settings = msgspec.structs.asdict(config.reading)
+    return {key: value for key, value in settings.items() if value or key in first}
 
 
 def _run_key(root: Root, file: File, origin: Origin) -> str:

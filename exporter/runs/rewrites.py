@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from exporter.index.records import Part, Step
+from exporter.index.records import Part, Resume, Step
 from exporter.runs import sources
 from exporter.runs.run import Run
 
@@ -109,6 +109,7 @@ def _rewrite(run: Run, step: Step, part: Part, live: Part) -> None:
 
 def _resume(run: Run, part: Part) -> None:
     run.record.attempt += 1
+    run.record.resumes.append(Resume(run.record.attempt, part.step))
     run.save(run.record)
     log.info(
         "run %s resumed at step %d: attempt %d", run.record.name, part.step, run.record.attempt

@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Container, Iterable
 from dataclasses import dataclass
+from enum import StrEnum
 from pathlib import PurePath
 
 from exporter.config import JoinedFolder
@@ -12,6 +13,15 @@ from exporter.layouts.places import Split
 from exporter.text import encodable
 
 log = logging.getLogger(__name__)
+
+
+class PathFault(StrEnum):
+    """Why nothing under a PATH can be seen."""
+
+    MISSING = "missing"
+    EMPTIED = "emptied"
+    """It had dumps and now holds nothing at all, as when a mount has gone."""
+    UNREADABLE = "unreadable"
 
 
 @dataclass(frozen=True)
@@ -30,6 +40,22 @@ class Root:
         return path in (self.path, f"{self.path}.gz") or path.startswith(
             self.path.rstrip("/") + "/"
         )
+
+
+@dataclass(frozen=True, slots=True)
+class PathHealth:
+    """How the watching of one PATH is going."""
+
+    last_scan_at: float
+    """When it was last scanned without a storage fault."""
+    ready: bool = False
+    """The dumps that were there at the start have been read and settled."""
+    fault: PathFault | None = None
+    pending_files: int = 0
+    unreadable_files: int = 0
+    bad_rows: int = 0
+    reads: int = 0
+    read_seconds: float = 0.0
 
 
 def parse_roots(arguments: Iterable[str], joined: Iterable[JoinedFolder] = ()) -> list[Root]:

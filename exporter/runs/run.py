@@ -1,6 +1,6 @@
 """One run's steps and parts in memory, with the bookkeeping that keeps them and the index equal."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from exporter.index.records import File, Part, RunRecord, Stamp, Step
 from exporter.index.store import Index
@@ -25,7 +25,11 @@ class Run:
         """The steps that are unsettled or stale."""
         self.refused_labels: dict[tuple[str, str], int] = {}
         self.finished_at: float | None = None
+        self.unreadable_files = 0
+        self.notes: list[str] = []
+        """What was assumed where the run's files could not decide."""
         self.changed = True
+        self._lowest_change: dict[Split, int] = dict.fromkeys(SPLITS, 0)
         self._latest_gains: dict[Split, list[tuple[int, Stamp]]] = {split: [] for split in SPLITS}
 
     def all_steps(self) -> Iterator[Step]:
@@ -34,7 +38,18 @@ class Run:
 
     def known_steps(self, split: Split) -> list[Step]:
         """Those that have a summary, in ascending order."""
-        return [step for _, step in sorted(self.steps[split].items()) if step.edition]
+        return [step for _, step in sorted(self.steps[split].items()) if step.version]
+
+    def current_steps(self, split: Split) -> Sequence[Step]:
+        """The known steps that are not superseded, in ascending order."""
+        return [step for step in self.known_steps(split) if not step.superseded]
+
+    def take_lowest_change(self, split: Split) -> int | None:
+        """The lowest step that was added, changed, settled or superseded since the last call."""
+        return self._lowest_change.pop(split, None)
+
+    def last_dump_at(self, split: Split) -> float:
+        return max((step.dumped_at for step in self.known_steps(split)), default=0.0)
 
     def parts_at(self, at: Part | Step) -> list[Part]:
         return self.parts.get((at.split, at.step), [])
@@ -72,6 +87,9 @@ class Run:
 
     def save(self, record: RunRecord | Step) -> None:
         self.changed = True
+        if isinstance(record, Step):
+            lowest = self._lowest_change.get(record.split, record.step)
+            self._lowest_change[record.split] = min(lowest, record.step)
         self.index.save(record)
 
     def mark_stale(self, step: Step) -> None:

@@ -9,17 +9,17 @@ from exporter.config import Config
 from exporter.index.records import Counts, Part, Step, Summary
 from exporter.runs import labels
 from exporter.runs.run import Run
-from exporter.samples.columns import MISSING
+from exporter.runs.verdicts import evidence_of
 from exporter.samples.stats import Stats, stats_of
-from exporter.samples.step import UNKNOWN, StepSamples
-from exporter.shifts import Evidence, gather_evidence
+from exporter.samples.step import UNKNOWN
+from exporter.shifts import Evidence
 
 SIGNALS = ("stop_reason", "status")
 
 
 def summarise(run: Run, step: Step, config: Config) -> None:
     parts, samples = run.live_parts(step), run.samples(step)
-    stats, evidence = stats_of(samples), _evidence_of(samples)
+    stats, evidence = stats_of(samples), evidence_of(samples)
     _admit_labels(run, step, stats, evidence, config)
 
     labelled = run.index.summary(step).labelled if any(part.labelled for part in parts) else {}
@@ -42,7 +42,10 @@ def summarise(run: Run, step: Step, config: Config) -> None:
         part.labelled = part.counted = part.count
         run.index.save(part)
     step.samples, step.dumped_at = len(samples), max(part.dumped_at for part in parts)
-    step.edition, step.stale = step.edition + 1, False
+    step.gained_at, step.reading = max(part.gained_at for part in parts), parts[0].settings
+    step.started_at = step.started_at or step.gained_at
+    step.can_grow = not run.files[parts[0].file].is_torch
+    step.version, step.stale = step.version + 1, False
     run.save(step)
 
 
@@ -54,17 +57,6 @@ def count(run: Run, step: Step) -> None:
     step.uncounted = None
     run.save(step)
     run.save(run.record)
-
-
-def _evidence_of(samples: StepSamples) -> Evidence:
-    turns = samples.table.numbers["turns"]
-    return gather_evidence(
-        groups=samples.group_codes,
-        indices=samples.indices,
-        stop_reasons=(samples.stop_reasons.codes, samples.stop_reasons.names),
-        statuses=(samples.statuses.codes, samples.statuses.names),
-        turns=np.where(turns == MISSING, -1, turns),
-    )
 
 
 def _admit_labels(run: Run, step: Step, stats: Stats, evidence: Evidence, config: Config) -> None:

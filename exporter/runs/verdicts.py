@@ -3,15 +3,30 @@
 from collections.abc import Sequence
 from functools import partial
 
+import numpy as np
+
 from exporter.config import Config
 from exporter.index.records import Step
 from exporter.layouts.places import Split
 from exporter.runs.run import Run
-from exporter.shifts import Detector, Shift
+from exporter.samples.step import StepSamples
+from exporter.samples.table import MISSING
+from exporter.shifts import Detector, Evidence, Shift, gather_evidence
 
 # The newest steps can still grow, so the kept detector stays this far behind and a copy takes them.
 LAG = 4
 SIZE_HISTORY = 20
+
+
+def evidence_of(samples: StepSamples) -> Evidence:
+    turns = samples.table.numbers["turns"]
+    return gather_evidence(
+        groups=samples.group_codes,
+        indices=samples.indices,
+        stop_reasons=(samples.stop_reasons.codes, samples.stop_reasons.names),
+        statuses=(samples.statuses.codes, samples.statuses.names),
+        turns=np.where(turns == MISSING, -1, turns),
+    )
 
 
 class Verdicts:
@@ -19,14 +34,14 @@ class Verdicts:
         self._new_detector = partial(Detector, config.shifts, split, config.normal_endings)
         self._kept = self._new_detector()
         self._observed = 0
-        self._editions: list[tuple[int, int]] = []
+        self._versions: list[tuple[int, int]] = []
         self.shifts: list[Shift] = []
 
     def update(self, run: Run, steps: Sequence[Step]) -> None:
-        editions = [(step.id, step.edition) for step in steps]
-        if editions == self._editions:
+        versions = [(step.id, step.version) for step in steps]
+        if versions == self._versions:
             return
-        if editions[: self._observed] != self._editions[: self._observed]:
+        if versions[: self._observed] != self._versions[: self._observed]:
             self._kept, self._observed = self._new_detector(), 0
         for step in steps[self._observed : -LAG]:
             self._kept.observe(step.step, run.index.summary(step).evidence)
@@ -34,14 +49,13 @@ class Verdicts:
         detector = self._kept.copy()
         for step in steps[self._observed :]:
             detector.observe(step.step, run.index.summary(step).evidence)
-        self._editions, self.shifts = editions, detector.shifts()
+        self._versions, self.shifts = versions, detector.shifts()
 
 
 def ripe_at(run: Run, steps: Sequence[Step], usual_wait: float) -> float:
     """When the newest of these steps may be judged. A short JSONL step is probably only paused."""
     newest = steps[-1]
-    parts = run.live_parts(newest)
     sizes = sorted(step.samples for step in steps[-SIZE_HISTORY - 1 : -1] if step.samples)
-    if run.files[parts[0].file].is_torch or not sizes or newest.samples >= sizes[len(sizes) // 4]:
+    if not newest.can_grow or not sizes or newest.samples >= sizes[len(sizes) // 4]:
         return 0.0
-    return max(part.gained_at for part in parts) + usual_wait
+    return newest.gained_at + usual_wait

@@ -6,11 +6,11 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from exporter.containers.jsonl import Row
+from exporter.formats.format import Row
 from exporter.layouts.layout import Source, child
+from exporter.samples.table import MISSING
 
 T = TypeVar("T")
-MISSING = np.iinfo(np.int64).min
 _NO_ROW: Row = {}
 
 

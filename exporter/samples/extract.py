@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from exporter.layouts.custom import CustomLayout
 from exporter.layouts.layout import Layout, Source
 from exporter.samples import values
-from exporter.samples.columns import MISSING, Columns
-from exporter.samples.table import NUMBERS, Coded, SampleTable
+from exporter.samples.columns import Columns
+from exporter.samples.table import MISSING, Coded, SampleTable, blank_numbers
 from exporter.text import encodable
 
 MOST_METADATA_KEYS = 32
@@ -31,6 +31,8 @@ class ReadingSettings(msgspec.Struct, frozen=True):
     stop_reason_fallback: str | None = None
     reward_keys: tuple[str, ...] = ("score", "reward")
     layouts: tuple[CustomLayout, ...] = ()
+    stop_reason_field: str | None = None
+    reward_columns: dict[str, float] = {}
 
 
 def sample_keys(layout: Layout, settings: ReadingSettings) -> set[str]:
@@ -48,7 +50,7 @@ def previewed_key(layout: Layout, settings: ReadingSettings) -> str | None:
 
 def extract(columns: Columns, layout: Layout, settings: ReadingSettings) -> SampleTable:
     """Where each sample lies in its file is left for the caller to fill in."""
-    numbers = np.zeros(len(columns.rows), NUMBERS)
+    numbers = blank_numbers(len(columns.rows))
     numbers["index"], numbers["index_is_hash"] = _indices(columns, layout)
     numbers["turns"] = columns.integers((*_TURNS, *layout.turns), values.count)
     numbers["response_length"] = columns.integers(layout.response_length, values.count)

@@ -1,14 +1,17 @@
 """The numbers of one step."""
 
 import math
+from itertools import islice
 from typing import NamedTuple
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from exporter.samples.columns import MISSING
 from exporter.samples.step import StepSamples
+from exporter.samples.table import MISSING
+
+MOST_DATASETS = 256
 
 
 class Spread(msgspec.Struct, frozen=True, gc=False):
@@ -34,6 +37,14 @@ class Stats(msgspec.Struct, frozen=True):
     flat_group_ratio: float | None = None
     recorded: dict[str, float] = {}
     """The share of samples that recorded each of stop_reason, status, turns and reward."""
+    response_characters: Spread | None = None
+    episodes: int | None = None
+    episode_stop_reasons: dict[str, int] = {}
+    """An episode's last leaf decides."""
+    masked: int | None = None
+    """How many samples were not trained on; None if the trainer does not say."""
+    datasets: dict[str, "Stats"] = {}
+    """The same numbers for each named dataset, or for the largest `MOST_DATASETS`."""
 
 
 class Groups(NamedTuple):
@@ -48,6 +59,18 @@ class Groups(NamedTuple):
 
 
 def stats_of(step: StepSamples) -> Stats:
+    whole, datasets = _stats_of(step), step.table.column("dataset")
+    sizes = {name: size for name, size in datasets.counts().items() if name is not None}
+    by_dataset = {
+        name: whole
+        if size == len(step)
+        else _stats_of(step.take(np.flatnonzero(datasets.is_in({name}))))
+        for name, size in islice(_commonest_first(sizes).items(), MOST_DATASETS)
+    }
+    return msgspec.structs.replace(whole, datasets=by_dataset)
+
+
+def _stats_of(step: StepSamples) -> Stats:
     if not len(step):
         return Stats()
     table = step.table
@@ -60,7 +83,13 @@ def stats_of(step: StepSamples) -> Stats:
         "turns": int(np.count_nonzero(table.numbers["turns"] != MISSING)),
         "reward": len(rewards),
     }
+    characters, trained = table.numbers["characters"], table.column("trained").counts()
+    last_leaves = np.flatnonzero(step.episodes == np.arange(len(step)))
     return Stats(
+        response_characters=spread_of(characters[characters != MISSING]),
+        episodes=len(last_leaves),
+        episode_stop_reasons=_commonest_first(step.stop_reasons.take(last_leaves).counts()),
+        masked=trained.get(False, 0) if trained.keys() - {None} else None,
         samples=len(step),
         stop_reasons=_commonest_first(step.stop_reasons.counts()),
         statuses=_commonest_first(step.statuses.counts()),

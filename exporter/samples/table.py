@@ -7,6 +7,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+MISSING = np.iinfo(np.int64).min
 Selection = NDArray[np.integer[Any]] | slice
 
 NUMBERS = np.dtype(
@@ -15,11 +16,13 @@ NUMBERS = np.dtype(
         ("index_is_hash", "?"),
         ("turns", "<i8"),  # MISSING if not recorded
         ("response_length", "<i8"),  # likewise
+        ("characters", "<i8"),  # of the response; likewise
         ("reward", "<f8"),  # NaN if unscored
         ("offset", "<i8"),  # where the row lies in its file,
         ("length", "<i8"),
         ("leaf", "<i4"),  # which of its samples this is,
-        ("digest", "<u8"),  # and a hash of what stood there
+        ("digest", "<u8"),  # and a hash of what stood there;
+        ("bulk_digest", "<u4"),  # of the arrays that `digest` leaves out, or 0
     ]
 )
 """Stored in the index as it stands, so a change here is a change of the index format."""
@@ -83,8 +86,9 @@ class Coded:
 class SampleTable:
     numbers: NDArray[np.void]
     coded: dict[str, Coded]
-    """stop_reason, stop_detail, status, group, dataset and `metadata.<key>`; None if unrecorded."""
-    previews: list[str]
+    """stop_reason, stop_detail, status, group, dataset, task, error, trained, the trainer's own
+    group_id and sample_id, and `metadata.<key>`. None stands for a value that was not recorded."""
+    previews: Sequence[str]
     """Empty in a table that was loaded without them."""
 
     def __len__(self) -> int:
@@ -115,4 +119,13 @@ class SampleTable:
         )
 
 
-NO_SAMPLES = SampleTable(np.zeros(0, NUMBERS), {}, [])
+def blank_numbers(length: int) -> NDArray[np.void]:
+    """For samples of which nothing is recorded yet."""
+    numbers = np.zeros(length, NUMBERS)
+    for name in ("index", "turns", "response_length", "characters"):
+        numbers[name] = MISSING
+    numbers["reward"] = np.nan
+    return numbers
+
+
+NO_SAMPLES = SampleTable(blank_numbers(0), {}, [])

@@ -6,8 +6,8 @@ from typing import Any
 
 from xxhash import xxh3_64_hexdigest
 
-from exporter.containers.jsonl import KEPT_CHARACTERS
 from exporter.containers.torch import LazyText
+from exporter.formats.jsonl import KEPT_CHARACTERS
 from exporter.layouts.layout import child
 from exporter.text import encodable, shortened
 

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Sequence
 
-from exporter.containers.jsonl import Row
 from exporter.containers.torch import plain
+from exporter.formats.format import Row
 from exporter.samples import values
 from exporter.transcripts.leaf import Leaf
 from exporter.transcripts.messages import messages_of

@@ -9,10 +9,11 @@ from typing import Any
 import msgspec
 from xxhash import xxh3_64_intdigest
 
-from exporter.containers.jsonl import Row, RowDecoder, content_of
-from exporter.containers.lines import open_lines
 from exporter.containers.torch import TorchFile, plain
 from exporter.errors import DumpError, Gone
+from exporter.formats.format import Row
+from exporter.formats.jsonl import RowDecoder, content_of
+from exporter.formats.lines import open_lines
 from exporter.layouts.layout import Layout, Sources, first_present
 from exporter.reading.job import is_torch
 from exporter.reading.torch import TorchBookmark

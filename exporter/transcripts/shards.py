@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from exporter.containers.jsonl import Row
 from exporter.containers.torch import Lazy, TorchFile
+from exporter.formats.format import Row
 from exporter.layouts.layout import child
 from exporter.reading.job import Signature
 

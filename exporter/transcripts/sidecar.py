@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
-from exporter.containers.jsonl import BadLine, Row, RowDecoder
-from exporter.containers.lines import LineReader, open_lines
 from exporter.containers.torch import plain
 from exporter.errors import DumpError
+from exporter.formats.format import Row
+from exporter.formats.jsonl import BadLine, RowDecoder
+from exporter.formats.lines import LineReader, open_lines
 from exporter.index.records import Step
 from exporter.layouts.places import stem_of
 from exporter.reading.job import Signature

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from exporter.containers.jsonl import Row
 from exporter.containers.torch import LazyList
+from exporter.formats.format import Row
 from exporter.reading.job import Signature
 from exporter.samples import values
 from exporter.text import encodable

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from exporter.containers.jsonl import Row
 from exporter.containers.torch import TorchFile
 from exporter.errors import DumpError
+from exporter.formats.format import Row
 from exporter.layouts.layout import child
 from exporter.samples import values
 from exporter.samples.stats import mean_of

@@ -9,7 +9,7 @@ from watchdog import events
 from watchdog.observers import Observer
 from watchdog.observers.api import BaseObserver
 
-from exporter.watching.names import FINISHED
+from exporter.layouts.discovery import FINISHED
 
 log = logging.getLogger(__name__)
 

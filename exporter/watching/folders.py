@@ -8,7 +8,7 @@ import os
 from dataclasses import dataclass, field
 from itertools import islice
 
-from exporter.watching import names
+from exporter.layouts import discovery
 
 COLD_FOLDERS_PER_SCAN = 4
 # A checkpoint-like folder that appears while we watch may be about to receive a dump.
@@ -55,7 +55,7 @@ class FolderTree:
                 real = os.path.realpath(path) if linked else os.path.join(folder.real, name)
                 if child is None or child.real != real:
                     child = self._new_folder(folder, name, real, linked)
-            skipped = names.is_skipped_folder(name, own_name, subfolders)
+            skipped = discovery.is_skipped_folder(name, own_name, subfolders)
             # A link to a folder above would bring in everything beside the PATH too.
             leads_up = linked and (folder.real + "/").startswith(child.real.rstrip("/") + "/")
             if not (skipped or leads_up or child.depth > DEEPEST or child.path in self._excluded):
@@ -89,7 +89,7 @@ class FolderTree:
             folder = parent
 
     def _new_folder(self, parent: Folder, name: str, real: str, linked: bool) -> Folder:
-        checkpoint_like = names.is_checkpoint_folder(name, os.path.basename(parent.path))
+        checkpoint_like = discovery.is_checkpoint_folder(name, os.path.basename(parent.path))
         return Folder(
             path=os.path.join(parent.path, name),
             real=real,

@@ -1,10 +1,12 @@
-"""Tells the board how one PATH is doing."""
+"""Tells the snapshots how one PATH is doing."""
 
 from collections import Counter
+from dataclasses import replace
+from typing import Any
 
-from exporter.runs.board import Board
 from exporter.runs.catalog import FIRST_SCAN, Catalog
-from exporter.runs.roots import Root
+from exporter.runs.roots import PathFault, Root
+from exporter.runs.snapshots import SnapshotStore
 from exporter.watching.intake import EMPTY
 from exporter.watching.retries import FEW_FAILURES
 from exporter.watching.survey import Survey
@@ -13,9 +15,9 @@ from exporter.watching.tasks import Tasks
 
 class HealthKeeper:
     def __init__(
-        self, root: Root, catalog: Catalog, board: Board, survey: Survey, tasks: Tasks
+        self, root: Root, catalog: Catalog, snapshots: SnapshotStore, survey: Survey, tasks: Tasks
     ) -> None:
-        self._root, self._catalog, self._board = root, catalog, board
+        self._root, self._catalog, self._snapshots = root, catalog, snapshots
         self._survey, self._tasks = survey, tasks
         self._conditions: Counter[str] = Counter()
         self._backlog_read_at: float | None = None
@@ -27,21 +29,29 @@ class HealthKeeper:
         with self._catalog.lock:
             files = [file for file in self._catalog.files.values() if file.root == self._root.path]
         self.pending = {file.key for file in files if file.condition == "pending"}
+        for run in self._catalog.runs_under(self._root):
+            run.unreadable_files = sum(f.condition == "unreadable" for f in run.files.values())
         self._conditions = Counter(file.condition for file in files)
         self.report(bad_rows=sum(file.bad_rows for file in files))
 
     def note_reads(self, reads: int, seconds: float) -> None:
-        before = self._board.health[self._root.path]
+        before = self._snapshots.health[self._root.path]
         self.report(reads=before.reads + reads, read_seconds=before.read_seconds + seconds)
 
     def note_scan(self, at: float) -> None:
         if self._storage_is_well(at):
             self.report(last_scan_at=at)
 
-    def report(self, **changes: float) -> None:
+    def report(self, **changes: Any) -> None:
         denied = sum(isinstance(error, PermissionError) for error in self._survey.failures.values())
-        self._board.report_health(
-            self._root.path,
+        path, survey = self._root.path, self._survey
+        self._snapshots.health[path] = replace(
+            self._snapshots.health[path],
+            fault=PathFault.MISSING
+            if survey.missing
+            else PathFault.UNREADABLE
+            if path in survey.failures
+            else None,
             pending_files=len(self.pending | self._tasks.by_key.keys()),
             unreadable_files=self._conditions["unreadable"] + denied,
             **changes,
@@ -49,13 +59,13 @@ class HealthKeeper:
 
     def is_ready(self, now: float) -> bool:
         """Whether what was on disk at the start has been read and settled."""
-        if self._board.health[self._root.path].ready:
+        if self._snapshots.health[self._root.path].ready:
             return True
         backlog = (task for task in self._tasks.by_key.values() if task.scan == FIRST_SCAN)
         if not self._survey.has_scanned or any(task.failures <= FEW_FAILURES for task in backlog):
             return False
         if self._backlog_read_at is None:
-            self._backlog_read_at = self._board.clock()
+            self._backlog_read_at = self._snapshots.clock()
         # A step that is still being written must not keep the exporter unready.
         return now - self._backlog_read_at >= self._catalog.config.settle or self._has_settled()
 
@@ -73,7 +83,7 @@ class HealthKeeper:
         if self._survey.missing:
             # It need not exist yet, and may be cleared away once its runs are over.
             return all(
-                view.is_retired(now) for view in self._board.runs.values() if view.root == path
+                view.is_retired(now) for view in self._snapshots.runs.values() if view.root == path
             )
         if path in failures or any(task.storage_failed for task in self._tasks.by_key.values()):
             return False

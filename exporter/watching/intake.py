@@ -9,7 +9,7 @@ from exporter.errors import DumpError, Incomplete, NotADump, Unreadable
 from exporter.index.records import File
 from exporter.layouts.registry import LooksLikeADump
 from exporter.reading.identify import Empty
-from exporter.reading.job import Job, Signature, Slice, is_recent
+from exporter.reading.job import Batch, Job, Signature, is_recent
 from exporter.runs.arrival import Arrival
 from exporter.runs.catalog import MOST_RUNS, Catalog
 from exporter.runs.roots import Root
@@ -18,7 +18,7 @@ from exporter.watching.tasks import Task
 
 log = logging.getLogger(__name__)
 
-Read = Callable[[Job], Generator[Slice, None, None]]
+Read = Callable[[Job], Generator[Batch, None, None]]
 
 BAD_ROWS_LOGGED = 10
 EMPTY = "it is empty"
@@ -95,7 +95,7 @@ class Intake:
             was_read = file.condition == "read" and not file.recheck
             return job, unchanged and was_read and not resumable
 
-    def _commit(self, task: Task, piece: Slice, refreshing: bool) -> None:
+    def _commit(self, task: Task, piece: Batch, refreshing: bool) -> None:
         catalog = self._catalog
         if not catalog.has_room_for(piece.origin):
             raise Unreadable(f"the index holds {MOST_RUNS:,} runs, which is the limit")
@@ -125,7 +125,7 @@ class Intake:
                 log.warning("%s: %s", file.path, file.note)
 
     @staticmethod
-    def _note_trainer(run: Run, file: File, piece: Slice) -> None:
+    def _note_trainer(run: Run, file: File, piece: Batch) -> None:
         record, origin = run.record, piece.origin
         telling = len(piece.table) > 0 and (file.is_torch or not record.has_torch)
         if telling and record.layout != origin.layout:

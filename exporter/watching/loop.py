@@ -5,8 +5,8 @@ import sqlite3
 import threading
 import time
 
-from exporter.runs.board import Board
 from exporter.runs.catalog import Catalog
+from exporter.runs.snapshots import SnapshotStore
 from exporter.watching.events import Hints
 from exporter.watching.watcher import Watcher
 
@@ -21,10 +21,10 @@ PAUSE_AFTER_FAULT = 5.0
 
 
 class WatchLoop(threading.Thread):
-    def __init__(self, watcher: Watcher, catalog: Catalog, board: Board) -> None:
+    def __init__(self, watcher: Watcher, catalog: Catalog, snapshots: SnapshotStore) -> None:
         # A daemon, because a thread that is blocked on a mount cannot be stopped.
         super().__init__(name=f"watch {watcher.root.path}", daemon=True)
-        self._watcher, self._catalog, self._board = watcher, catalog, board
+        self._watcher, self._catalog, self._snapshots = watcher, catalog, snapshots
         self._hints = Hints(watcher.survey.scanner.is_candidate)
         self._stopping = threading.Event()
         self._next_scan = 0.0
@@ -63,7 +63,7 @@ class WatchLoop(threading.Thread):
         more = self._watcher.turn(scan=scan, hints=paths)
         if self._last_fault:
             log.info("%s: ingest works again", self._watcher.root.path)
-            self._last_fault, self._board.index_writable = None, True
+            self._last_fault, self._snapshots.index_writable = None, True
         return more
 
     def _report(self, error: Exception) -> None:
@@ -75,7 +75,7 @@ class WatchLoop(threading.Thread):
                     "%s: a fault in the exporter, please report it", self._watcher.root.path
                 )
             return
-        self._board.index_writable = False
+        self._snapshots.index_writable = False
         remedy = database.remedy_for(error)
         if is_new:
             log.error("cannot write the index %s: %s; %s", database.path, error, remedy)

@@ -13,10 +13,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from exporter.layouts import discovery
 from exporter.layouts.custom import CustomLayout
 from exporter.reading.job import is_recent
 from exporter.runs.roots import Root
-from exporter.watching import names
 from exporter.watching.folders import Folder, FolderTree
 
 RELIST_EVERY = 60
@@ -93,20 +93,20 @@ class Scanner:
         """For a plain new file beside known candidates; anything else takes a scan."""
         parent, name = os.path.split(path)
         folder = self._with_candidates.get(parent)
-        if folder is None or names.without_gz(name) != name or os.path.islink(path):
+        if folder is None or discovery.without_gz(name) != name or os.path.islink(path):
             return None
         return self._key(folder.real, name) if self.is_candidate(path) else None
 
     def is_candidate(self, path: str) -> bool:
         parent, name = os.path.split(path)
-        if names.is_temporary(name) or path in self._nested:
+        if discovery.is_temporary(name) or path in self._nested:
             return False
-        return names.may_be_dump(name, os.path.basename(parent)) or any(
+        return discovery.may_be_dump(name, os.path.basename(parent)) or any(
             layout.matches(path) for layout in self._custom
         )
 
     def _key(self, real_folder: str, name: str) -> str:
-        return f"{self._root.scope}{real_folder}/{names.without_gz(name)}"
+        return f"{self._root.scope}{real_folder}/{discovery.without_gz(name)}"
 
     def _walk(self, tree: FolderTree, scan: Scan) -> None:
         # Links come last, so that a run is named after its own folder and not after `latest`.

@@ -6,9 +6,9 @@ import os
 from collections.abc import Iterable
 
 from exporter.index.records import File
+from exporter.layouts.discovery import FINISHED
 from exporter.runs.catalog import FIRST_SCAN, Catalog
 from exporter.runs.roots import Root
-from exporter.watching.names import FINISHED
 from exporter.watching.scanner import Claims, Found, Scanner, found_as
 from exporter.watching.tasks import Tasks
 

@@ -4,11 +4,11 @@ import time
 from collections.abc import Iterable
 
 from exporter.index.records import File
-from exporter.runs.board import Board
 from exporter.runs.catalog import Catalog
 from exporter.runs.roots import Root
 from exporter.runs.run import Run
 from exporter.runs.settling import Look, settle
+from exporter.runs.snapshots import SnapshotStore
 from exporter.watching.health import HealthKeeper
 from exporter.watching.intake import EMPTY, TORN, Intake, Read
 from exporter.watching.retries import attempt
@@ -23,14 +23,14 @@ READING_SPELL = 0.5
 
 class Watcher:
     def __init__(
-        self, root: Root, catalog: Catalog, board: Board, read: Read, claims: Claims
+        self, root: Root, catalog: Catalog, snapshots: SnapshotStore, read: Read, claims: Claims
     ) -> None:
         self.root, self.tasks = root, Tasks()
         self.survey = Survey(catalog, root, claims, self.tasks)
-        self._catalog, self._board, self._clock = catalog, board, board.clock
-        self._intake = Intake(catalog, root, read, board.clock)
+        self._catalog, self._snapshots, self._clock = catalog, snapshots, snapshots.clock
+        self._intake = Intake(catalog, root, read, snapshots.clock)
         self._warm = WarmFiles(catalog, root)
-        self._health = HealthKeeper(root, catalog, board, self.survey, self.tasks)
+        self._health = HealthKeeper(root, catalog, snapshots, self.survey, self.tasks)
 
     def turn(self, *, scan: bool = True, hints: Iterable[str] = (), final: bool = False) -> bool:
         """Look, read for a while, settle and publish. True if there is more to read right away."""
@@ -108,14 +108,14 @@ class Watcher:
         unread = {task.folder + "/" for task in self.tasks.untried()}
 
         def has_no_backlog(run: Run) -> bool:
-            others = (self._board.health[path] for path in run.roots - {self.root.path})
+            others = (self._snapshots.health[path] for path in run.roots - {self.root.path})
             if not ready or not (final or all(health.ready for health in others)):
                 return False
             return not any(folder.startswith(run.record.folder + "/") for folder in unread)
 
         with self._catalog.change():
-            published = self._board.publish(
+            published = self._snapshots.publish(
                 self._catalog.runs_under(self.root), has_no_backlog, final
             )
         if published:
-            self._board.on_change()
+            self._snapshots.on_change()

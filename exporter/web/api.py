@@ -7,8 +7,8 @@ import msgspec
 
 from exporter import __version__
 from exporter.queries import explain, runs, samples, transcript
-from exporter.queries.library import Library
-from exporter.queries.parameters import Nothing, parameters_of
+from exporter.queries.context import QueryContext
+from exporter.queries.parameters import Query, parameters_of
 
 PREFIX = "/api/v1"
 
@@ -25,7 +25,7 @@ class Error(msgspec.Struct):
 
 
 class Endpoint(NamedTuple):
-    answer: Callable[[Library, Any], object]
+    answer: Callable[[QueryContext, Any], object]
     summary: str
     reads_dumps: bool = False
 
@@ -88,7 +88,7 @@ def _response(description: str, schema: dict[str, Any]) -> dict[str, Any]:
     return {"description": description, "content": {"application/json": {"schema": schema}}}
 
 
-def _parameters(shape: type[Nothing]) -> list[dict[str, Any]]:
+def _parameters(shape: type[Query]) -> list[dict[str, Any]]:
     properties = msgspec.json.schema(shape)["$defs"][shape.__name__]["properties"]
     return [
         {

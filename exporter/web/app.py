@@ -14,7 +14,7 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from exporter.metrics.exposition import Exposition
-from exporter.queries.library import Library
+from exporter.queries.context import QueryContext
 from exporter.queries.parameters import parameters_of, parse
 from exporter.web import api
 from exporter.web.failures import EXPECTED, failure_of
@@ -37,15 +37,17 @@ _HEADERS = {
 }
 
 
-def make_app(library: Library, exposition: Exposition, gate: Gate, metrics_only: bool) -> ASGIApp:
-    prefix = urlsplit(library.links.base or "").path
-    site = Site(library, prefix)
+def make_app(
+    context: QueryContext, exposition: Exposition, gate: Gate, metrics_only: bool
+) -> ASGIApp:
+    prefix = urlsplit(context.links.base or "").path
+    site = Site(context, prefix)
     scrapes, queries = Lane(2, ANSWER_SECONDS), Lane(4, ANSWER_SECONDS)
-    dump_reads = {root.path: Lane(4, ANSWER_SECONDS) for root in library.catalog.roots}
+    dump_reads = {root.path: Lane(4, ANSWER_SECONDS) for root in context.catalog.roots}
 
     def lane_for(spec: api.Endpoint | Page, request: Request) -> Lane:
         """Reads that hang under one PATH must leave the others their lanes."""
-        view = spec.reads_dumps and library.board.named(request.query_params.get("run", ""))
+        view = spec.reads_dumps and context.snapshots.named(request.query_params.get("run", ""))
         return dump_reads[view.root] if view else queries
 
     async def metrics(request: Request) -> Response:
@@ -54,7 +56,7 @@ def make_app(library: Library, exposition: Exposition, gate: Gate, metrics_only:
         return Response(body.content, headers=body.headers)
 
     async def ready(_: Request) -> Response:
-        if library.board.ready:
+        if context.snapshots.ready:
             return PlainTextResponse("Ready.\n")
         return PlainTextResponse("Still reading the dumps that were there at the start.\n", 503)
 
@@ -63,7 +65,7 @@ def make_app(library: Library, exposition: Exposition, gate: Gate, metrics_only:
 
         async def handle(request: Request) -> Response:
             asked = parse(request.query_params.multi_items(), shape)
-            return await lane_for(spec, request).run(lambda: _json(spec.answer(library, asked)))
+            return await lane_for(spec, request).run(lambda: _json(spec.answer(context, asked)))
 
         return handle
 
@@ -78,7 +80,7 @@ def make_app(library: Library, exposition: Exposition, gate: Gate, metrics_only:
         return handle
 
     async def failed(request: Request, error: Exception) -> Response:
-        failure = failure_of(error, library.catalog.index.database)
+        failure = failure_of(error, context.catalog.index.database)
         headers = getattr(error, "headers", None)
         if metrics_only or request.url.path.startswith("/api/"):
             return _json(api.Error(failure.cause), failure.status, headers)

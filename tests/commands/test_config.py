@@ -52,9 +52,7 @@ def test_an_empty_file_is_the_defaults(tmp_path):
 
 
 def test_every_key_is_documented():
-    manual = "".join(
-        (REPO / "docs" / name).read_text() for name in ("configuration.md", "alerts.md")
-    )
+    manual = "".join(path.read_text() for path in (REPO / "docs").glob("*.md"))
     keys = [
         field.name for shape in (Config, ShiftSettings) for field in msgspec.structs.fields(shape)
     ]

@@ -8,6 +8,7 @@ import pytest
 
 from exporter.errors import Unreadable
 from exporter.reading import pool as pool_module
+from exporter.reading.dump import read_dump
 from exporter.reading.job import Job
 from exporter.reading.pool import WorkerCrashed, WorkerPool
 from exporter.samples.extract import ReadingSettings
@@ -40,7 +41,7 @@ def pool(workers):
 def read(pool, tmp_path):
     good = write_jsonl(tmp_path / "0.jsonl", samples(3))
     return lambda path=good: sum(
-        len(piece.table) for piece in pool.read(Job(str(path), ReadingSettings()))
+        len(piece.table) for piece in pool.stream(read_dump, Job(str(path), ReadingSettings()))
     )
 
 

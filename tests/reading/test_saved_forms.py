@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from exporter.containers import lines as line_reader
-from exporter.containers.lines import LineReader, open_lines
+from exporter.formats import lines as line_reader
+from exporter.formats.lines import LineReader, open_lines
 from tests.support.dumps import append, lines, sample, write
 from tests.support.tools import require
 

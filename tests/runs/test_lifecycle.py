@@ -330,7 +330,7 @@ class TestOneSourceAnswers:
         self.pt(0)
         self.jsonl(1)
         assert list(rig.settle().steps()) == [0]
-        assert rig.service.board.ready
+        assert rig.service.snapshots.ready
         self.pt(1)
         assert (rig.settle().counters(), rig.column("revision")) == ({"env_done": 8}, {0: 1, 1: 1})
 

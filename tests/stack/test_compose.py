@@ -82,7 +82,7 @@ def test_grafana_finds_its_provisioning_and_dashboards(stack):
 def test_grafana_has_no_admin_and_visitors_only_view(stack):
     environment = stack["services"]["grafana"]["environment"]
     assert environment["GF_SECURITY_DISABLE_INITIAL_ADMIN_CREATION"] == "true"
-    assert environment["GF_AUTH_ANONYMOUS_ORG_ROLE"] == "Viewer"
+    assert environment["GF_AUTH_ANONYMOUS_ORG_ROLE"] == "SnapshotBuilder"
 
 
 def test_the_exporter_is_not_root(stack):

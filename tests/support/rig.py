@@ -1,14 +1,13 @@
 """The whole exporter in this process, stepped by hand with a clock of its own."""
 
 import asyncio
+import pickle
 import time
 
 import httpx
 
 from exporter.config import Config
 from exporter.metrics.exposition import Exposition
-from exporter.queries.library import Library
-from exporter.queries.links import Links
 from exporter.reading.dump import read_dump
 from exporter.runs.roots import parse_roots
 from exporter.service import Service
@@ -17,6 +16,14 @@ from exporter.web.security import Gate
 from tests.support.servers import Scrape
 
 URL = "http://exporter.test"
+
+
+class InProcess:
+    """Stands in for the workers of requests, since starting one takes longer than most tests."""
+
+    def stream(self, function, *arguments):
+        results = function(*pickle.loads(pickle.dumps(arguments)), progress=lambda: None)
+        return (pickle.loads(pickle.dumps(result)) for result in results)
 
 
 class Rig:
@@ -42,11 +49,12 @@ class Rig:
             map(str, paths or [self.dumps] * (not self.config.runs)), self.config.runs
         )
         self.service = Service(roots, self.config, self.state, self.now, self._read)
-        board = self.service.board
-        self.exposition = Exposition(board, self.config, URL)
+        snapshots = self.service.snapshots
+        self.exposition = Exposition(snapshots, self.config, URL)
         self.exposition.prepare()
-        board.on_change = self.exposition.prepare
-        self.library = Library(self.service.catalog, board, Links(URL))
+        snapshots.on_change = self.exposition.prepare
+        self.context = self.service.queries(URL)
+        self.context.workers = InProcess()
         self._app = None
         return self
 
@@ -75,7 +83,7 @@ class Rig:
         return self.scan().wait(self.config.settle + 1)
 
     def get(self, path, **params):
-        self._app = self._app or make_app(self.library, self.exposition, Gate({}), False)
+        self._app = self._app or make_app(self.context, self.exposition, Gate({}), False)
 
         async def request():
             transport = httpx.ASGITransport(self._app)

@@ -85,7 +85,7 @@ def test_f4_a_pt_without_its_directory(rig, caplog, finished):
     write_pt(rig.run / "1.pt", samples(2))
     assert list(rig.settle().steps()) == [1]
     assert (files(rig, "pending"), files(rig, "unreadable"), caplog.text) == (1, 0, "")
-    assert rig.service.board.ready
+    assert rig.service.snapshots.ready
     if finished:
         append(path, whole[-30:])
     rig.wait(301).wait(301).wait(301)

@@ -38,7 +38,7 @@ def shows(rig, samples_by_step):
 def test_events_alone_are_enough_also_after_a_folder_was_made_again(rig, tmp_path, linked):
     (tmp_path / "link").symlink_to(rig.dumps)
     running(rig, tmp_path / "link" if linked else rig.dumps, rescan_interval=NEVER)
-    eventually(lambda: rig.service.board.ready)
+    eventually(lambda: rig.service.snapshots.ready)
     write_pt(rig.run / "rollout_data" / "0.pt", samples(1))
     shows(rig, {"0": 1})
     write_pt(rig.run / "rollout_data" / "1.pt", samples(2))

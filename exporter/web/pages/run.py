@@ -6,8 +6,8 @@ from typing import Annotated, Any
 from msgspec import Meta
 
 from exporter.queries import runs
-from exporter.queries.library import Library
-from exporter.queries.parameters import Natural, OfRun, OfSteps
+from exporter.queries.context import QueryContext
+from exporter.queries.parameters import Natural, RunQuery, StepsQuery
 from exporter.queries.rows import StepRow
 from exporter.queries.wording import recorded_shares
 from exporter.web import charts
@@ -17,24 +17,24 @@ WIDE, NARROW = 1120, 540
 _QUANTILE_COLOURS = {"p50": "#3b82d6", "p90": "#8a6fe0", "p95": "#c75fd1", "p99": "#e0803a"}
 
 
-class OfRunPage(OfRun, frozen=True):
+class RunPageQuery(RunQuery, frozen=True):
     until: Natural | None = None
     span: Annotated[int, Meta(ge=1, le=SPANS[-1])] = SPANS[0]
 
 
-def run_page(library: Library, asked: OfRunPage) -> dict[str, Any] | None:
+def run_page(context: QueryContext, asked: RunPageQuery) -> dict[str, Any] | None:
     if asked.run is None:
         return None
     everything, shifts = (
-        runs.steps(library, OfSteps(asked.run, asked.split)).rows,
-        runs.shifts(library, asked).rows,
+        runs.steps(context, StepsQuery(asked.run, asked.split)).rows,
+        runs.shifts(context, asked).rows,
     )
     current = [step for step in everything if not step.superseded]
     end = sum(asked.until is None or step.step <= asked.until for step in current)
     start = max(end - asked.span, 0)
-    steps, view = current[start:end], library.board.named(asked.run)
+    steps, view = current[start:end], context.snapshots.named(asked.run)
     states = {
-        row.split: row.state for row in runs.runs(library, asked).rows if row.run == asked.run
+        row.split: row.state for row in runs.runs(context, asked).rows if row.run == asked.run
     }
     return {
         "view": view,
@@ -50,22 +50,22 @@ def run_page(library: Library, asked: OfRunPage) -> dict[str, Any] | None:
         "spans": SPANS,
         "shifts": sorted(shifts, key=lambda shift: -shift.detected_step),
         "recorded": recorded_shares(steps),
-        "advice": view and runs.stop_reason_advice(library, view, steps),
-        "charts": _charts(library, asked, steps, shifts) if steps else {},
+        "advice": view and runs.stop_reason_advice(context, view, steps),
+        "charts": _charts(context, asked, steps, shifts) if steps else {},
     }
 
 
 def _charts(
-    library: Library, asked: OfRun, steps: list[StepRow], shifts: list[Any]
+    context: QueryContext, asked: RunQuery, steps: list[StepRow], shifts: list[Any]
 ) -> dict[str, charts.Chart | None]:
-    normal = library.catalog.config.normal_endings
+    normal = context.catalog.config.normal_endings
 
     def shifted(signal: str) -> set[int]:
         own = [shift for shift in shifts if shift.signal == signal]
         return {step.step for step in steps if any(runs.covers(shift, step.step) for shift in own)}
 
     def narrowed(parameter: str) -> Callable[[StepRow, str | None], str | None]:
-        return lambda step, name: library.links.to(
+        return lambda step, name: context.links.to(
             "step", run=asked.run, split=asked.split, step=step.step, **{parameter: name}
         )
 

@@ -7,11 +7,11 @@ from typing import Any
 
 from markupsafe import Markup
 
-from exporter.queries.library import Library
-from exporter.queries.parameters import Nothing
+from exporter.queries.context import QueryContext
+from exporter.queries.parameters import Query
 
 
-def runbook_page(library: Library, asked: Nothing) -> dict[str, Any]:
+def runbook_page(context: QueryContext, asked: Query) -> dict[str, Any]:
     return {"runbook": _rendered()}
 
 

@@ -4,8 +4,8 @@ from bisect import bisect
 from typing import Any
 
 from exporter.errors import Gone
-from exporter.queries.library import Library
-from exporter.queries.parameters import OfTokens
+from exporter.queries.context import QueryContext
+from exporter.queries.parameters import TokensQuery
 from exporter.queries.samples import group_of, sample_rows
 from exporter.queries.transcript import locate
 from exporter.transcripts.tokens import USUAL_WINDOW, Token
@@ -14,13 +14,13 @@ SIBLINGS_EACH_SIDE = 32
 _SURPRISE_LEVELS = (0.1, 0.5, 1.2, 2.5)
 
 
-def sample_page(library: Library, asked: OfTokens) -> dict[str, Any] | None:
-    if (located := locate(library, asked)) is None:
+def sample_page(context: QueryContext, asked: TokensQuery) -> dict[str, Any] | None:
+    if (located := locate(context, asked)) is None:
         return None
     group = group_of(located.step.samples, located.position).tolist()
     at = group.index(located.position)
     first = max(at - SIBLINGS_EACH_SIDE, 0)
-    siblings = sample_rows(library.links, located.step, group[first : at + SIBLINGS_EACH_SIDE + 1])
+    siblings = sample_rows(context.links, located.step, group[first : at + SIBLINGS_EACH_SIDE + 1])
     at -= first
     shown: dict[str, Any] = {
         "step": located.step.record,
@@ -35,7 +35,7 @@ def sample_page(library: Library, asked: OfTokens) -> dict[str, Any] | None:
         with located.leaf.open() as row:
             conversation, train = located.conversation(row), located.train(row)
             text, tokens = (
-                located.text(library, row, conversation, train),
+                located.text(context, row, conversation, train),
                 located.tokens(row, train, asked),
             )
     except Gone as gone:

@@ -12,9 +12,9 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from exporter import __version__
 from exporter.colours import colour_of
 from exporter.queries import wording
-from exporter.queries.library import Library
+from exporter.queries.context import QueryContext
 from exporter.queries.links import Links
-from exporter.queries.parameters import Nothing
+from exporter.queries.parameters import Query
 from exporter.text import counted, encodable, shortened
 from exporter.transcripts.messages import tool_call
 from exporter.web.failures import Failure
@@ -28,7 +28,7 @@ from exporter.web.pages.step import step_page
 class Page(NamedTuple):
     path: str
     template: str
-    gather: Callable[[Library, Any], dict[str, Any] | None]
+    gather: Callable[[QueryContext, Any], dict[str, Any] | None]
     """None if too little was asked for to show anything."""
     reads_dumps: bool = False
     is_private: bool = True
@@ -44,9 +44,9 @@ PAGES = (
 
 
 class Site:
-    def __init__(self, library: Library, prefix: str) -> None:
+    def __init__(self, context: QueryContext, prefix: str) -> None:
         # Links between pages name no host, so that they work through an SSH tunnel too.
-        self._library = Library(library.catalog, library.board, Links(prefix))
+        self._context = context.with_links(Links(prefix))
         self._templates = Environment(
             loader=PackageLoader("exporter.web"),
             autoescape=True,
@@ -56,7 +56,7 @@ class Site:
             auto_reload=False,
         )
         self._templates.globals |= {
-            "to": self._library.links.to,
+            "to": self._context.links.to,
             "words": wording,
             "version": __version__,
         }
@@ -69,12 +69,12 @@ class Site:
             "colour": colour_of,
             "tool_call": tool_call,
             "indented_json": partial(json.dumps, indent=2, ensure_ascii=False),
-            "ago": lambda moment: f"{wording.duration(library.board.clock() - moment)} ago",
+            "ago": lambda moment: f"{wording.duration(context.snapshots.clock() - moment)} ago",
             "moment": lambda moment: time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(moment)),
         }
 
-    def render(self, page: Page, asked: Nothing) -> tuple[str, int]:
-        shown = page.gather(self._library, asked)
+    def render(self, page: Page, asked: Query) -> tuple[str, int]:
+        shown = page.gather(self._context, asked)
         if shown is None:
             return self.render(PAGES[0], asked)
         html = self._templates.get_template(page.template).render(shown, asked=asked)

@@ -9,9 +9,9 @@ from msgspec import Meta
 from msgspec.structs import asdict
 
 from exporter.queries import runs
+from exporter.queries.context import QueryContext
 from exporter.queries.explain import explain_step
-from exporter.queries.library import Library
-from exporter.queries.parameters import LARGEST_PAGE, OfSamples
+from exporter.queries.parameters import LARGEST_PAGE, SamplesQuery
 from exporter.queries.rows import ExplanationRow
 from exporter.queries.samples import group_rows, sample_rows, select
 from exporter.web import charts
@@ -22,18 +22,17 @@ MOST_GROUPS = 1024
 MOST_ENDINGS = 12
 
 
-class OfStepPage(OfSamples, frozen=True):
+class StepPageQuery(SamplesQuery, frozen=True):
     limit: Annotated[int, Meta(ge=1, le=LARGEST_PAGE)] = PAGE_SIZE
 
 
-def step_page(library: Library, asked: OfStepPage) -> dict[str, Any] | None:
-    if (step := library.step(asked)) is None:
+def step_page(context: QueryContext, asked: StepPageQuery) -> dict[str, Any] | None:
+    if (step := context.step(asked)) is None:
         return None
-    links, number = library.links, step.record.step
-    with library.lock:
-        numbers = library.run(step.run).steps[asked.split]
-        previous = max((n for n in numbers if n < number), default=None)
-        following = min((n for n in numbers if n > number), default=None)
+    links, number = context.links, step.record.step
+    before = context.steps(step.run, asked.split, last=number - 1, highest=1)
+    after = context.steps(step.run, asked.split, first=number + 1, lowest=1)
+    previous, following = (found[0].step if found else None for found in (before, after))
 
     def changed(**changes: object) -> str | None:
         """This page with other filters, from its first row."""
@@ -51,9 +50,9 @@ def step_page(library: Library, asked: OfStepPage) -> dict[str, Any] | None:
     measured = zip(
         sample_rows(links, step, plotted[::every]), lengths[plotted[::every]].tolist(), strict=True
     )
-    normal = library.catalog.config.normal_endings
+    normal = context.catalog.config.normal_endings
     shifts = [
-        s for s in runs.shifts(library, asked).rows if runs.covers(s, number) and not row.superseded
+        s for s in runs.shifts(context, asked).rows if runs.covers(s, number) and not row.superseded
     ]
     subject = (
         ("stop_reason", asked.reason)
@@ -71,7 +70,7 @@ def step_page(library: Library, asked: OfStepPage) -> dict[str, Any] | None:
         "shifts": shifts,
         "reasons": dict(islice(row.stop_reasons.items(), MOST_ENDINGS)),
         "statuses": dict(islice(row.statuses.items(), MOST_ENDINGS)),
-        "explanation": _said_once(explain_step(library, step, *subject)),
+        "explanation": _said_once(explain_step(context, step, *subject)),
         "total": len(chosen),
         "samples": sample_rows(links, step, chosen[asked.offset :][: asked.limit]),
         "scatter": charts.scatter(list(measured), unit, normal, 1120),

@@ -9,7 +9,7 @@ from typing import Any, TypedDict
 
 import msgspec
 
-Row = dict[str, Any]
+from exporter.formats.format import Row
 
 _REFUSED = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 KEPT_CHARACTERS = 120

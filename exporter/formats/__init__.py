@@ -1,0 +1,1 @@
+"""One file for each file format. Formats know nothing of trainers."""
