@@ -40,6 +40,7 @@ class RunRecord(msgspec.Struct, kw_only=True):
     attempt: int = 1
     labels: dict[str, list[str]] = {}
     counters: dict[Split, Counts] = {}
+    dataset_counters: dict[Split, dict[str, Counts]] = {}
     resumes: list[Resume] = []
     first_seen_at: float = 0.0
     """When the exporter found the run; 0 if that was not recorded."""

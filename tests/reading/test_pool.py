@@ -21,8 +21,8 @@ def workers(monkeypatch):
     started = []
 
     class Recorded(pool_module.Worker):
-        def __init__(self):
-            super().__init__()
+        def __init__(self, *arguments):
+            super().__init__(*arguments)
             started.append(self.process)
 
     monkeypatch.setattr(pool_module, "Worker", Recorded)
