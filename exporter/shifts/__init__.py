@@ -1,8 +1,20 @@
-"""Decides, step by step, whether the way episodes end has changed. See docs/alerts.md."""
+"""Decides, step by step, whether a run has changed for the worse. See docs/detector.md."""
 
 from exporter.shifts.detector import Detector
 from exporter.shifts.evidence import Evidence, gather_evidence
 from exporter.shifts.settings import NORMAL_ENDINGS, ShiftSettings
-from exporter.shifts.shift import Shift
+from exporter.shifts.shift import SEVERITIES, Kind, Severity, Shift, Signal, Unit
 
-__all__ = ["NORMAL_ENDINGS", "Detector", "Evidence", "Shift", "ShiftSettings", "gather_evidence"]
+__all__ = [
+    "NORMAL_ENDINGS",
+    "SEVERITIES",
+    "Detector",
+    "Evidence",
+    "Kind",
+    "Severity",
+    "Shift",
+    "ShiftSettings",
+    "Signal",
+    "Unit",
+    "gather_evidence",
+]

@@ -4,13 +4,15 @@ import copy
 from collections.abc import Container
 from typing import Self
 
+from msgspec.structs import replace
+
 from exporter.shifts.criteria import EVAL_SPANS, TRAIN_SPANS, Criteria
 from exporter.shifts.evidence import Evidence, Tally
 from exporter.shifts.measures import Measure, ShareMeasure, TurnsMeasure
 from exporter.shifts.novelty import Novelty
 from exporter.shifts.readings import Frame, Reading
 from exporter.shifts.settings import NORMAL_ENDINGS, ShiftSettings
-from exporter.shifts.shift import Shift, Signal
+from exporter.shifts.shift import Severity, Shift, Signal
 from exporter.shifts.watch import Watch
 
 TURNS_STATISTIC = "mean"
@@ -48,9 +50,15 @@ class Detector:
         """Every shift so far, ended or active, in order of detection."""
         active = [shift for watch in self._watches.values() for shift in watch.active()]
         signals = list(self._watches)
-        return sorted(
+        ordered = sorted(
             self._ended + active, key=lambda s: (s.detected_step, signals.index(s.signal), s.name)
         )
+        return [replace(s, severity=self._severity(s), incident=s.start_step) for s in ordered]
+
+    def _severity(self, shift: Shift) -> Severity:
+        if shift.signal == "turns":
+            return "warning"
+        return "info" if shift.name in self._normal_endings else "critical"
 
     def copy(self) -> Self:
         twin = copy.copy(self)

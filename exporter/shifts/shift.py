@@ -1,28 +1,64 @@
-"""The detector's verdict."""
+"""What the detector reports."""
 
 from typing import Literal
 
 import msgspec
 
-Signal = Literal["stop_reason", "status", "turns"]
+Signal = Literal["stop_reason", "status", "turns", "reward", "unscored", "flat_groups", "length"]
+Kind = Literal["jump", "creep"]
 Direction = Literal["up", "down"]
+Severity = Literal["critical", "warning", "info"]
 Outcome = Literal["recovered", "new_normal"]
+Unit = Literal["ratio", "turns", "reward", "tokens", "characters"]
+
+SEVERITIES: tuple[Severity, ...] = ("critical", "warning", "info")
+"""The worst comes first."""
+
+ENDING_SIGNALS: tuple[Signal, ...] = ("stop_reason", "status")
+BASIC_SIGNALS: tuple[Signal, ...] = (*ENDING_SIGNALS, "turns")
+
+MEAN, SHARE = "mean", "share"
 
 
 class Shift(msgspec.Struct, frozen=True, kw_only=True):
-    """One episode of change. The first five fields are metric labels, and never change."""
+    """One change in one signal. Only `end_step`, `current` and `outcome` change as it goes on."""
 
     signal: Signal
     name: str
+    """The stop reason or status; `mean` for turns and reward; `share` for unscored and flat_groups;
+    `tokens` or `characters` for length."""
     direction: Direction
     start_step: int
     detected_step: int
     end_step: int | None = None
     """The first step back at the baseline, or the step at which the level became normal."""
     baseline: float
+    """In `unit`, and within `dataset` if there is one. For a creep, the best level held."""
     current: float
     """The level of its latest shifted steps; once recovered, the level over the whole shift."""
     outcome: Outcome | None = None
     baseline_from: int
     baseline_to: int
     """The first and last step of the baseline, both included."""
+    kind: Kind = "jump"
+    dataset: str | None = None
+    """None for the whole run."""
+    severity: Severity = "critical"
+    incident: int = 1
+    """Shared by the shifts of one event, and by no others in the run and split."""
+    retroactive: bool = False
+    """Found by an upgrade or by new settings in steps that were judged before, so it is no news."""
+
+    @property
+    def unit(self) -> Unit:
+        """Of `baseline` and `current`. A ratio is of samples, but for flat_groups of groups."""
+        if self.signal == "length":
+            return "characters" if self.name == "characters" else "tokens"
+        if self.signal == "turns" or self.signal == "reward":
+            return self.signal
+        return "ratio"
+
+    @property
+    def is_basic(self) -> bool:
+        """A whole-run jump of an ending or of turns: what the `rollout_shift_*` series carry."""
+        return self.kind == "jump" and self.dataset is None and self.signal in BASIC_SIGNALS

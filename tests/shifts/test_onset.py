@@ -21,6 +21,7 @@ def test_a_jump_is_told_in_full():
             current=0.4,
             baseline_from=0,
             baseline_to=29,
+            incident=30,
         )
     ]
 
