@@ -80,7 +80,7 @@ class Site:
         html = self._templates.get_template(page.template).render(shown, asked=asked)
         return encodable(html), shown.get("status", 200)
 
-    def error(self, failure: Failure, parameters: Mapping[str, str]) -> str:
+    def error(self, failure: Failure, parameters: Mapping[str, str], path: str = "") -> str:
         known = {name: parameters.get(name) or None for name in ("run", "split", "step")}
         title = (
             "Replaced"
