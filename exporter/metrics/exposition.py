@@ -9,14 +9,21 @@ from typing import NamedTuple
 from prometheus_client.exposition import choose_encoder, gzip_accepted
 
 from exporter.config import Config
-from exporter.layouts.places import Split
 from exporter.metrics.families import FAMILIES, Encoder, Fragments, footer, header
-from exporter.metrics.series import Seen, alerting_series, health_series, run_series, step_series
+from exporter.metrics.series import (
+    Seen,
+    Standing,
+    health_series,
+    path_finding_series,
+    path_findings,
+    run_series,
+    standing_series,
+    step_series,
+)
+from exporter.queries.links import Links
 from exporter.runs.snapshots import RunSnapshot, SnapshotStore, StepSnapshot
-from exporter.shifts import Shift
 
 _GZIP = 16 + zlib.MAX_WBITS
-_Alerting = tuple[str, bool, tuple[tuple[Split, Shift], ...]]
 
 
 class Body(NamedTuple):
@@ -37,7 +44,7 @@ class Exposition:
         self._snapshots, self._config, self._url = snapshots, config, url
         self._preparing, self._scraping = threading.Lock(), threading.Lock()
         self._runs: tuple[_EncodedRun, ...] = ()
-        self._alerting: dict[_Alerting, Fragments] = {}
+        self._standings: dict[Standing, Fragments] = {}
         self._kept_for: object = None
         self._kept: tuple[bytes, zlib._Compress | None] = (b"", None)
         self.prepare(with_steps=False)
@@ -59,12 +66,13 @@ class Exposition:
         # Taken first, so that "ready" is never shown beside the numbers from before it.
         health = b"".join(_lines([health_series(self._snapshots)], encoder)) + footer(encoder)
         with self._scraping:
-            runs, alerting = self._runs, self._alerting_now(self._runs)
-            wanted = (runs, list(alerting), content_type, compress)
+            runs = self._runs
+            verdicts = self._verdicts_now(runs)
+            wanted = (runs, verdicts, content_type, compress)
             if wanted != self._kept_for:
                 self._kept = (b"", None)
                 self._kept, self._kept_for = (
-                    _join(runs, list(alerting.values()), encoder, compress),
+                    _join(runs, verdicts, encoder, compress),
                     wanted,
                 )
             start, compressor = self._kept
@@ -89,26 +97,21 @@ class Exposition:
                     steps[step, seen] = known.get((step, seen)) or step_series(
                         view.name, name, step, seen
                     )
-        return _EncodedRun(view, run_series(view, self._url, self._config.normal_endings), steps)
+        return _EncodedRun(view, run_series(view, self._url), steps)
 
-    def _alerting_now(self, runs: Sequence[_EncodedRun]) -> dict[_Alerting, Fragments]:
-        now, states = self._snapshots.clock(), []
-        for view in (run.view for run in runs):
-            firing = tuple(
-                (split, shift) for split in view.splits for shift in view.firing(split, now)
-            )
-            states.append((view.name, view.is_retired(now), firing))
-        self._alerting = {
-            state: self._alerting.get(state) or alerting_series(*state) for state in states
-        }
-        return self._alerting
+    def _verdicts_now(self, runs: Sequence[_EncodedRun]) -> list[Fragments]:
+        store, links, before = self._snapshots, Links(self._url), self._standings
+        now = store.clock()
+        standings = (Standing.of(store, run.view, links, now) for run in runs)
+        self._standings = {each: before.get(each) or standing_series(each) for each in standings}
+        return [*self._standings.values(), path_finding_series(path_findings(store, links, now))]
 
 
 def _join(
-    runs: Sequence[_EncodedRun], alerting: list[Fragments], encoder: Encoder, compress: bool
+    runs: Sequence[_EncodedRun], verdicts: list[Fragments], encoder: Encoder, compress: bool
 ) -> "tuple[bytes, zlib._Compress | None]":
     steps = [fragments for run in runs for fragments in (run.steps or {}).values()]
-    lines = _lines([*(run.fragments for run in runs), *alerting, *steps], encoder)
+    lines = _lines([*(run.fragments for run in runs), *verdicts, *steps], encoder)
     if not compress:
         return b"".join(lines), None
     compressor = zlib.compressobj(1, wbits=_GZIP)

@@ -26,18 +26,34 @@ FAMILIES = {
     ),
     "rollout_attempt": Family("gauge", "Starts at 1 and rises each time the run resumes."),
     "rollout_run_retired": Family("gauge", "1 for a run that is finished or has long been silent."),
+    "rollout_run_state": Family("gauge", "1, with the verdict on the run in its labels."),
+    "rollout_finding": Family("gauge", "1 for each thing to say about a run or a watched path."),
+    "rollout_finding_info": Family("gauge", "A finding's sentence and the link to its samples."),
+    "rollout_finding_baseline": Family("gauge", "The level before a shift or a slowdown."),
+    "rollout_finding_current": Family("gauge", "The level that a finding is about."),
     "rollout_stop_reason": Family("counter", "Samples of settled steps, by stop reason."),
     "rollout_status": Family("counter", "Samples of settled steps, by the trainer's status."),
     "rollout_latest_stop_reason_ratio": Family(
-        "gauge", "Share of the newest settled step, by stop reason."
+        "gauge", "Share of the latest step, by stop reason."
     ),
-    "rollout_latest_status_ratio": Family("gauge", "Share of the newest settled step, by status."),
+    "rollout_latest_status_ratio": Family("gauge", "Share of the latest step, by status."),
     "rollout_ending_normal": Family("gauge", "1 for a stop reason or status not worth a page."),
     "rollout_current_step": Family("gauge", "The highest step that is not superseded."),
     "rollout_last_dump_timestamp_seconds": Family("gauge", "When a dump last gained samples."),
     "rollout_last_step_duration_seconds": Family("gauge", "Time between the last two dumps."),
     "rollout_recent_step_duration_seconds": Family("gauge", "Median time of the last 3 steps."),
     "rollout_usual_step_duration_seconds": Family("gauge", "Median time of the last 50 steps."),
+    "rollout_dataset_stop_reason": Family("counter", "A dataset's samples, by stop reason."),
+    "rollout_dataset_status": Family("counter", "A dataset's samples, by status."),
+    "rollout_dataset_recent_samples": Family("gauge", "A dataset's samples in the last 10 steps."),
+    "rollout_dataset_recent_stop_reason_ratio": Family(
+        "gauge", "Share of a dataset's recent samples, by stop reason."
+    ),
+    "rollout_dataset_recent_status_ratio": Family(
+        "gauge", "Share of a dataset's recent samples, by status."
+    ),
+    "rollout_dataset_recent_reward_mean": Family("gauge", "Mean reward of those samples."),
+    "rollout_dataset_recent_turns_mean": Family("gauge", "Mean turns of those samples."),
     "rollout_step_samples": Family("gauge", "Samples in the step."),
     "rollout_step_attempt": Family("gauge", "The attempt of the run that wrote the step."),
     "rollout_step_stop_reason": Family(
@@ -50,6 +66,7 @@ FAMILIES = {
     "rollout_step_turns_mean": Family("gauge", "Mean turns of the samples in the step."),
     "rollout_step_turns_max": Family("gauge", "Most turns of a sample in the step."),
     "rollout_step_response_tokens": Family("summary", "Response length of the step's samples."),
+    "rollout_step_response_characters_mean": Family("gauge", "Mean length of the response text."),
     "rollout_step_reward_mean": Family("gauge", "Mean reward of the step's scored samples."),
     "rollout_step_flat_group_ratio": Family("gauge", "Share of groups with equal rewards only."),
     "rollout_step_recorded_ratio": Family("gauge", "Share of the step that recorded the field."),
@@ -65,6 +82,7 @@ FAMILIES = {
         "gauge", "1 once the dumps found at the start have been read."
     ),
     "rollout_exporter_index_writable": Family("gauge", "0 while the index cannot be written."),
+    "rollout_exporter_path_fault": Family("gauge", "1 while the watched path has this fault."),
     "rollout_exporter_pending_files": Family(
         "gauge", "Files not read yet, or still being written."
     ),

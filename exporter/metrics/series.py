@@ -1,15 +1,25 @@
 """Which series a step, a run and the exporter itself have."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from typing import NamedTuple
 
+import msgspec
+import xxhash
+
 from exporter import __version__
+from exporter.index.records import Counts
 from exporter.layouts.places import Split
 from exporter.metrics.families import Fragments, Series
+from exporter.queries.links import Links
+from exporter.queries.wording import describe, link_to
+from exporter.runs.roots import PathFault
 from exporter.runs.snapshots import RunSnapshot, SnapshotStore, SplitSnapshot, StepSnapshot
+from exporter.runs.state import Finding, Level, State, path_finding, state_of
 from exporter.samples.stats import Spread
 from exporter.shifts import Shift
 from exporter.text import encodable
+
+_ENDING_LABELS = {"stop_reason": "reason", "status": "status"}
 
 
 class Seen(NamedTuple):
@@ -20,7 +30,7 @@ class Seen(NamedTuple):
 
     @classmethod
     def within(cls, split: SplitSnapshot) -> "Seen":
-        steps = [step.stats for step in (*split.window, split.latest_settled) if step]
+        steps = [step.stats for step in (*split.window, split.latest) if step]
         return cls(
             tuple(sorted({name for stats in steps for name in stats.stop_reasons})),
             tuple(sorted({name for stats in steps for name in stats.statuses})),
@@ -42,6 +52,8 @@ def step_series(run: str, split: Split, step: StepSnapshot, seen: Seen) -> Fragm
     if tokens := stats.response_tokens:
         count, total = stats.response_tokens_count, stats.response_tokens_sum
         _add_summary(series, "rollout_step_response_tokens", tokens, count, total)
+    if characters := stats.response_characters:
+        series.add("rollout_step_response_characters_mean", characters.mean)
     series.add("rollout_step_reward_mean", stats.reward_mean)
     series.add("rollout_step_flat_group_ratio", stats.flat_group_ratio)
     for field, ratio in stats.recorded.items():
@@ -49,7 +61,7 @@ def step_series(run: str, split: Split, step: StepSnapshot, seen: Seen) -> Fragm
     return series.encode()
 
 
-def run_series(run: RunSnapshot, url: str, normal_endings: Collection[str]) -> Fragments:
+def run_series(run: RunSnapshot, url: str) -> Fragments:
     series = Series(run=run.name)
     series.add(
         "rollout_run_info",
@@ -61,55 +73,98 @@ def run_series(run: RunSnapshot, url: str, normal_endings: Collection[str]) -> F
     )
     series.add("rollout_attempt", run.attempt)
     for name, split in run.splits.items():
-        series.common["split"] = name
+        series.common = {"run": run.name, "split": name}
         seen = Seen.within(split)
-        for signal, label, in_window in (
-            ("stop_reason", "reason", seen.reasons),
-            ("status", "status", seen.statuses),
-        ):
-            counters = split.counters.get(signal, {})
-            for ending, count in sorted(counters.items()):
-                series.add(f"rollout_{signal}", count, "", **{label: ending})
+        _add_counters(series, "rollout", split.counters)
+        for signal, in_window in (("stop_reason", seen.reasons), ("status", seen.statuses)):
             shifted = (shift.name for shift in split.shifts if shift.signal == signal)
-            for ending in sorted({*counters, *in_window, *shifted}.intersection(normal_endings)):
+            shown = {*split.counters.get(signal, {}), *in_window, *shifted}
+            for ending in sorted(shown & split.verdict.normal_endings):
                 series.add("rollout_ending_normal", 1, signal=signal, name=ending)
-        if split.latest_settled:
-            _add_ratios(series, "rollout_latest", split.latest_settled, seen)
+        if split.latest:
+            _add_ratios(series, "rollout_latest", split.latest, seen)
         series.add("rollout_current_step", split.current_step)
         series.add("rollout_last_dump_timestamp_seconds", split.last_dump_at)
         series.add("rollout_last_step_duration_seconds", split.pace.last)
         series.add("rollout_recent_step_duration_seconds", split.pace.recent)
         series.add("rollout_usual_step_duration_seconds", split.pace.usual)
+        _add_datasets(series, split)
     return series.encode()
 
 
-def alerting_series(run: str, retired: bool, firing: Iterable[tuple[Split, Shift]]) -> Fragments:
-    """The series that change with the clock alone."""
-    series = Series(run=run)
-    series.add("rollout_run_retired", int(retired))
-    for split, shift in firing:
-        series.common.update(
-            split=split,
-            signal=shift.signal,
-            name=shift.name,
-            direction=shift.direction,
-            start_step=str(shift.start_step),
-            detected_step=str(shift.detected_step),
+class Statement(NamedTuple):
+    """A finding with its sentence and its link."""
+
+    finding: Finding
+    summary: str
+    link: str | None
+
+
+class Standing(NamedTuple):
+    """All that is exported of a run and that can change with the clock alone."""
+
+    run: str
+    retired: bool
+    states: tuple[tuple[Split, State, Level], ...]
+    statements: tuple[Statement, ...]
+    firing: tuple[tuple[Split, Shift], ...]
+
+    @classmethod
+    def of(cls, store: SnapshotStore, run: RunSnapshot, links: Links, now: float) -> "Standing":
+        whole, retired = state_of(store, run, now=now), run.is_retired(now)
+        splits = {split: whole.of_split(split) for split in run.splits}
+        # A PATH's findings are exported once, and not for each of its runs.
+        findings = (
+            f for f in whole.findings if not retired and f.path is None and f.severity != "ok"
         )
-        unit = "turns" if shift.signal == "turns" else "ratio"
-        series.add("rollout_shift_active", 1)
-        series.add(f"rollout_shift_baseline_{unit}", shift.baseline)
-        series.add(f"rollout_shift_current_{unit}", shift.current)
+        return cls(
+            run.name,
+            retired,
+            tuple((split, state.state, state.severity) for split, state in splits.items()),
+            tuple(Statement(f, describe(f, now), link_to(f, run.name, links)) for f in findings),
+            tuple((split, shift) for split in run.splits for shift in run.firing(split, now)),
+        )
+
+
+def standing_series(standing: Standing) -> Fragments:
+    series = Series(run=standing.run)
+    series.add("rollout_run_retired", int(standing.retired))
+    for split, state, severity in standing.states:
+        series.add("rollout_run_state", 1, split=split, state=state.value, severity=severity)
+    for statement in standing.statements:
+        _add_finding(series, statement)
+    for split, shift in standing.firing:
+        # Rules and dashboards written for these series take any other shift for one of their own.
+        if shift.is_basic:
+            labels = {"split": split, "signal": shift.signal, "name": shift.name}
+            labels |= _course_labels(shift)
+            series.add("rollout_shift_active", 1, **labels)
+            series.add(f"rollout_shift_baseline_{shift.unit}", shift.baseline, **labels)
+            series.add(f"rollout_shift_current_{shift.unit}", shift.current, **labels)
     return series.encode()
 
 
-def health_series(snapshots: SnapshotStore) -> Fragments:
+def path_findings(store: SnapshotStore, links: Links, now: float) -> tuple[Statement, ...]:
+    findings = filter(None, (path_finding(store, path, now) for path in store.health))
+    return tuple(Statement(f, describe(f, now), link_to(f, "", links)) for f in findings)
+
+
+def path_finding_series(statements: Iterable[Statement]) -> Fragments:
+    series = Series()
+    for statement in statements:
+        _add_finding(series, statement)
+    return series.encode()
+
+
+def health_series(store: SnapshotStore) -> Fragments:
     series = Series()
     series.add("rollout_exporter_build_info", 1, version=__version__)
-    series.add("rollout_exporter_ready", int(snapshots.ready))
-    series.add("rollout_exporter_index_writable", int(snapshots.index_writable))
-    for path, health in snapshots.health.items():
+    series.add("rollout_exporter_ready", int(store.ready))
+    series.add("rollout_exporter_index_writable", int(store.index_writable))
+    for path, health in store.health.items():
         series.common["path"] = encodable(path)
+        for fault in PathFault:
+            series.add("rollout_exporter_path_fault", int(health.fault is fault), fault=fault.value)
         series.add("rollout_exporter_pending_files", health.pending_files)
         series.add("rollout_exporter_unreadable_files", health.unreadable_files)
         series.add("rollout_exporter_bad_rows", health.bad_rows)
@@ -117,6 +172,63 @@ def health_series(snapshots: SnapshotStore) -> Fragments:
         series.add("rollout_exporter_ingest_seconds", health.reads, "_count")
         series.add("rollout_exporter_ingest_seconds", health.read_seconds, "_sum")
     return series.encode()
+
+
+def _add_finding(series: Series, statement: Statement) -> None:
+    finding = statement.finding
+    identity = {
+        "path": finding.path and encodable(finding.path),
+        "split": finding.split,
+        "signal": finding.signal,
+        "name": finding.name,
+        "dataset": finding.dataset,
+        "severity": finding.severity,
+        "alert": finding.alert,
+    }
+    if shift := finding.shift:
+        identity |= _course_labels(shift)
+        role = "lead" if finding.leads else "follower"
+        identity |= {"kind": shift.kind, "incident": str(shift.incident), "role": role}
+    # A shift keeps its key when it recovers, so that its alert does not start anew.
+    unique = (series.common, identity, None if shift else finding.state.value)
+    key = xxhash.xxh3_64_hexdigest(msgspec.json.encode(unique))
+    labels = {name: value for name, value in identity.items() if value}
+    labels |= {"state": finding.state.value, "key": key}
+    series.add("rollout_finding", 1, **labels)
+    series.add("rollout_finding_baseline", finding.baseline, **labels)
+    series.add("rollout_finding_current", finding.current, **labels)
+    series.add(
+        "rollout_finding_info", 1, key=key, summary=statement.summary, link=statement.link or ""
+    )
+
+
+def _course_labels(shift: Shift) -> dict[str, str]:
+    return {
+        "direction": shift.direction,
+        "start_step": str(shift.start_step),
+        "detected_step": str(shift.detected_step),
+    }
+
+
+def _add_counters(series: Series, prefix: str, counters: Counts, **labels: str) -> None:
+    for signal, label in _ENDING_LABELS.items():
+        for ending, count in sorted(counters.get(signal, {}).items()):
+            series.add(f"{prefix}_{signal}", count, "", **labels, **{label: ending})
+
+
+def _add_datasets(series: Series, split: SplitSnapshot) -> None:
+    for dataset, counters in sorted(split.dataset_counters.items()):
+        _add_counters(series, "rollout_dataset", counters, dataset=dataset)
+    for dataset, recent in split.datasets.items():
+        series.add("rollout_dataset_recent_samples", recent.samples, dataset=dataset)
+        series.add("rollout_dataset_recent_reward_mean", recent.reward_mean, dataset=dataset)
+        series.add("rollout_dataset_recent_turns_mean", recent.turns_mean, dataset=dataset)
+        for signal, label in _ENDING_LABELS.items():
+            counts, ever = recent.endings[signal], split.dataset_counters.get(dataset, {})
+            for ending in sorted({*counts, *ever.get(signal, ())}):
+                ratio, labels = counts.get(ending, 0) / recent.samples, {label: ending}
+                family = f"rollout_dataset_recent_{signal}_ratio"
+                series.add(family, ratio, "", dataset=dataset, **labels)
 
 
 def _add_ratios(series: Series, prefix: str, step: StepSnapshot, seen: Seen) -> None:

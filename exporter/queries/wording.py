@@ -1,14 +1,33 @@
-"""Numbers and shifts in the words that the pages and `report` share."""
+"""Numbers, shifts and findings in the words that pages, alerts and `report` share."""
 
 from collections.abc import Sequence
 
+from exporter.queries.links import Links
 from exporter.queries.rows import ShiftRow, StepRow
+from exporter.runs.roots import PathFault
+from exporter.runs.state import Finding, State
+from exporter.shifts import Shift
+from exporter.text import counted, printable, shortened
+
+LONGEST_NAME = 80
 
 FIELD_NAMES = {
     "stop_reason": "stop reason",
     "status": "status",
     "turns": "turns",
     "reward": "reward",
+}
+_SUBJECTS = {
+    "turns": "mean turns",
+    "reward": "mean reward",
+    "length": "mean response length",
+    "unscored": "the share of samples without a reward",
+    "flat_groups": "the share of groups with equal rewards",
+}
+_FAULTS = {
+    PathFault.MISSING: "does not exist",
+    PathFault.EMPTIED: "is empty, though it had dumps",
+    PathFault.UNREADABLE: "cannot be listed",
 }
 
 
@@ -45,27 +64,112 @@ def duration(seconds: float) -> str:
     return f"{max(seconds, 0):.0f} s"
 
 
-def describe_move(shift: ShiftRow) -> str:
-    shown, verb = (
-        number if shift.signal == "turns" else percent,
-        "rose" if shift.direction == "up" else "fell",
-    )
-    return f"{verb} from {shown(shift.baseline)} to {shown(shift.current)}"
+def describe_subject(shift: Shift | ShiftRow) -> str:
+    """What moved, and where: `stop reason env_error in dataset swe`."""
+    return _subject(shift.signal, shift.name, getattr(shift, "dataset", None))
 
 
-def describe_subject(shift: ShiftRow) -> str:
-    return (
-        f"{shift.name} turns"
-        if shift.signal == "turns"
-        else f"{FIELD_NAMES[shift.signal]} {shift.name}"
-    )
+def describe_move(shift: Shift | ShiftRow) -> str:
+    up = shift.direction == "up"
+    if getattr(shift, "kind", "jump") == "creep":
+        verb = "crept up" if up else "crept down"
+    else:
+        verb = "rose" if up else "fell"
+    shown = number if shift.signal in ("turns", "reward", "length") else percent
+    unit = f" {shift.name}" if shift.signal == "length" else ""
+    return f"{verb} from {shown(shift.baseline)} to {shown(shift.current)}{unit}"
 
 
-def describe_course(shift: ShiftRow) -> str:
+def describe_course(shift: Shift | ShiftRow, split: str | None = None) -> str:
+    start = f"{split} step {shift.start_step}" if split else f"step {shift.start_step}"
     if shift.end_step is None:
-        return f"since step {shift.start_step}"
+        return f"since {start}"
     ending = "the new normal from" if shift.outcome == "new_normal" else "recovered at"
-    return f"from step {shift.start_step}, {ending} step {shift.end_step}"
+    return f"from {start}, {ending} step {shift.end_step}"
+
+
+def describe_shift(shift: Shift | ShiftRow, split: str | None = None) -> str:
+    return f"{describe_subject(shift)} {describe_move(shift)} {describe_course(shift, split)}"
+
+
+def describe(finding: Finding, now: float) -> str:
+    """What happened, as one line with no capital or full stop, to follow a run's name or state."""
+    if finding.shift:
+        text = describe_shift(finding.shift, finding.split)
+        if finding.shift.retroactive:
+            text += "; it was found on reading old steps again, so nobody is paged"
+        elif finding.followers and finding.shift.end_step is not None:
+            text += f"; but {describe_shift(finding.followers[0])}"
+    else:
+        text = _describe_state(finding, duration(now - (finding.since or 0)))
+    return printable(text)
+
+
+def link_to(finding: Finding, run: str, links: Links) -> str | None:
+    """The page with the samples that a finding is about, or else the list of runs and files."""
+    if finding.split is None:
+        return links.to("")
+    if finding.shift:
+        return links.shift(run, finding.split, finding.shift)
+    ending = {"reason" if finding.signal == "stop_reason" else "status": finding.name}
+    return links.to(
+        "step", run=run, split=finding.split, step=finding.step, dataset=finding.dataset, **ending
+    )
+
+
+def _subject(signal: str, name: str, dataset: str | None) -> str:
+    subject = _SUBJECTS.get(signal) or f"{FIELD_NAMES[signal]} {shortened(name, LONGEST_NAME)}"
+    return f"{subject} in dataset {shortened(dataset, LONGEST_NAME)}" if dataset else subject
+
+
+def _describe_state(finding: Finding, ago: str) -> str:
+    split, count = finding.split, int(finding.current or 0)
+    match finding.state:
+        case State.FINISHED:
+            return f"marked as finished; its last dump was {ago} ago"
+        case State.RETIRED:
+            return f"no dump for {ago}, so it is taken to be over"
+        case State.UNREACHABLE:
+            fault = _FAULTS[finding.fault] if finding.fault else f"has not answered for {ago}"
+            return f"{finding.path} {fault}, so nothing under it is being watched"
+        case State.STALE if split is None:
+            return "the exporter cannot write its index, so new steps are not being counted"
+        case State.STALE:
+            return f"no {split} dump for {ago}, so its numbers are out of date"
+        case State.SILENT if finding.baseline is None:
+            return f"no train dump for {ago}, and too few steps to know the run's pace"
+        case State.SILENT if finding.severity == "info":
+            return f"no train dump for {ago}; it had already stopped when the exporter first saw it"
+        case State.SILENT:
+            return (
+                f"no train dump for {ago}, and a step usually takes "
+                f"{duration(finding.baseline or 0)}; if the run has simply finished, "
+                "create a file named FINISHED in its folder"
+            )
+        case State.UNREAD:
+            return "its dumps are still being read, and will be judged once that is done"
+        case State.DEGRADED:
+            subject = _subject(finding.signal or "", finding.name or "", finding.dataset)
+            return f"{subject} ends {percent(finding.current)} of samples in recent {split} steps"
+        case State.SLOWED:
+            return (
+                f"train steps slowed from {duration(finding.baseline or 0)} to "
+                f"{duration(finding.current or 0)}; the trainer may be dropping samples"
+            )
+        case State.UNREADABLE:
+            return f"{counted(count, 'dump')} cannot be read, so some samples are not counted"
+        case State.UNRECORDED:
+            return f"{split} steps record no {_fields(finding)}, so failures cannot be seen"
+        case State.UNJUDGED:
+            return f"{counted(count, f'more {split} step')} needed to tell what is normal"
+        case _:
+            caveat = f"; no {_fields(finding)} is recorded" if finding.unrecorded else ""
+            return f"no shift in {split} up to step {finding.step}{caveat}"
+
+
+def _fields(finding: Finding) -> str:
+    *others, last = (FIELD_NAMES[field] for field in finding.unrecorded)
+    return f"{', '.join(others)} or {last}" if others else last
 
 
 def recorded_shares(steps: Sequence[StepRow]) -> dict[str, float]:

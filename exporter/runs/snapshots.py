@@ -1,8 +1,12 @@
-"""Immutable snapshots of the runs, which scrapes and requests read without waiting for ingest."""
+"""Immutable snapshots of the runs, which scrapes and requests read without waiting for ingest.
+
+A snapshot is built from a run's newest steps only, so its cost does not grow with the run.
+"""
 
 import logging
 import math
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from statistics import median
@@ -15,207 +19,277 @@ from exporter.index.records import Counts, Step
 from exporter.layouts.places import SPLITS, Split
 from exporter.layouts.registry import Layouts
 from exporter.runs.catalog import Catalog
-from exporter.runs.labels import folded
+from exporter.runs.labels import OTHER, folded
 from exporter.runs.roots import PathHealth
 from exporter.runs.run import Run
-from exporter.runs.verdicts import Verdicts, ripe_at
+from exporter.runs.verdicts import Verdict, Verdicts
 from exporter.samples.stats import Stats
 from exporter.shifts import Shift
 
 log = logging.getLogger(__name__)
 
-RECENT_STEPS = 3
-USUAL_STEPS = 50
+RECENT_PACE_STEPS = 3
+USUAL_PACE_STEPS = 50
+# A small dataset has too few samples in one step for a ratio to mean much.
+RECENT_DATASET_STEPS = 10
 SILENT_STEPS_TO_RETIRE = 20
 
 
 class Pace(NamedTuple):
+    """Seconds from one dump to the next: the last such time, and two medians."""
+
     last: float | None = None
     recent: float | None = None
     usual: float | None = None
 
 
-def pace_of(settled: Sequence[Step]) -> Pace:
-    """From the times between dumps. The gap across a resume is downtime, not a step."""
-    durations = [
-        later.dumped_at - earlier.dumped_at
-        for earlier, later in pairwise(settled[-USUAL_STEPS - 1 :])
-        if later.attempt == earlier.attempt and later.dumped_at > earlier.dumped_at
-    ]
-    if not durations:
-        return Pace()
-    return Pace(durations[-1], median(durations[-RECENT_STEPS:]), median(durations))
-
-
-def retires_at(
-    last_dump_at: float, finished_at: float | None, usual: float | None, after: float
-) -> float:
-    if finished_at is not None and finished_at >= last_dump_at:
-        return 0.0
-    return last_dump_at + max(after, SILENT_STEPS_TO_RETIRE * (usual or 0))
-
-
 @dataclass(frozen=True, slots=True, eq=False)
 class StepSnapshot:
+    """One step's numbers, with the endings that have no label of their own added together."""
+
     step: int
     attempt: int
     stats: Stats
-    """With the reasons and statuses that have no label folded into one."""
     stop_reason_counters: dict[str, int]
+
+
+class DatasetSnapshot(NamedTuple):
+    """One dataset's samples in the newest `RECENT_DATASET_STEPS` steps, pooled."""
+
+    samples: int
+    endings: Counts
+    reward_mean: float | None
+    turns_mean: float | None
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class SplitSnapshot:
+    """The train or eval steps of a run."""
+
     window: tuple[StepSnapshot, ...]
-    latest_settled: StepSnapshot | None
+    latest: StepSnapshot | None
+    """The newest step that has settled, or that is still growing but is overdue."""
     counters: Counts
+    dataset_counters: dict[str, Counts]
+    datasets: dict[str, DatasetSnapshot]
     current_step: int | None
     last_dump_at: float
     pace: Pace
-    shifts: tuple[Shift, ...]
-    held_until: tuple[float, ...]
-    """For each shift, until when it is exported even if it has ended."""
+    verdict: Verdict
 
-    def firing(self, now: float) -> list[Shift]:
-        held = zip(self.shifts, self.held_until, strict=True)
-        return [shift for shift, until in held if shift.end_step is None or now < until]
+    @property
+    def shifts(self) -> tuple[Shift, ...]:
+        return self.verdict.shifts
+
+    @property
+    def latest_settled(self) -> StepSnapshot | None:
+        return self.latest
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class RunSnapshot:
+    """A run as it was when it last changed. `runs.state` says how it is doing now."""
+
     id: int
     name: str
     trainer: str
     layout: str
-    root: str
+    roots: tuple[str, ...]
     folder: str
     attempt: int
     splits: dict[Split, SplitSnapshot]
+    first_seen_at: float
     last_dump_at: float
     retires_at: float
     """0 for a run that is marked as finished."""
+    caught_up: bool
+    """False while a backlog of its dumps is being read, and so its shifts are not up to date."""
+    unreadable_files: int
+    notes: tuple[str, ...]
+
+    @property
+    def root(self) -> str:
+        return self.roots[0]
+
+    @property
+    def is_finished(self) -> bool:
+        return not self.retires_at
 
     def is_retired(self, now: float) -> bool:
         return now >= self.retires_at
 
     def firing(self, split: Split, now: float) -> list[Shift]:
-        return [] if self.is_retired(now) else self.splits[split].firing(now)
+        return [] if self.is_retired(now) else self.splits[split].verdict.firing(now)
 
 
-HOLD_SECONDS = 300
-# A step whose dump was older than this when it was read is history, and its shifts are not held.
-LIVE_SECONDS = 900
-# Where the pace is unknown or absurdly quick, as in a run that was copied in.
-LEAST_WAIT_IN_SETTLES = 6
+class SnapshotStore:
+    """The newest snapshot of each run, and the health of each PATH."""
+
+    def __init__(self, catalog: Catalog, clock: Callable[[], float]) -> None:
+        self.clock, self.config = clock, catalog.config
+        self.runs: dict[int, RunSnapshot] = {}
+        """Replaced as a whole, never changed."""
+        self.health = {root.path: PathHealth(last_scan_at=clock()) for root in catalog.roots}
+        self.index_writable = True
+        self.on_change: Callable[[], object] = lambda: None
+        self._catalog = catalog
+        self._builders: dict[int, _RunBuilder] = {}
+        self._advised: set[int] = set()
+        with catalog.change():
+            self.publish([run for run in catalog.runs.values() if run.roots], lambda run: False)
+
+    @property
+    def ready(self) -> bool:
+        return all(health.ready for health in self.health.values())
+
+    def named(self, name: str) -> RunSnapshot | None:
+        return next((run for run in self.runs.values() if run.name == name), None)
+
+    def publish(self, runs: list[Run], judge: Callable[[Run], bool], final: bool = False) -> bool:
+        """Renews the snapshots that are out of date, and says whether there were any.
+
+        Call it within a change of the catalog, once what it will show has been committed.
+        `judge` says whether a run has no backlog, and `final` that no more rows will come.
+        """
+        now, renewed = self.clock(), {}
+        for run in runs:
+            run_id, caught_up = run.record.id, judge(run)
+            if run_id not in self._builders:
+                self._builders[run_id] = _RunBuilder(self.config, self._catalog.settings)
+            builder = self._builders[run_id]
+            if not builder.is_due(run, now, caught_up):
+                continue
+            live = all(self.health[root].ready for root in run.roots)
+            snapshot = builder.build(run, now, judge=caught_up, live=live, final=final)
+            run.changed = False
+            if snapshot.splits:
+                renewed[run_id] = snapshot
+                self._advise_once(snapshot)
+        if renewed:
+            self.runs = self.runs | renewed
+        return bool(renewed)
+
+    def _advise_once(self, run: RunSnapshot) -> None:
+        """Logs what would supply a stop reason, if the run's newest steps record none."""
+        splits = run.splits.values()
+        if run.id in self._advised or not any(split.latest for split in splits):
+            return
+        steps = [step.stats for split in splits for step in split.window if step.stats.samples]
+        if steps and not any(stats.recorded["stop_reason"] for stats in steps):
+            self._advised.add(run.id)
+            advice = Layouts(self.config.layouts).named(run.layout).stop_reason_advice
+            log.warning("run %s records no stop reason: %s", run.name, advice)
 
 
-class SnapshotBuilder:
-    def __init__(self, config: Config, settings: str) -> None:
-        self._config, self._settings = config, settings
-        self._verdicts = {split: Verdicts(config, split) for split in SPLITS}
-        self._step_views: dict[tuple[int, int, int], StepSnapshot] = {}
-        self.due_at = math.inf
-        """When a view would differ even though no file has changed."""
+class _RunBuilder:
+    """Builds the snapshots of one run, reusing the steps that have not changed."""
 
-    def view(self, run: Run, now: float, *, judge: bool, live: bool, final: bool) -> RunSnapshot:
-        """Without `judge` the verdicts stay as they are. `live` says that the backlog was read."""
-        self.due_at = math.inf if judge else now
-        earlier_views, self._step_views = self._step_views, {}
-        splits = {}
+    def __init__(self, config: Config, reading: str) -> None:
+        self._config = config
+        self._verdicts = {split: Verdicts(config, split, reading) for split in SPLITS}
+        self._steps: dict[Split, dict[tuple[int, int, int], StepSnapshot]] = {s: {} for s in SPLITS}
+        self._last: RunSnapshot | None = None
+        self._due_at = math.inf
+
+    def is_due(self, run: Run, now: float, judge: bool) -> bool:
+        last = self._last
+        return (
+            run.changed
+            or last is None
+            or (judge and (self._due_at <= now or not last.caught_up))
+            or (last.unreadable_files, last.notes) != (run.unreadable_files, tuple(run.notes))
+        )
+
+    def build(self, run: Run, now: float, *, judge: bool, live: bool, final: bool) -> RunSnapshot:
+        splits, self._due_at = {}, math.inf
         for split in SPLITS:
-            everything = run.known_steps(split)
-            steps = [step for step in everything if not step.superseded]
-            settled = [step for step in steps if step.settled]
-            pace = pace_of(settled)
-            if judge:
-                judged = settled if final else self._ripe(run, steps, settled, pace, now)
-                self._judge(run, split, judged, now if live else None)
-            if everything:
-                splits[split] = self._split_view(
-                    run, split, everything, steps, settled, pace, earlier_views
-                )
+            steps = run.current_steps(split)
+            pace = _pace_of(steps)
+            verdict = self._verdicts[split].decide(
+                run,
+                now,
+                lowest_change=run.take_lowest_change(split),
+                usual_seconds=pace.usual,
+                judge=judge,
+                live=live,
+                final=final,
+            )
+            self._due_at = min(self._due_at, verdict.due_at)
+            # A split whose steps were all superseded still has its counters.
+            if steps or run.last_dump_at(split):
+                splits[split] = self._build_split(run, split, steps, pace, verdict)
+        record = run.record
         last_dump_at = max((split.last_dump_at for split in splits.values()), default=now)
         usual = splits["train"].pace.usual if "train" in splits else None
-        record = run.record
-        return RunSnapshot(
+        patience = max(self._config.retire_after, SILENT_STEPS_TO_RETIRE * (usual or 0))
+        finished = run.finished_at is not None and run.finished_at >= last_dump_at
+        self._last = RunSnapshot(
             id=record.id,
             name=record.name,
             trainer=record.trainer,
             layout=record.layout,
-            root=min(run.roots),
+            roots=tuple(sorted(run.roots)),
             folder=record.folder,
             attempt=record.attempt,
             splits=splits,
+            first_seen_at=record.first_seen_at,
             last_dump_at=last_dump_at,
-            retires_at=retires_at(last_dump_at, run.finished_at, usual, self._config.retire_after),
+            retires_at=0.0 if finished else last_dump_at + patience,
+            caught_up=judge,
+            unreadable_files=run.unreadable_files,
+            notes=tuple(run.notes),
         )
+        return self._last
 
-    def _ripe(
-        self, run: Run, steps: list[Step], settled: list[Step], pace: Pace, now: float
-    ) -> list[Step]:
-        if not settled or settled[-1] is not steps[-1]:
-            return settled
-        due_at = ripe_at(
-            run, settled, max(pace.usual or 0, LEAST_WAIT_IN_SETTLES * self._config.settle)
-        )
-        if due_at <= now:
-            return settled
-        self.due_at = min(self.due_at, due_at)
-        return settled[:-1]
-
-    def _judge(self, run: Run, split: Split, steps: list[Step], live_at: float | None) -> None:
-        # A deleted dump cannot be read with new settings, and its old reasons would seem a shift.
-        comparable = [step for step in steps if step.reading in ("", self._settings)]
-        verdicts = self._verdicts[split]
-        known = {_key(split, shift) for shift in verdicts.shifts}
-        verdicts.update(run, comparable)
-        if live_at is None:
-            return
-        for shift in verdicts.shifts:
-            dumped_at = run.steps[split][shift.detected_step].dumped_at
-            if _key(split, shift) not in known and live_at - dumped_at < LIVE_SECONDS:
-                held = {
-                    key: until for key, until in run.record.held_shifts.items() if until > live_at
-                }
-                run.record.held_shifts = {**held, _key(split, shift): live_at + HOLD_SECONDS}
-                run.index.save(run.record)
-                log.info(
-                    "run %s, %s: %s %s went %s from %.3g to %.3g at step %d",
-                    *(run.record.name, split, shift.signal, shift.name, shift.direction),
-                    *(shift.baseline, shift.current, shift.start_step),
-                )
-
-    def _split_view(
-        self,
-        run: Run,
-        split: Split,
-        everything: Sequence[Step],
-        steps: Sequence[Step],
-        settled: Sequence[Step],
-        pace: Pace,
-        earlier_views: dict[tuple[int, int, int], StepSnapshot],
+    def _build_split(
+        self, run: Run, split: Split, steps: Sequence[Step], pace: Pace, verdict: Verdict
     ) -> SplitSnapshot:
-        def view_of(step: Step) -> StepSnapshot:
-            key = (step.id, step.version, step.attempt)
-            if key not in self._step_views:
-                self._step_views[key] = earlier_views.get(key) or _step_view(run, step)
-            return self._step_views[key]
+        before = self._steps[split]
+        kept = self._steps[split] = {}
 
-        shifts = tuple(self._verdicts[split].shifts)
-        counters = run.record.counters.get(split, {})
+        def snapshot_of(step: Step) -> StepSnapshot:
+            key = (step.id, step.version, step.attempt)
+            kept[key] = kept.get(key) or before.get(key) or _step_snapshot(run, step)
+            return kept[key]
+
+        latest, record = verdict.latest, run.record
+        recent = [s for s in steps[-2 * RECENT_DATASET_STEPS :] if latest and s.step <= latest.step]
         return SplitSnapshot(
-            window=tuple(map(view_of, steps[-self._config.steps_window :])),
-            latest_settled=view_of(settled[-1]) if settled else None,
-            counters={signal: dict(counts) for signal, counts in counters.items()},
+            window=tuple(map(snapshot_of, steps[-self._config.steps_window :])),
+            latest=snapshot_of(latest) if latest else None,
+            counters=_copy(record.counters.get(split, {})),
+            dataset_counters={
+                name: _copy(counts)
+                for name, counts in record.dataset_counters.get(split, {}).items()
+            },
+            datasets=_pool_datasets(
+                (snapshot_of(step).stats for step in recent[-RECENT_DATASET_STEPS:]), record.labels
+            ),
             current_step=steps[-1].step if steps else None,
-            last_dump_at=max(step.dumped_at for step in everything),
+            last_dump_at=run.last_dump_at(split),
             pace=pace,
-            shifts=shifts,
-            held_until=tuple(run.record.held_shifts.get(_key(split, shift), 0) for shift in shifts),
+            verdict=verdict,
         )
 
 
-def _step_view(run: Run, step: Step) -> StepSnapshot:
+def endings_of(stats: Stats) -> Counts:
+    return {"stop_reason": stats.stop_reasons, "status": stats.statuses}
+
+
+def _pace_of(steps: Sequence[Step]) -> Pace:
+    """The gap across a resume is downtime, not a step."""
+    settled = [step for step in steps[-2 * USUAL_PACE_STEPS :] if step.settled]
+    durations = [
+        later.dumped_at - earlier.dumped_at
+        for earlier, later in pairwise(settled[-USUAL_PACE_STEPS - 1 :])
+        if later.attempt == earlier.attempt and later.dumped_at > earlier.dumped_at
+    ]
+    if not durations:
+        return Pace()
+    return Pace(durations[-1], median(durations[-RECENT_PACE_STEPS:]), median(durations))
+
+
+def _step_snapshot(run: Run, step: Step) -> StepSnapshot:
     summary = run.index.summary(step)
     stats, labelled = summary.stats, summary.labelled
     stats = replace(
@@ -226,67 +300,41 @@ def _step_view(run: Run, step: Step) -> StepSnapshot:
     return StepSnapshot(step.step, step.attempt, stats, labelled["stop_reason"])
 
 
-def _key(split: Split, shift: Shift) -> str:
-    steps = f"{shift.start_step} {shift.detected_step}"
-    return f"{split} {shift.signal} {shift.direction} {steps} {shift.name}"
+def _pool_datasets(
+    steps: Iterable[Stats], labels: Mapping[str, Collection[str]]
+) -> dict[str, DatasetSnapshot]:
+    named = set(labels.get("dataset", ()))
+    by_label: dict[str, list[Stats]] = {}
+    for step in steps:
+        for name, stats in step.datasets.items():
+            by_label.setdefault(name if name in named else OTHER, []).append(stats)
+    return {name: _pool(by_label[name], labels) for name in sorted(by_label)}
 
 
-class SnapshotStore:
-    def __init__(self, catalog: Catalog, clock: Callable[[], float]) -> None:
-        self.clock = clock
-        self.runs: dict[int, RunSnapshot] = {}
-        """Replaced as a whole, never changed."""
-        self.health = {root.path: PathHealth(last_scan_at=clock()) for root in catalog.roots}
-        self.index_writable = True
-        self.on_change: Callable[[], object] = lambda: None
-        self._catalog = catalog
-        self._layouts = Layouts(catalog.config.layouts)
-        self._viewers: dict[int, SnapshotBuilder] = {}
-        self._advised: set[int] = set()
-        with catalog.change():
-            self.publish(
-                [run for run in catalog.runs.values() if run.roots], judge=lambda run: False
-            )
+def _pool(parts: list[Stats], labels: Mapping[str, Collection[str]]) -> DatasetSnapshot:
+    endings: dict[str, Counter[str]] = {"stop_reason": Counter(), "status": Counter()}
+    for stats in parts:
+        for signal, counts in endings_of(stats).items():
+            endings[signal].update(counts)
+    return DatasetSnapshot(
+        samples=sum(stats.samples for stats in parts),
+        endings={signal: folded(counts, labels[signal]) for signal, counts in endings.items()},
+        reward_mean=_weighted_mean(
+            (s.reward_mean, s.samples * s.recorded["reward"])
+            for s in parts
+            if s.reward_mean is not None
+        ),
+        turns_mean=_weighted_mean(
+            (s.turns.mean, s.samples) for s in parts if s.turns and s.recorded["turns"]
+        ),
+    )
 
-    @property
-    def ready(self) -> bool:
-        return all(health.ready for health in self.health.values())
 
-    def named(self, name: str) -> RunSnapshot | None:
-        return next((view for view in self.runs.values() if view.name == name), None)
+def _weighted_mean(values_and_weights: Iterable[tuple[float, float]]) -> float | None:
+    pairs = list(values_and_weights)
+    total = sum(weight for _, weight in pairs)
+    return sum(value * (weight / total) for value, weight in pairs) if pairs else None
 
-    def publish(self, runs: list[Run], judge: Callable[[Run], bool], final: bool = False) -> bool:
-        """Call within a change of the catalog, after whatever is shown here has been committed."""
-        now, views = self.clock(), {}
-        for run in runs:
-            number = run.record.id
-            if number not in self._viewers:
-                self._viewers[number] = SnapshotBuilder(
-                    self._catalog.config, self._catalog.settings
-                )
-            viewer, judged = self._viewers[number], judge(run)
-            if run.changed or (judged and viewer.due_at <= now):
-                live = all(self.health[root].ready for root in run.roots)
-                view = viewer.view(run, now, judge=judged, live=live, final=final)
-                run.changed = False
-                if view.splits:
-                    views[number] = view
-                    self._advise(view)
-        if views:
-            self.runs = self.runs | views
-        return bool(views)
 
-    def advice(self, view: RunSnapshot) -> str | None:
-        """What would supply a stop reason, if the run's latest steps record none."""
-        steps = [
-            step for split in view.splits.values() for step in split.window if step.stats.samples
-        ]
-        if not steps or any(step.stats.recorded["stop_reason"] for step in steps):
-            return None
-        return self._layouts.named(view.layout).stop_reason_advice
-
-    def _advise(self, view: RunSnapshot) -> None:
-        has_settled = any(split.latest_settled for split in view.splits.values())
-        if has_settled and view.id not in self._advised and (advice := self.advice(view)):
-            self._advised.add(view.id)
-            log.warning("run %s records no stop reason: %s", view.name, advice)
+def _copy(counts: Counts) -> Counts:
+    return {signal: dict(by_label) for signal, by_label in counts.items()}
