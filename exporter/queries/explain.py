@@ -1,18 +1,17 @@
 """Where in a step an ending is concentrated, against the steps before its rise."""
 
 import math
-import re
 from collections import Counter
 from collections.abc import Iterator
 
 import numpy as np
 from numpy.typing import NDArray
 
+from exporter.queries.causes import fold
 from exporter.queries.context import OpenStep, QueryContext
 from exporter.queries.parameters import ExplainQuery, StepQuery
 from exporter.queries.rows import ExplanationRow, Rows, all_of
 from exporter.queries.runs import covers, shifts_of
-from exporter.queries.samples import endings_named
 from exporter.samples.step import StepSamples
 from exporter.samples.table import Coded, SampleTable
 from exporter.shifts import Shift
@@ -25,10 +24,6 @@ MOST_GROUPS = 8
 MOST_DISTINCT_VALUES = 32
 # In standard errors above the step's own rate. Below it, a value is no lead worth following.
 LEAST_CONCENTRATION = 1.0
-
-_WORD = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}|[0-9a-z]{5,}", re.IGNORECASE)
-_HEX = re.compile(r"(0x)?[0-9a-f-]+", re.IGNORECASE)
-_NUMBER = re.compile(r"[0-9]+(?:\.[0-9]+)*")
 
 Hits = NDArray[np.bool_]
 Finding = tuple[str, object, int, float, float | None]
@@ -57,7 +52,7 @@ def explain_step(
         if signal == "turns":
             continue
         baseline = _baseline(context, step, covering.get((signal, name)))
-        endings = endings_named(step, signal, name)
+        endings = {name}
         now, before = (_Side(samples, signal, endings) for samples in (step.samples, baseline))
         rows += [
             ExplanationRow(
@@ -76,20 +71,6 @@ def explain_step(
             )
         ]
     return rows
-
-
-def fold(detail: str) -> str:
-    """Texts that differ only in ids and numbers are one text."""
-    return _NUMBER.sub("<n>", _WORD.sub(_fold_id, " ".join(detail.split())))
-
-
-def _fold_id(match: re.Match[str]) -> str:
-    """A word with one number in it, such as bfloat16, is a name and no id."""
-    word = match[0]
-    numbers = len(_NUMBER.findall(word))
-    if word.isdigit():
-        return "<id>" if len(word) >= 8 else word
-    return "<id>" if numbers > 1 or (numbers and _HEX.fullmatch(word)) else word
 
 
 class _Side:

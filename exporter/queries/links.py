@@ -3,41 +3,58 @@
 from dataclasses import dataclass
 from urllib.parse import quote, urlencode
 
+from msgspec.structs import asdict
+
+from exporter.queries.rows import Filters
 from exporter.shifts import Shift
 
 
 @dataclass(frozen=True)
 class Links:
+    """Builds links below one base address."""
+
     base: str | None
     """Without a trailing slash. None where there is no server to link to."""
 
     def to(self, page: str, **parameters: object) -> str | None:
-        given = {name: value for name, value in parameters.items() if value is not None}
-        query = urlencode(given, quote_via=quote)
-        return None if self.base is None else f"{self.base}/{page}" + (f"?{query}" if query else "")
+        """None and () leave a parameter out, and a tuple repeats it."""
+        if self.base is None:
+            return None
+        given = {
+            name: str(value).lower() if isinstance(value, bool) else value
+            for name, value in parameters.items()
+            if value is not None
+        }
+        query = urlencode(given, doseq=True, quote_via=quote)
+        return f"{self.base}/{page}" + (f"?{query}" if query else "")
 
-    def sample(
-        self, run: str, split: str, step: int, revision: int, index: int, occurrence: int
-    ) -> str | None:
-        return self.to(
-            "sample",
-            run=run,
-            split=split,
-            step=step,
-            sample_index=index,
-            occurrence=occurrence or None,
-            revision=revision,
-        )
+    def samples(self, run: str, split: str, first: int, last: int, filters: Filters) -> str | None:
+        """The page that lists the samples of these steps which pass the filters."""
+        chosen = asdict(filters)
+        if first == last:
+            return self.to("step", run=run, split=split, step=first, **chosen)
+        chosen["sort"] = None
+        return self.to("search", run=run, split=split, from_step=first, to_step=last, **chosen)
 
     def shift(self, run: str, split: str, shift: Shift) -> str | None:
-        narrowed = {
-            "stop_reason": {"reason": shift.name},
-            "status": {"status": shift.name},
-            "turns": {"sort": "-turns" if shift.direction == "up" else "turns"},
-        }
-        return self.to(
-            "step", run=run, split=split, step=shift.detected_step, **narrowed[shift.signal]
-        )
+        step = shift.detected_step
+        return self.samples(run, split, step, step, filters_of(shift))
+
+
+def filters_of(shift: Shift) -> Filters:
+    """What selects the samples that make up a shift, or else lists the most extreme ones first."""
+    dataset, sign = shift.dataset, "-" if shift.direction == "up" else ""
+    match shift.signal:
+        case "stop_reason":
+            return Filters(dataset=dataset, reason=shift.name)
+        case "status":
+            return Filters(dataset=dataset, status=shift.name)
+        case "unscored":
+            return Filters(dataset=dataset, scored="false")
+        case "flat_groups":
+            return Filters(dataset=dataset, flat="true")
+    column = {"tokens": "response_length"}.get(shift.unit, shift.unit)
+    return Filters(dataset=dataset, sort=sign + column)
 
 
 def label_of(index: int, occurrence: int) -> str:

@@ -1,20 +1,35 @@
-"""What can be asked. A missing run, step or index selects nothing."""
+"""The parameters of each query. A query without its run, step or index selects nothing."""
 
 import re
+import sys
 from collections.abc import Callable, Iterable
 from functools import cache
-from typing import Annotated, Literal, TypeVar, get_type_hints
+from typing import Annotated, Any, Literal, TypeVar, get_type_hints
 
 import msgspec
 from msgspec import Meta, inspect
 
 from exporter.layouts.places import Split
+from exporter.shifts.shift import Signal
+from exporter.text import shortened
 
 LARGEST_PAGE = 10_000
-_WHOLE_NUMBER = re.compile("-?[0-9]{1,30}")
+LATEST = "latest"
+"""As the value of `step`, it stands for the run's current step."""
 
 Integer = Annotated[int, Meta(ge=1 - 2**63, le=2**63 - 1)]
 Natural = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+Positive = Annotated[int, Meta(ge=1, le=2**63 - 1)]
+Finite = Annotated[float, Meta(ge=-sys.float_info.max, le=sys.float_info.max)]
+PageSize = Annotated[int, Meta(ge=0, le=LARGEST_PAGE)]
+KeyValue = Annotated[str, Meta(pattern="^[^=]+=", description="key=value")]
+Cursor = Annotated[
+    str,
+    Meta(
+        pattern=r"^[0-9]{1,19}\.[0-9]{1,18}\.[0-9]{1,18}$",
+        description="the `next` of an earlier answer",
+    ),
+]
 Sort = Literal[
     "sample_index", "-sample_index",
     "sample_occurrence", "-sample_occurrence",
@@ -25,58 +40,149 @@ Sort = Literal[
     "turns", "-turns",
     "reward", "-reward",
     "response_length", "-response_length",
+    "characters", "-characters",
     "dataset", "-dataset",
+    "task", "-task",
+    "error", "-error",
     "preview", "-preview",
 ]  # fmt: skip
-Ending = Literal["stop_reason", "status"]
+TaskSort = Literal[
+    "task", "-task",
+    "dataset", "-dataset",
+    "steps", "-steps",
+    "samples", "-samples",
+    "reward_mean", "-reward_mean",
+    "reward_change", "-reward_change",
+    "abnormal_ratio", "-abnormal_ratio",
+    "last_step", "-last_step",
+]  # fmt: skip
+Trend = Literal["never_succeeded", "regressed"]
 
 
 class BadParameter(Exception):
-    pass
+    """A parameter has a value that the query does not accept."""
 
 
 class NotFound(Exception):
-    pass
+    """There is no such run, step or sample."""
 
 
 class Query(msgspec.Struct, frozen=True):
-    pass
+    """A query without parameters, and the base of all others."""
 
 
 class RunQuery(Query, frozen=True):
+    """Names one split of a run."""
+
     run: str | None = None
     split: Split = "train"
 
 
 class StepsQuery(RunQuery, frozen=True):
+    """Names a range of steps. Both ends are included."""
+
     step: Natural | None = None
     """Only this one."""
+    from_step: Natural | None = None
+    to_step: Natural | None = None
+    last: Positive | None = None
+    """Only this many of the highest steps in the range."""
+    dataset: str | None = None
 
 
 class RatiosQuery(StepsQuery, frozen=True):
-    signal: Ending = "stop_reason"
+    """Chooses which ending is counted in a range of steps."""
+
+    signal: Literal["stop_reason", "status", "episode_stop_reason"] = "stop_reason"
+
+
+class TaskQuery(StepsQuery, frozen=True):
+    """Names one task in a range of steps."""
+
+    task: str | None = None
+
+
+class TasksQuery(StepsQuery, frozen=True):
+    """Chooses and orders the tasks of a range of steps."""
+
+    trend: Trend | None = None
+    sort: TaskSort = "reward_mean"
+    limit: PageSize = 500
+    offset: Natural = 0
 
 
 class StepQuery(RunQuery, frozen=True):
+    """Names one step, and optionally the revision that it must still have."""
+
     step: Natural | None = None
     revision: Natural | None = None
 
 
 class ExplainQuery(StepQuery, frozen=True):
-    signal: Literal["stop_reason", "status", "turns"] | None = None
+    """Names what to explain in a step. By default that is every shift that covers the step."""
+
+    signal: Signal | None = None
     name: str | None = None
+    dataset: str | None = None
 
 
-class SamplesQuery(StepQuery, frozen=True):
+class FilterQuery(StepQuery, frozen=True):
+    """The filters that /samples, /search and /export share. A sample must pass all of them."""
+
     reason: str | None = None
     status: str | None = None
     group: Integer | None = None
+    dataset: str | None = None
+    task: str | None = None
+    meta: tuple[KeyValue, ...] = ()
+    detail: str | None = None
+    """Text in the stop detail or the error."""
+    cause: str | None = None
+    """A folded error text, exactly as /explain gives it."""
+    reward_min: Finite | None = None
+    reward_max: Finite | None = None
+    scored: bool | None = None
+    trained: bool | None = None
+    flat: bool | None = None
+    """Whether the sample's group is flat."""
+    q: str | None = None
+    """Text anywhere in the sample."""
+
+
+FILTERS = FilterQuery.__struct_fields__[len(StepQuery.__struct_fields__) :]
+
+
+class SamplesQuery(FilterQuery, frozen=True):
+    """Chooses one page of a step's samples."""
+
     sort: Sort | None = None
-    limit: Annotated[int, Meta(ge=0, le=LARGEST_PAGE)] = 500
+    limit: PageSize = 500
     offset: Natural = 0
 
 
+class SpanQuery(FilterQuery, frozen=True):
+    """Applies the filters to a range of steps."""
+
+    from_step: Natural | None = None
+    to_step: Natural | None = None
+    cursor: Cursor | None = None
+
+
+class SearchQuery(SpanQuery, frozen=True):
+    """Chooses one page of the samples of many steps."""
+
+    limit: PageSize = 100
+
+
+class ExportQuery(SpanQuery, frozen=True):
+    """Chooses the samples of many steps, by default all that pass the filters."""
+
+    limit: Natural | None = None
+
+
 class SampleQuery(StepQuery, frozen=True):
+    """Names one sample."""
+
     sample_index: Integer | None = None
     occurrence: Natural = 0
     id: str | None = None
@@ -84,15 +190,23 @@ class SampleQuery(StepQuery, frozen=True):
 
 
 class TextQuery(SampleQuery, frozen=True):
-    max_chars: Annotated[int, Meta(ge=1, le=2**63 - 1)] | None = None
+    """Names one sample, and how much of each of its texts is wanted."""
+
+    max_chars: Positive | None = None
 
 
 class TokensQuery(SampleQuery, frozen=True):
+    """Names a window of one sample's tokens."""
+
     start: Natural | None = None
     end: Natural | None = None
 
 
 P = TypeVar("P", bound=Query)
+Pairs = Iterable[tuple[str, str]]
+
+# People write 007 and .5, but msgspec reads numbers as JSON does.
+_NUMBER_START = re.compile(r"^(-?)(?:0+(?=[0-9])|(\.))")
 
 
 def parameters_of(answer: Callable[..., object]) -> type[Query]:
@@ -101,34 +215,70 @@ def parameters_of(answer: Callable[..., object]) -> type[Query]:
     return shape
 
 
-def parse(pairs: Iterable[tuple[str, str]], shape: type[P]) -> P:
-    """An empty parameter is an absent one, as a dashboard with blank variables needs."""
-    expected = _kinds(shape)
-    given = {name: text for name, text in pairs if text and name in expected}
-    return shape(**{name: _parsed(name, text, expected[name]) for name, text in given.items()})
+def parse(pairs: Pairs, shape: type[P]) -> P:
+    """Values are trimmed, and an empty one is absent, as a dashboard with blank variables needs."""
+    kinds, values = _kinds(shape), dict[str, Any]()
+    for name, given in pairs:
+        # A run is named after its folder, whose name may really end in a space.
+        text = given if name == "run" else given.strip()
+        if text and name in kinds:
+            value = _converted(shape, name, text)
+            values[name] = values.get(name, ()) + value if isinstance(value, tuple) else value
+    return shape(**values)
+
+
+def unknown_names(pairs: Pairs, shape: type[Query]) -> list[str]:
+    """The parameters that have a value, and that the query ignores."""
+    return sorted({name for name, text in pairs if text.strip() and name not in _kinds(shape)})
+
+
+def step_range(asked: StepsQuery | SpanQuery) -> tuple[int, int | None]:
+    """The first and the last step that `step`, `from_step` and `to_step` all allow."""
+    ends = [end for end in (asked.step, asked.to_step) if end is not None]
+    return max(asked.step or 0, asked.from_step or 0), min(ends, default=None)
 
 
 @cache
 def _kinds(shape: type) -> dict[str, inspect.Type]:
+    """The type of each parameter, without the None that stands for its absence."""
     described = inspect.type_info(shape)
     assert isinstance(described, inspect.StructType)
-    return {field.name: field.type for field in described.fields}
+    return {
+        field.name: field.type.types[0] if isinstance(field.type, inspect.UnionType) else field.type
+        for field in described.fields
+    }
 
 
-def _parsed(name: str, text: str, kind: inspect.Type) -> int | str:
-    if isinstance(kind, inspect.UnionType):
-        kind = next(each for each in kind.types if not isinstance(each, inspect.NoneType))
-    if isinstance(kind, inspect.LiteralType) and text not in kind.values:
-        raise BadParameter(
-            f"{name}={text[:80]}: expected one of {', '.join(map(str, kind.values))}"
-        )
-    if not isinstance(kind, inspect.IntType):
-        return text
-    if not _WHOLE_NUMBER.fullmatch(text):
-        raise BadParameter(f"{name}={text[:80]}: expected a whole number")
-    assert kind.ge is not None
-    assert kind.le is not None
-    if not kind.ge <= (number := int(text)) <= kind.le:
-        bound = f">= {kind.ge}" if number < kind.ge else f"<= {kind.le}"
-        raise BadParameter(f"{name}={text}: expected a whole number {bound}")
-    return number
+def _converted(shape: type[Query], name: str, text: str) -> Any:
+    kind = _kinds(shape)[name]
+    given: object = text
+    if isinstance(kind, inspect.VarTupleType):
+        kind, given = kind.item_type, [text]
+    elif isinstance(kind, inspect.IntType | inspect.FloatType):
+        given = _NUMBER_START.sub(lambda start: start[1] + ("0." if start[2] else ""), text)
+    try:
+        value = getattr(msgspec.convert({name: given}, shape, strict=False), name)
+    except msgspec.ValidationError as error:
+        expected = _expected(kind, str(error))
+    else:
+        if value is not None:
+            return value
+        expected = _expected(kind, "")  # msgspec takes the word "null" for None.
+    raise BadParameter(f"{name}={shortened(text, 80)}: expected {expected}")
+
+
+def _expected(kind: inspect.Type, complaint: str) -> str:
+    """What a parameter accepts. msgspec's own complaint speaks of Python's types."""
+    match kind:
+        case inspect.LiteralType():
+            return f"one of {', '.join(map(str, kind.values))}"
+        case inspect.IntType():
+            bound = re.search(r" [<>]= -?[0-9]+", complaint)
+            return f"a whole number{bound[0] if bound else ''}"
+        case inspect.FloatType():
+            return "a number"
+        case inspect.BoolType():
+            return "true or false"
+        case inspect.Metadata(extra_json_schema={"description": description}):
+            return str(description)
+    return "text"

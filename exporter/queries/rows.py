@@ -3,23 +3,47 @@
 from typing import Generic, TypeVar
 
 import msgspec
+from msgspec import UNSET, UnsetType
 
 from exporter.layouts.places import Split
+from exporter.queries.parameters import Trend
 from exporter.samples.stats import Spread
 
 T = TypeVar("T")
 
 
 class Rows(msgspec.Struct, Generic[T]):
+    """The answer of every route but /export."""
+
     rows: list[T]
     total: int
+    ignored: list[str] | UnsetType = UNSET
+    """The unknown parameters of the request, if it had any."""
 
 
 def all_of(rows: list[T]) -> Rows[T]:
     return Rows(rows, len(rows))
 
 
+class Filters(msgspec.Struct, frozen=True, kw_only=True):
+    """Parameters of /samples that select the samples which a row is about, as they go in a URL."""
+
+    reason: str | None = None
+    status: str | None = None
+    dataset: str | None = None
+    task: str | None = None
+    group: str | None = None
+    meta: str | None = None
+    cause: str | None = None
+    reward_max: str | None = None
+    scored: str | None = None
+    flat: str | None = None
+    sort: str | None = None
+
+
 class RunRow(msgspec.Struct, kw_only=True):
+    """One split of a run."""
+
     run: str
     split: Split
     trainer: str
@@ -31,7 +55,17 @@ class RunRow(msgspec.Struct, kw_only=True):
     url: str | None
 
 
+class ResumeRow(msgspec.Struct, kw_only=True):
+    """The start of an attempt, and the first train step that it wrote."""
+
+    attempt: int
+    step: int
+    url: str | None
+
+
 class StepRow(msgspec.Struct, kw_only=True):
+    """The numbers of one step, or of one dataset in it."""
+
     step: int
     attempt: int
     revision: int
@@ -47,9 +81,35 @@ class StepRow(msgspec.Struct, kw_only=True):
     recorded: dict[str, float]
     dumped_at: float
     url: str | None
+    response_characters: Spread | None = None
+    unscored_ratio: float | None = None
+    episodes: int | None = None
+    episode_stop_reasons: dict[str, int] = {}
+    masked: int | None = None
+    datasets: dict[str, int] = {}
+    """How many samples each dataset has."""
+
+
+class DatasetRow(msgspec.Struct, kw_only=True, gc=False):
+    """One dataset in one step."""
+
+    step: int
+    dataset: str
+    samples: int
+    share: float
+    """Of the step's samples."""
+    abnormal_ratio: float | None
+    reward_mean: float | None
+    unscored_ratio: float | None
+    flat_group_ratio: float | None
+    turns_mean: float | None
+    masked: int | None
+    url: str | None
 
 
 class RatioRow(msgspec.Struct, gc=False):
+    """One ending in one step."""
+
     step: int
     name: str
     count: int
@@ -57,6 +117,8 @@ class RatioRow(msgspec.Struct, gc=False):
 
 
 class ShiftRow(msgspec.Struct, kw_only=True):
+    """One shift, ended or active."""
+
     signal: str
     name: str
     direction: str
@@ -67,9 +129,19 @@ class ShiftRow(msgspec.Struct, kw_only=True):
     current: float
     outcome: str | None
     url: str | None
+    kind: str = "jump"
+    dataset: str | None = None
+    severity: str = "critical"
+    incident: int = 1
+    unit: str = "ratio"
+    """Of `baseline` and `current`."""
+    retroactive: bool = False
+    filters: Filters = Filters()
 
 
 class SampleRow(msgspec.Struct, kw_only=True):
+    """What the index knows of one sample."""
+
     sample_index: int
     sample_occurrence: int
     label: str
@@ -85,17 +157,33 @@ class SampleRow(msgspec.Struct, kw_only=True):
     preview: str
     revision: int
     url: str | None
+    id: str
+    step: int
+    task: str | None
+    error: str | None
+    trained: bool | None
+    characters: int | None
+    sample_id: str | None
+    """The trainer's own ids as it wrote them, where they are not the two indices above."""
+    group_id: str | None
 
 
 class GroupRow(msgspec.Struct, gc=False):
+    """The samples of one step that share a prompt."""
+
     group_index: int | None
     samples: int
     reward_mean: float | None
     reward_std: float | None
     flat: bool
+    group_id: str | None
+    dataset: str | None
+    task: str | None
 
 
 class ExplanationRow(msgspec.Struct, kw_only=True):
+    """A cause of an ending, or a lead: a value among whose samples a signal is concentrated."""
+
     signal: str
     name: str
     field: str
@@ -103,3 +191,105 @@ class ExplanationRow(msgspec.Struct, kw_only=True):
     count: int
     rate: float
     baseline_rate: float | None
+    rest_rate: float | None = None
+    """The rate among the samples of the same steps that lack this value."""
+    samples: int = 0
+    """How many samples `rate` is taken over."""
+    unit: str = "ratio"
+    """Of the three rates, which are means where the signal is reward, turns or length."""
+    dataset: str | None = None
+    """Set if only the samples of this dataset were compared."""
+    from_step: int = 0
+    to_step: int = 0
+    example: str | None = None
+    """The whole text of one sample with this cause."""
+    example_url: str | None = None
+    filters: Filters = Filters()
+    url: str | None = None
+
+
+class LeftOut(msgspec.Struct, frozen=True):
+    """A field that an explanation could not test."""
+
+    field: str
+    why: str
+
+
+class Explanation(Rows[ExplanationRow], kw_only=True):
+    """The causes and leads, and the fields that were not tested."""
+
+    left_out: list[LeftOut] | UnsetType = UNSET
+
+
+class HitRow(SampleRow, kw_only=True):
+    """A sample that a search found."""
+
+    match: str | None
+    """The text around the first occurrence of `q`."""
+
+
+class StepHits(msgspec.Struct, gc=False):
+    """How many samples a search found in one step."""
+
+    step: int
+    hits: int
+    samples: int
+    complete: bool
+    """False if this answer searched only a part of the step."""
+
+
+class UnreadDump(msgspec.Struct, frozen=True):
+    """A dump whose samples could not be searched or exported."""
+
+    file: str | None
+    cause: str
+    from_step: int
+    to_step: int
+    samples: int
+
+
+class SearchResult(Rows[HitRow], kw_only=True):
+    """One page of a search. `total` is the sum of `hits`."""
+
+    next: str | None = None
+    hits: list[StepHits] = []
+    """For every step that this answer searched, newest first."""
+    unread: list[UnreadDump] = []
+
+
+class TaskRow(msgspec.Struct, kw_only=True):
+    """One task over all the steps in which it was sampled."""
+
+    task: str
+    dataset: str | None
+    steps: int
+    samples: int
+    reward_mean: float | None
+    abnormal_ratio: float | None
+    first_step: int
+    last_step: int
+    reward_change: float | None
+    """The mean reward in the later half of its steps, minus that in the earlier half."""
+    trend: Trend | None
+    url: str | None
+
+
+class TaskStepRow(msgspec.Struct, kw_only=True):
+    """One task in one step."""
+
+    step: int
+    dataset: str | None
+    samples: int
+    reward_mean: float | None
+    abnormal_ratio: float | None
+    stop_reasons: dict[str, int]
+    url: str | None
+
+
+class TaskRows(Rows[T], Generic[T], kw_only=True):
+    """Rows that were gathered from the newest steps of a range."""
+
+    from_step: int | None = None
+    to_step: int | None = None
+    complete: bool = True
+    """False if the range has steps below `from_step`, which were too many for one answer."""

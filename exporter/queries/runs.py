@@ -1,17 +1,42 @@
 """Runs, and what is known of each step by step."""
 
 from collections import Counter
+from collections.abc import Container, Iterator
+from typing import TypeVar
 
 from exporter.index.records import Step, Summary
 from exporter.layouts.places import Split
 from exporter.queries.context import QueryContext
-from exporter.queries.links import Links
-from exporter.queries.parameters import Query, RatiosQuery, RunQuery, StepsQuery
-from exporter.queries.rows import RatioRow, Rows, RunRow, ShiftRow, StepRow, all_of
+from exporter.queries.links import Links, filters_of
+from exporter.queries.parameters import (
+    LATEST,
+    Pairs,
+    Query,
+    RatiosQuery,
+    RunQuery,
+    StepsQuery,
+    parse,
+    step_range,
+)
+from exporter.queries.rows import (
+    DatasetRow,
+    RatioRow,
+    ResumeRow,
+    Rows,
+    RunRow,
+    ShiftRow,
+    StepRow,
+    all_of,
+)
 from exporter.queries.wording import recorded_shares
 from exporter.runs.snapshots import RunSnapshot
+from exporter.samples.stats import Stats
+from exporter.samples.step import UNKNOWN
 from exporter.shifts import Shift
 
+P = TypeVar("P", bound=Query)
+
+SUMMARIES_AT_ONCE = 256
 # Reasons can be free text, and a row of 0 for each in every step would swamp a chart.
 MOST_NAMES_WITH_ZEROS = 32
 # Only for the badge, so that a stalled run is not shown in green. The rules decide when to page.
@@ -38,16 +63,43 @@ def runs(context: QueryContext, _: Query) -> Rows[RunRow]:
     )
 
 
+def parse_with_latest(context: QueryContext, pairs: Pairs, shape: type[P]) -> P:
+    """Like `parse`, but `step=latest` stands for the current step, or for none if there is none."""
+    given = [(name, text.strip() if name == "step" else text) for name, text in pairs]
+    if ("step", LATEST) in given:
+        asked = parse(given, RunQuery)
+        newest = asked.run and context.steps(asked.run, asked.split, superseded=False, highest=1)
+        number = str(newest[0].step) if newest else ""
+        given = [("step", number) if pair == ("step", LATEST) else pair for pair in given]
+    return parse(given, shape)
+
+
+def resumes(context: QueryContext, asked: RunQuery) -> Rows[ResumeRow]:
+    return all_of(
+        [
+            ResumeRow(
+                attempt=resume.attempt,
+                step=resume.step,
+                url=context.links.to("step", run=asked.run, split="train", step=resume.step),
+            )
+            for resume in (context.resumes(asked.run) if asked.run else ())
+        ]
+    )
+
+
 def steps(context: QueryContext, asked: StepsQuery) -> Rows[StepRow]:
-    if asked.run is None:
-        return all_of([])
-    known = context.steps(asked.run, asked.split, asked.step, asked.step)
-    pairs = zip(known, context.summaries(known), strict=True)
-    return all_of([step_row(context.links, asked.run, *pair) for pair in pairs])
+    return all_of(
+        [
+            step_row(context.links, asked.run or "", step, summary, asked.dataset)
+            for step, summary in _summaries(context, asked, superseded=True)
+        ]
+    )
 
 
-def step_row(links: Links, run: str, step: Step, summary: Summary) -> StepRow:
-    stats = summary.stats
+def step_row(
+    links: Links, run: str, step: Step, summary: Summary, dataset: str | None = None
+) -> StepRow:
+    stats = _stats(summary, dataset)
     return StepRow(
         step=step.step,
         attempt=step.attempt,
@@ -63,47 +115,105 @@ def step_row(links: Links, run: str, step: Step, summary: Summary) -> StepRow:
         flat_group_ratio=stats.flat_group_ratio,
         recorded=stats.recorded,
         dumped_at=step.dumped_at,
-        url=links.to("step", run=run, split=step.split, step=step.step),
+        url=links.to("step", run=run, split=step.split, step=step.step, dataset=dataset),
+        response_characters=stats.response_characters,
+        unscored_ratio=_unscored_ratio(stats),
+        episodes=stats.episodes,
+        episode_stop_reasons=stats.episode_stop_reasons,
+        masked=stats.masked,
+        datasets={name: own.samples for name, own in stats.datasets.items()},
     )
 
 
 def ratios(context: QueryContext, asked: RatiosQuery) -> Rows[RatioRow]:
-    current = [step for step in steps(context, asked).rows if step.samples]
-    if asked.step is None:
-        current = [step for step in current if not step.superseded]
-    counts = [step.statuses if asked.signal == "status" else step.stop_reasons for step in current]
+    counts: dict[int, dict[str, int]] = {}
     totals: Counter[str] = Counter()
-    for counted in counts:
-        totals.update(counted)
+    for step, summary in _summaries(context, asked, superseded=asked.step is not None):
+        stats = _stats(summary, asked.dataset)
+        counted = {
+            "stop_reason": stats.stop_reasons,
+            "status": stats.statuses,
+            "episode_stop_reason": stats.episode_stop_reasons,
+        }[asked.signal]
+        if counted:
+            counts[step.step] = counted
+            totals.update(counted)
     zeros = {name: 0 for name, _ in totals.most_common(MOST_NAMES_WITH_ZEROS)}
     return all_of(
         [
-            RatioRow(step.step, name, count, count / step.samples)
-            for step, counted in zip(current, counts, strict=True)
+            RatioRow(number, name, count, count / size)
+            for number, counted in counts.items()
+            for size in [sum(counted.values())]
             for name, count in (zeros | counted).items()
         ]
     )
 
 
+def datasets(context: QueryContext, asked: StepsQuery) -> Rows[DatasetRow]:
+    normal = normal_endings(context, asked.run)
+    return all_of(
+        [
+            DatasetRow(
+                step=step.step,
+                dataset=name,
+                samples=stats.samples,
+                share=stats.samples / summary.stats.samples,
+                abnormal_ratio=abnormal_ratio(stats, normal),
+                reward_mean=stats.reward_mean,
+                unscored_ratio=_unscored_ratio(stats),
+                flat_group_ratio=stats.flat_group_ratio,
+                turns_mean=stats.turns.mean if stats.turns and stats.recorded["turns"] else None,
+                masked=stats.masked,
+                url=context.links.to(
+                    "step", run=asked.run, split=asked.split, step=step.step, dataset=name
+                ),
+            )
+            for step, summary in _summaries(context, asked, superseded=asked.step is not None)
+            for name, stats in summary.stats.datasets.items()
+            if asked.dataset in (None, name)
+        ]
+    )
+
+
+def normal_endings(context: QueryContext, run: str | None) -> Container[str]:
+    return context.config.normal_endings
+
+
+def abnormal_ratio(stats: Stats, normal: Container[str]) -> float | None:
+    """Among the samples that record a stop reason, or a status if none does."""
+    for counts in (stats.stop_reasons, stats.statuses):
+        known = {name: count for name, count in counts.items() if name != UNKNOWN}
+        if known:
+            return sum(n for name, n in known.items() if name not in normal) / sum(known.values())
+    return None
+
+
 def shifts(context: QueryContext, asked: RunQuery) -> Rows[ShiftRow]:
     if asked.run is None:
         return all_of([])
-    return all_of(
-        [
-            ShiftRow(
-                signal=shift.signal,
-                name=shift.name,
-                direction=shift.direction,
-                start_step=shift.start_step,
-                detected_step=shift.detected_step,
-                end_step=shift.end_step,
-                baseline=shift.baseline,
-                current=shift.current,
-                outcome=shift.outcome,
-                url=context.links.shift(asked.run, asked.split, shift),
-            )
-            for shift in shifts_of(context, asked.run, asked.split)
-        ]
+    found = shifts_of(context, asked.run, asked.split)
+    return all_of([shift_row(context.links, asked.run, asked.split, shift) for shift in found])
+
+
+def shift_row(links: Links, run: str, split: Split, shift: Shift) -> ShiftRow:
+    return ShiftRow(
+        signal=shift.signal,
+        name=shift.name,
+        direction=shift.direction,
+        start_step=shift.start_step,
+        detected_step=shift.detected_step,
+        end_step=shift.end_step,
+        baseline=shift.baseline,
+        current=shift.current,
+        outcome=shift.outcome,
+        url=links.shift(run, split, shift),
+        kind=shift.kind,
+        dataset=shift.dataset,
+        severity=shift.severity,
+        incident=shift.incident,
+        unit=shift.unit,
+        retroactive=shift.retroactive,
+        filters=filters_of(shift),
     )
 
 
@@ -134,3 +244,25 @@ def _state(view: RunSnapshot, split: Split, now: float) -> str:
     ):
         return "silent"
     return "shifted" if view.firing(split, now) else "active"
+
+
+def _summaries(
+    context: QueryContext, asked: StepsQuery, superseded: bool
+) -> Iterator[tuple[Step, Summary]]:
+    """A few at a time, since a summary is several times as large as the row that is made of it."""
+    if asked.run is None:
+        return
+    found = context.steps(
+        asked.run, asked.split, *step_range(asked), superseded=superseded, highest=asked.last
+    )
+    for start in range(0, len(found), SUMMARIES_AT_ONCE):
+        some = found[start : start + SUMMARIES_AT_ONCE]
+        yield from zip(some, context.summaries(some), strict=True)
+
+
+def _stats(summary: Summary, dataset: str | None) -> Stats:
+    return summary.stats if dataset is None else summary.stats.datasets.get(dataset, Stats())
+
+
+def _unscored_ratio(stats: Stats) -> float | None:
+    return 1 - stats.recorded["reward"] if stats.samples else None

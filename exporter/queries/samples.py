@@ -8,22 +8,22 @@ import numpy as np
 from numpy.typing import NDArray
 
 from exporter.queries.context import OpenStep, QueryContext
+from exporter.queries.filters import Positions, candidates
 from exporter.queries.links import Links, label_of
 from exporter.queries.parameters import SampleQuery, SamplesQuery, StepQuery
 from exporter.queries.rows import GroupRow, Rows, SampleRow, all_of
-from exporter.runs.labels import OTHER
 from exporter.samples.stats import groups_of
 from exporter.samples.step import StepSamples
 from exporter.samples.table import MISSING, Coded
 
-Positions = NDArray[np.intp]
 MOST_SIBLINGS = 1000
+_SHOWN_AS_STORED = ("stop_detail", "dataset", "task", "error", "trained", "sample_id", "group_id")
 
 
 def samples(context: QueryContext, asked: SamplesQuery) -> Rows[SampleRow]:
     if (step := context.step(asked)) is None:
         return all_of([])
-    chosen = select(step, asked)
+    chosen = selection(context, step, asked)
     return Rows(
         sample_rows(context.links, step, chosen[asked.offset :][: asked.limit]), len(chosen)
     )
@@ -41,41 +41,38 @@ def groups(context: QueryContext, asked: StepQuery) -> Rows[GroupRow]:
     return all_of(group_rows(step.samples) if step else [])
 
 
-def group_rows(step: StepSamples) -> list[GroupRow]:
-    found = groups_of(step)
-    columns = (found.samples, found.reward_mean, found.reward_std, found.flat)
-    rows = [
-        GroupRow(name, size, _finite(mean), _finite(std), flat)
-        for name, size, mean, std, flat in zip(
-            step.groups.names, *(c.tolist() for c in columns), strict=True
+def group_rows(step: StepSamples, limit: int | None = None) -> list[GroupRow]:
+    """In the order of their indices."""
+    found, names = groups_of(step), step.groups.names
+    codes = sorted((c for c, name in enumerate(names) if name is not None), key=names.__getitem__)
+    members = np.zeros(len(names), np.intp)
+    members[step.groups.codes] = np.arange(len(step))
+    shared = [step.table.column(name) for name in ("group_id", "dataset", "task")]
+    return [
+        GroupRow(
+            names[code],
+            int(found.samples[code]),
+            finite(found.reward_mean[code]),
+            finite(found.reward_std[code]),
+            bool(found.flat[code]),
+            *(column[members[code]] for column in shared),
         )
-        if name is not None
+        for code in codes[:limit]
     ]
-    return sorted(rows, key=lambda row: row.group_index or 0)
+
+
+def selection(context: QueryContext, step: OpenStep, asked: SamplesQuery) -> Positions:
+    """The samples that pass the filters, in the order that was asked for."""
+    return select(step, asked)
 
 
 def select(step: OpenStep, asked: SamplesQuery) -> Positions:
-    wanted = np.ones(len(step.samples), bool)
-    for signal, name in (("stop_reason", asked.reason), ("status", asked.status)):
-        if name is not None:
-            wanted &= step.samples.endings(signal).is_in(endings_named(step, signal, name))
-    if asked.group is not None:
-        wanted &= step.samples.groups.is_in({asked.group})
-    positions = np.flatnonzero(wanted)
+    positions, _ = candidates(step, asked)
     if asked.sort:
         rank, known = _sort_key(step.samples, asked.sort.removeprefix("-"))
         rank = -rank if asked.sort.startswith("-") else rank
         positions = positions[np.lexsort((np.where(known, rank, 0)[positions], ~known[positions]))]
     return positions
-
-
-def endings_named(step: OpenStep, signal: str, name: str) -> set[str]:
-    if name != OTHER:
-        return {name}
-    return {
-        OTHER,
-        *(set(step.samples.endings(signal).names) - step.summary.labelled[signal].keys()),
-    }
 
 
 def group_of(step: StepSamples, position: int) -> Positions:
@@ -87,8 +84,9 @@ def group_of(step: StepSamples, position: int) -> Positions:
 
 def sample_rows(links: Links, step: OpenStep, positions: Iterable[Any]) -> list[SampleRow]:
     samples, table, record = step.samples, step.samples.table, step.record
-    details, datasets = table.column("stop_detail"), table.column("dataset")
+    coded = {name: table.column(name) for name in _SHOWN_AS_STORED}
     turns, lengths = table.numbers["turns"], table.numbers["response_length"]
+    characters = table.numbers["characters"]
     rows = []
     for at in map(int, positions):
         index, occurrence = int(samples.indices[at]), int(samples.occurrences[at])
@@ -99,27 +97,40 @@ def sample_rows(links: Links, step: OpenStep, positions: Iterable[Any]) -> list[
                 label=label_of(index, occurrence),
                 group_index=samples.groups[at],
                 stop_reason=samples.stop_reasons[at],
-                stop_detail=details[at],
                 status=samples.statuses[at],
                 turns=int(samples.turns[at]),
                 turns_recorded=bool(turns[at] != MISSING),
-                reward=_finite(float(samples.rewards[at])),
+                reward=finite(samples.rewards[at]),
                 response_length=None if lengths[at] == MISSING else int(lengths[at]),
-                dataset=datasets[at],
+                characters=None if characters[at] == MISSING else int(characters[at]),
                 preview=table.previews[at],
                 revision=record.revision,
-                url=links.sample(
-                    step.run, record.split, record.step, record.revision, index, occurrence
-                ),
+                url=sample_link(links, step, at),
+                id=samples.id_of(at),
+                step=record.step,
+                **{name: column[at] for name, column in coded.items()},
             )
         )
     return rows
 
 
+def sample_link(links: Links, step: OpenStep, position: int) -> str | None:
+    """The id decides which sample opens. The address tells samples with equal content apart."""
+    return links.to(
+        "sample",
+        run=step.run,
+        split=step.record.split,
+        step=step.record.step,
+        sample_index=int(step.samples.indices[position]),
+        occurrence=int(step.samples.occurrences[position]) or None,
+        revision=step.record.revision,
+        id=step.samples.id_of(position),
+    )
+
+
 def _sort_key(step: StepSamples, column: str) -> tuple[NDArray[Any], NDArray[np.bool_]]:
     """Numbers that order the samples, and which samples have a value at all."""
     everyone = np.ones(len(step), bool)
-    lengths = step.table.numbers["response_length"]
     match column:
         case "sample_index":
             return step.indices, everyone
@@ -129,7 +140,8 @@ def _sort_key(step: StepSamples, column: str) -> tuple[NDArray[Any], NDArray[np.
             return step.turns, everyone
         case "reward":
             return step.rewards, ~np.isnan(step.rewards)
-        case "response_length":
+        case "response_length" | "characters":
+            lengths = step.table.numbers[column]
             return lengths, lengths != MISSING
         case "group_index":
             coded = step.groups
@@ -146,5 +158,5 @@ def _sort_key(step: StepSamples, column: str) -> tuple[NDArray[Any], NDArray[np.
     return ranks, ranks >= 0
 
 
-def _finite(value: float) -> float | None:
-    return value if math.isfinite(value) else None
+def finite(value: float) -> float | None:
+    return float(value) if math.isfinite(value) else None

@@ -1,4 +1,4 @@
-"""The routes under /api/v1, and their OpenAPI description, both from the queries' signatures."""
+"""The routes under /api/v1, and an OpenAPI description that is made from the queries' types."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple, get_type_hints
@@ -8,7 +8,7 @@ import msgspec
 from exporter import __version__
 from exporter.queries import explain, runs, samples, transcript
 from exporter.queries.context import QueryContext
-from exporter.queries.parameters import Query, parameters_of
+from exporter.queries.parameters import LATEST, Query, parameters_of
 
 PREFIX = "/api/v1"
 
@@ -21,33 +21,34 @@ _FAILURES = {
 
 
 class Error(msgspec.Struct):
+    """The answer to a request that failed."""
+
     error: str
 
 
 class Endpoint(NamedTuple):
-    answer: Callable[[QueryContext, Any], object]
+    """One route, and the query that answers it."""
+
+    path: str
+    answer: Callable[[QueryContext, Any], Any]
     summary: str
     reads_dumps: bool = False
 
-    @property
-    def path(self) -> str:
-        return f"{PREFIX}/{self.answer.__name__}"
-
 
 ENDPOINTS = (
-    Endpoint(runs.runs, "Every run and split."),
-    Endpoint(runs.steps, "Every step of a run, superseded ones too."),
-    Endpoint(runs.ratios, "The share of each stop reason or status, step by step."),
-    Endpoint(runs.shifts, "A run's shifts, ended or active."),
-    Endpoint(samples.samples, "The samples of a step, in file order unless sorted."),
-    Endpoint(samples.groups, "The groups of a step."),
-    Endpoint(samples.siblings, "The samples of one sample's group, by index and occurrence."),
-    Endpoint(explain.explain, "Where in a step a stop reason or status is concentrated."),
-    Endpoint(
-        transcript.sample, "One sample, with its text and train-side values.", reads_dumps=True
-    ),
-    Endpoint(transcript.messages, "One sample's conversation.", reads_dumps=True),
-    Endpoint(transcript.tokens, "A window of one sample's per-token values.", reads_dumps=True),
+    Endpoint("/api/v1/runs", runs.runs, "Every run and split."),
+    Endpoint("/api/v1/steps", runs.steps, "The steps of a run, superseded ones too."),
+    Endpoint("/api/v1/ratios", runs.ratios, "The share of each ending, step by step."),
+    Endpoint("/api/v1/datasets", runs.datasets, "The numbers of each dataset, step by step."),
+    Endpoint("/api/v1/shifts", runs.shifts, "A run's shifts, ended or active."),
+    Endpoint("/api/v1/resumes", runs.resumes, "The steps at which a run was resumed."),
+    Endpoint("/api/v1/samples", samples.samples, "The samples of a step that pass the filters."),
+    Endpoint("/api/v1/groups", samples.groups, "The groups of a step."),
+    Endpoint("/api/v1/siblings", samples.siblings, "The samples of one sample's group."),
+    Endpoint("/api/v1/explain", explain.explain, "The causes of a shift, and where it occurs."),
+    Endpoint("/api/v1/sample", transcript.sample, "One sample, with its text.", True),
+    Endpoint("/api/v1/messages", transcript.messages, "One sample's conversation.", True),
+    Endpoint("/api/v1/tokens", transcript.tokens, "A window of one sample's tokens.", True),
 )
 
 
@@ -69,7 +70,7 @@ def openapi(prefix: str) -> dict[str, Any]:
         "paths": {
             endpoint.path: {
                 "get": {
-                    "operationId": endpoint.answer.__name__,
+                    "operationId": endpoint.path.removeprefix(f"{PREFIX}/"),
                     "summary": endpoint.summary,
                     "parameters": _parameters(parameters_of(endpoint.answer)),
                     "responses": {
@@ -90,11 +91,10 @@ def _response(description: str, schema: dict[str, Any]) -> dict[str, Any]:
 
 def _parameters(shape: type[Query]) -> list[dict[str, Any]]:
     properties = msgspec.json.schema(shape)["$defs"][shape.__name__]["properties"]
-    return [
-        {
-            "name": name,
-            "in": "query",
-            "schema": next((s for s in schema.get("anyOf", ()) if s.get("type") != "null"), schema),
-        }
+    schemas = {
+        name: next((s for s in schema.get("anyOf", ()) if s.get("type") != "null"), schema)
         for name, schema in properties.items()
-    ]
+    }
+    if "step" in schemas:
+        schemas["step"] = {"anyOf": [schemas["step"], {"const": LATEST}]}
+    return [{"name": name, "in": "query", "schema": schema} for name, schema in schemas.items()]

@@ -1,5 +1,6 @@
 """The ASGI application."""
 
+import mimetypes
 from collections.abc import Awaitable, Callable
 from functools import partial
 from pathlib import Path
@@ -15,7 +16,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from exporter.metrics.exposition import Exposition
 from exporter.queries.context import QueryContext
-from exporter.queries.parameters import parameters_of, parse
+from exporter.queries.parameters import parameters_of, unknown_names
+from exporter.queries.runs import parse_with_latest
 from exporter.web import api
 from exporter.web.failures import EXPECTED, failure_of
 from exporter.web.lanes import Lane
@@ -25,11 +27,11 @@ from exporter.web.security import Gate
 Handler = Callable[[Request], Awaitable[Response]]
 
 ANSWER_SECONDS = 30
-_STATIC = {"style.css": "text/css", "icon.svg": "image/svg+xml"}
+_STATIC = Path(__file__).parent / "static"
 _HEADERS = {
     "Content-Security-Policy": (
-        "default-src 'none'; style-src 'self'; img-src 'self'; form-action 'self'; "
-        "base-uri 'none'; frame-ancestors 'none'"
+        "default-src 'none'; style-src 'self'; img-src 'self'; script-src 'self'; "
+        "connect-src 'self'; form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
     ),
     "X-Content-Type-Options": "nosniff",
     "Referrer-Policy": "no-referrer",
@@ -63,19 +65,27 @@ def make_app(
     def endpoint(spec: api.Endpoint) -> Handler:
         shape = parameters_of(spec.answer)
 
-        async def handle(request: Request) -> Response:
-            asked = parse(request.query_params.multi_items(), shape)
-            return await lane_for(spec, request).run(lambda: _json(spec.answer(context, asked)))
+        def answer(pairs: list[tuple[str, str]]) -> Response:
+            rows = spec.answer(context, parse_with_latest(context, pairs, shape))
+            rows.ignored = unknown_names(pairs, shape) or msgspec.UNSET
+            return _json(rows)
 
-        return handle
+        return in_lane(spec, answer)
 
     def page(spec: Page) -> Handler:
         shape = parameters_of(spec.gather)
 
+        def answer(pairs: list[tuple[str, str]]) -> Response:
+            return HTMLResponse(*site.render(spec, parse_with_latest(context, pairs, shape)))
+
+        return in_lane(spec, answer)
+
+    def in_lane(
+        spec: api.Endpoint | Page, answer: Callable[[list[tuple[str, str]]], Response]
+    ) -> Handler:
         async def handle(request: Request) -> Response:
-            asked = parse(request.query_params.multi_items(), shape)
-            lane = lane_for(spec, request)
-            return HTMLResponse(*await lane.run(lambda: site.render(spec, asked)))
+            work = partial(answer, request.query_params.multi_items())
+            return await lane_for(spec, request).run(work)
 
         return handle
 
@@ -84,17 +94,19 @@ def make_app(
         headers = getattr(error, "headers", None)
         if metrics_only or request.url.path.startswith("/api/"):
             return _json(api.Error(failure.cause), failure.status, headers)
-        return HTMLResponse(site.error(failure, request.query_params), failure.status, headers)
+        html = site.error(failure, request.query_params, request.url.path)
+        return HTMLResponse(html, failure.status, headers)
 
     routes = {
         "/metrics": metrics,
         "/-/healthy": _fixed(b"Healthy.\n", "text/plain"),
         "/-/ready": ready,
     }
-    for name, media_type in _STATIC.items():
-        routes[f"/static/{name}"] = _fixed(
-            (Path(__file__).parent / "static" / name).read_bytes(), media_type
-        )
+    # A table of its own, because the system's may give a script a type that browsers refuse.
+    media_types = mimetypes.MimeTypes()
+    for file in _STATIC.iterdir():
+        media_type = media_types.guess_type(file.name)[0] or "application/octet-stream"
+        routes[f"/static/{file.name}"] = _fixed(file.read_bytes(), media_type)
     routes |= {spec.path: page(spec) for spec in PAGES if not (metrics_only and spec.is_private)}
     if metrics_only:
         routes["/"] = _fixed(b"rollout-exporter serves only /metrics here.\n", "text/plain")

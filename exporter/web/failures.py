@@ -8,12 +8,23 @@ from starlette.exceptions import HTTPException
 from exporter.errors import Gone
 from exporter.index.database import Database
 from exporter.queries.parameters import BadParameter, NotFound
+from exporter.reading.pool import WorkerCrashed
 from exporter.text import encodable
 
-EXPECTED = (HTTPException, BadParameter, NotFound, Gone, OSError, sqlite3.DatabaseError)
+EXPECTED = (
+    HTTPException,
+    BadParameter,
+    NotFound,
+    Gone,
+    WorkerCrashed,
+    OSError,
+    sqlite3.DatabaseError,
+)
 
 
 class Failure(NamedTuple):
+    """What a failed request is answered with."""
+
     status: int
     cause: str
 
@@ -30,6 +41,8 @@ def failure_of(error: Exception, database: Database) -> Failure:
             status, cause = 410, str(error)
         case PermissionError():
             status, cause = 410, f"the text is gone: {error.filename} may no longer be read"
+        case WorkerCrashed():
+            status, cause = 503, f"the dump could not be read: {error}"
         case TimeoutError():
             status, cause = 503, "no answer in time: the storage is slow or unreachable"
         case OSError():

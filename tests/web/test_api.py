@@ -31,7 +31,7 @@ def test_every_sample_of_the_sample_dumps(sample_runs, expected):
         assert {name: full[name] for name in wanted} == pytest.approx(wanted, abs=1e-5)
 
 
-def test_c2_a_link_opens_its_own_leaf_however_the_list_was_made(rig):
+def test_a_link_opens_its_own_leaf_however_the_list_was_made(rig):
     rows = [
         sample(7, "a", reward=0),
         sample(8, "b", reward=0.5),
@@ -78,7 +78,7 @@ def test_groups_and_ratios(rig):
         ],
     )
     write_pt(rig.run / "1.pt", samples(2, "timeout"))
-    assert [tuple(row.values()) for row in rig.scan().rows("groups", step=0)] == [
+    assert [tuple(row.values())[:5] for row in rig.scan().rows("groups", step=0)] == [
         (2, 2, 0.5, 0.5, False),
         (5, 2, 1, 0, True),
         (9, 1, None, None, False),
