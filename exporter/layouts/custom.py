@@ -26,7 +26,11 @@ _WILDCARDS = {
 _WILDCARD = re.compile(r"(\{[^{}]*\}|\*\*/|\*)")
 
 
-class CustomLayout(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
+class CustomLayout(
+    msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=True, omit_defaults=True
+):
+    """An entry of `layouts`. Its keys are those of `Layout`, but for `path`."""
+
     name: Name
     path: Name
     step: Paths = None
@@ -42,6 +46,12 @@ class CustomLayout(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_o
     prompt: Paths = None
     response: Paths = None
     messages: Paths = None
+    task: Paths = None
+    error: Paths = None
+    trained: Paths = None
+    sample_id: Paths = None
+    group_id: Paths = None
+    normal_endings: Paths = None
 
     def __post_init__(self) -> None:
         _compile(self.path)
@@ -56,12 +66,16 @@ class CustomLayout(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_o
             for field, paths in msgspec.structs.asdict(self).items()
             if paths is not None and field not in ("name", "path")
         }
+        for own_id, field in (("sample_id", "index"), ("group_id", "group")):
+            if field in named:
+                named.setdefault(own_id, named[field])
         return replace(
             PLAIN,
             name=f"custom:{self.name}",
             trainer=self.name,
             recognises=lambda row: True,
             locate=partial(_locate, self.path),
+            has_companions=True,
             shares_steps="*" in self.path,
             stop_reason_advice=f"set `stop_reason` of the layout `{self.name}` in the config",
             **named,

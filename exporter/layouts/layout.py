@@ -21,6 +21,8 @@ ADD_A_STOP_REASON = (
 
 @dataclass(frozen=True, kw_only=True)
 class Layout:
+    """Everything that is particular to one kind of dump. General code holds no trainer's rules."""
+
     name: str
     """Stored in the index, so it never changes."""
     trainer: str
@@ -29,22 +31,48 @@ class Layout:
     """None for a path that this trainer does not write."""
     shares_steps: bool = False
     """Whether several files add up to one step."""
+    has_companions: bool = False
+    """Whether the trainer keeps conversations, train dumps and a tokenizer beside its dumps."""
+
     leaves: Callable[[Row], list[Row]] | None = None
     """The samples in a row, where that is not the row itself."""
     also_reads: tuple[str, ...] = ()
-    """The top-level keys that the functions here look at. Other keys are never decoded."""
+    """The paths that the functions here look at. Other top-level keys are never decoded."""
+    reads_every_key: bool = False
+    """For rows whose keys are named by the user."""
+    adjacent_groups: bool = False
+    """Whether equal values of `group` make one group only as long as their rows are adjacent."""
+
+    normal_endings: tuple[str, ...] = ()
+    """The stop reasons of a healthy episode, beside those that are normal for every trainer."""
+    note: Callable[[Row], str | None] | None = None
+    """What the user should know about a file that has this row."""
     stop_reason_advice: str = ADD_A_STOP_REASON
+    shared_folder_advice: str | None = None
+    """What to do if train and eval dumps overwrite each other, where the trainer allows that."""
 
     step: Sources = ()
+    step_fallback: Sources = ()
+    """If set, a train row without a step takes that of the train row before it, or else this."""
     split: Sources = ()
     index: Sources = ()
+    sample_id: Sources = ()
+    """The trainer's own name for the sample, which is shown as written."""
     group: Sources = ()
+    group_id: Sources = ()
+    """The trainer's own name for the group, likewise."""
+    task: Sources = ("task_id", "metadata.task_id", "metadata.instance_id")
+    """What names a task across steps. Without it, a hash of the prompt does."""
     stop_reason: Sources = ()
     """The trainer's own field, which comes after the ones that any trainer may set."""
     status: Sources = ("status",)
+    error: Sources = ("metadata.error", "error", "metadata.exception", "metadata.traceback")
+    trained: Sources = ()
     turns: Sources = ()
-    """Likewise."""
+    """The trainer's own count, which comes after `rollout_turns`."""
     reward: Sources = ("reward",)
+    reward_parts: Callable[[Row], list[Any]] | None = None
+    """The terms of the reward, in place of `reward`, for a trainer that writes no total."""
     response_length: Sources = ("response_length",)
     dataset: Sources = ("dataset", "data_source", "metadata.dataset", "metadata.data_source")
     prompt: Sources = ("prompt",)
@@ -77,3 +105,28 @@ def lookup(row: Row, source: Source) -> Any:
 
 def first_present(row: Row, sources: Sources) -> Any:
     return next((value for s in sources if (value := lookup(row, s)) is not None), None)
+
+
+def items_of(value: Any) -> list[Any]:
+    """A list as it is, and anything else as an empty list."""
+    return value if isinstance(value, list) else []
+
+
+def assistant_messages(messages: Any) -> int | None:
+    if not isinstance(messages, list):
+        return None
+    return sum(child(message, "role") == "assistant" for message in messages)
+
+
+def prompt_and_completion(row: Row) -> list[Any] | None:
+    """The conversation of a row whose `prompt` or `completion` is a list of messages."""
+    prompt, completion = row.get("prompt"), row.get("completion")
+    if not isinstance(prompt, list) and not isinstance(completion, list):
+        return None
+    return _as_messages(prompt, "user") + _as_messages(completion, "assistant")
+
+
+def _as_messages(value: Any, role: str) -> list[Any]:
+    if isinstance(value, list):
+        return value
+    return [{"role": role, "content": value}] if value else []

@@ -23,11 +23,15 @@ _STEP_FOLDER = re.compile(r"(?:global_)?step[_-]?([0-9]{1,15})", re.IGNORECASE)
 
 
 class Place(NamedTuple):
+    """Where a file's samples belong."""
+
     folder: PurePath
     """The run's folder."""
     split: Split | None = None
     step: int | None = None
     """None leaves it to the rows, as does a split of None."""
+    policy: str = ""
+    """Which model wrote the file, where one folder holds the dumps of several."""
 
 
 def split_named(word: str) -> Split | None:

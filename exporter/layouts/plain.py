@@ -2,7 +2,7 @@
 
 from exporter.formats.format import Row
 from exporter.layouts.layout import Layout
-from exporter.layouts.miles import generation_calls
+from exporter.layouts.miles import generation_calls, was_trained
 
 _SAMPLE_FIELDS = frozenset(
     {"sample_index", "group_index", "stop_reason", "rollout_stop_reason", "rollout_turns"}
@@ -24,11 +24,15 @@ PLAIN = Layout(
     name="jsonl",
     trainer="jsonl",
     recognises=is_surely_a_sample,
-    also_reads=("weight_versions",),
+    also_reads=("weight_versions", "remove_sample", "loss_mask"),
     step=("step", "rollout_id"),
     split=("split",),
     index=("sample_index", "index"),
+    sample_id=("sample_index", "index"),
     group=("group_index",),
+    group_id=("group_index",),
+    task=(*Layout.task, "task"),
+    trained=("trained", was_trained),
     stop_reason=("metadata.exit_status", "metadata.abort_reason"),
     turns=("agent_turns", "metadata.round_number", generation_calls),
 )

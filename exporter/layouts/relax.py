@@ -3,6 +3,7 @@
 from pathlib import Path, PurePath
 
 from exporter.layouts.layout import Layout
+from exporter.layouts.miles import was_trained
 from exporter.layouts.places import SPLITS, Place, usual_place
 
 
@@ -28,11 +29,15 @@ RELAX = Layout(
     name="relax",
     trainer="relax",
     recognises=lambda row: "abort_count" in row or "decoded_tokens" in row,
+    has_companions=True,
+    also_reads=("remove_sample", "loss_mask"),
     stop_reason_advice=(
         "set metadata['rollout_stop_reason'] in the agent, or pass --stop-reason.fallback status"
     ),
     index=("index", "sample_index"),
     group=("group_index",),
+    trained=(was_trained,),
+    dataset=(*Layout.dataset, "metadata.rm_type"),
 )
 
 RELAX_RESULTS = Layout(

@@ -5,7 +5,8 @@ from dataclasses import replace
 from exporter.formats.format import Row
 from exporter.layouts.miles import MILES
 
-_SLIME_FIELDS = frozenset(("session_id", "custom_rm_path", "rollout_top_p_token_ids"))
+# `session_id` is no sign of slime: miles has had it too.
+_SLIME_FIELDS = frozenset(("custom_rm_path", "rollout_top_p_token_ids"))
 _MILES_FIELDS = frozenset(("rollout_indexer_topk", "opd_reverse_kl", "reward_spec", "routing_key"))
 
 

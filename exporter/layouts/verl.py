@@ -34,7 +34,14 @@ VERL = Layout(
         "return `stop_reason` from the reward function, "
         "or name a field that it does return with --stop-reason.fallback"
     ),
+    shared_folder_advice=(
+        "verl names its train and validation dumps alike, so in one folder they overwrite each "
+        "other; set trainer.rollout_data_dir and trainer.validation_data_dir to different "
+        "folders, such as rollout_data and validation_data"
+    ),
     step=("step",),
+    sample_id=("uid",),
+    group_id=(lambda row: _part_of_uid(row, "prompt"), "uid"),
     index=(lambda row: _part_of_uid(row, "episode"),),
     group=(lambda row: _part_of_uid(row, "prompt"), "uid", "input"),
     turns=("num_turns", "__num_turns__"),

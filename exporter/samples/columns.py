@@ -1,6 +1,6 @@
 """Reads one field from many rows at once, which is several times faster than row by row."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, TypeVar
 
 import numpy as np
@@ -8,13 +8,15 @@ from numpy.typing import NDArray
 
 from exporter.formats.format import Row
 from exporter.layouts.layout import Source, child
-from exporter.samples.table import MISSING
+from exporter.samples.table import MISSING, Coded
 
 T = TypeVar("T")
 _NO_ROW: Row = {}
 
 
 class Columns:
+    """Rows, and the values that a source has in them."""
+
     def __init__(self, rows: list[Row]) -> None:
         self.rows = rows
         self.keys: set[Any] = set().union(*rows)
@@ -48,7 +50,7 @@ class Columns:
         for source, accept in choices:
             if (values := self.raw(source)) is None:
                 continue
-            accepted = _map_distinct(accept, values)
+            accepted = map_distinct(accept, values)
             if found is not None:
                 pairs = zip(found, accepted, strict=True)
                 accepted = [new if old is None else old for old, new in pairs]
@@ -59,6 +61,9 @@ class Columns:
 
     def each(self, sources: Iterable[Source], accept: Callable[[Any], T | None]) -> list[T | None]:
         return self.first((source, accept) for source in sources)
+
+    def coded(self, sources: Iterable[Source], accept: Callable[[Any], Hashable]) -> Coded:
+        return Coded.of(self.each(sources, accept))
 
     def of_one_type(self, sources: Iterable[Source], *types: type) -> list[Any] | None:
         """The first source that any row has, if all its values have one of these exact types."""
@@ -75,7 +80,7 @@ class Columns:
         return np.array([MISSING if v is None else v for v in self.each(sources, accept)], np.int64)
 
 
-def _map_distinct(function: Callable[[Any], T], values: list[Any]) -> list[T]:
+def map_distinct(function: Callable[[Any], T], values: list[Any]) -> list[T]:
     # Only these types are safe as keys together: True equals 1, and lists have no hash.
     if set(map(type, values)) <= {str, int, type(None)}:
         results = {value: function(value) for value in set(values)}

@@ -1,6 +1,9 @@
-"""The rules that turn a trainer's rows into samples."""
+"""The rules that turn a trainer's rows into samples.
 
-from collections.abc import Callable, Iterator
+What a row means never depends on the rows that are read with it.
+"""
+
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -9,23 +12,26 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from exporter.formats.format import Row
 from exporter.layouts.custom import CustomLayout
-from exporter.layouts.layout import Layout, Source
+from exporter.layouts.layout import Layout, Source, Sources, lookup
 from exporter.samples import values
-from exporter.samples.columns import Columns
+from exporter.samples.columns import Columns, map_distinct
 from exporter.samples.table import MISSING, Coded, SampleTable, blank_numbers
-from exporter.text import encodable
+from exporter.text import encodable, printable, shortened
 
-MOST_METADATA_KEYS = 32
-MOST_METADATA_VALUES = 64
-LONGEST_METADATA_VALUE = 80
+MOST_METADATA_KEYS = 64
+LEFT_OUT = "metadata_left_out"
+"""The column that lists, one to a line, the metadata keys of a sample that were not stored."""
 
 _WHOLE_REASONS = ("metadata.rollout_stop_reason", "rollout_stop_reason")
 _CUT_REASONS = ("metadata.stop_reason", "stop_reason")
 _TURNS = ("metadata.rollout_turns", "rollout_turns")
 
+ReasonRule = tuple[Source, Callable[[Any], tuple[str, str] | None]]
 
-class ReadingSettings(msgspec.Struct, frozen=True):
+
+class ReadingSettings(msgspec.Struct, frozen=True, omit_defaults=True):
     """Everything that decides what a dump's rows mean. When it changes, dumps are read again."""
 
     stop_reason_fallback: str | None = None
@@ -38,14 +44,20 @@ class ReadingSettings(msgspec.Struct, frozen=True):
 def sample_keys(layout: Layout, settings: ReadingSettings) -> set[str]:
     """The top-level keys that `extract` can look at."""
     paths = _paths_read(layout, settings)
-    return {*layout.also_reads, *paths, *(path.partition(".")[0] for path in paths)}
+    return {*paths, *(path.partition(".")[0] for path in paths)}
 
 
 def previewed_key(layout: Layout, settings: ReadingSettings) -> str | None:
-    """The top-level key of the response, if nothing but its preview is made from it."""
+    """The top-level key of the response, if only its preview and length are made from it."""
     other_keys = sample_keys(replace(layout, response=()), settings)
     key = next(iter(layout.response), None)
     return key if isinstance(key, str) and "." not in key and key not in other_keys else None
+
+
+def left_out_keys(table: SampleTable) -> list[str]:
+    """The metadata keys that some sample has, but whose value is not in the table."""
+    marks = filter(None, table.column(LEFT_OUT).names)
+    return sorted({key for mark in marks for key in mark.split("\n")})
 
 
 def extract(columns: Columns, layout: Layout, settings: ReadingSettings) -> SampleTable:
@@ -53,7 +65,8 @@ def extract(columns: Columns, layout: Layout, settings: ReadingSettings) -> Samp
     numbers = blank_numbers(len(columns.rows))
     numbers["index"], numbers["index_is_hash"] = _indices(columns, layout)
     numbers["turns"] = columns.integers((*_TURNS, *layout.turns), values.count)
-    numbers["response_length"] = columns.integers(layout.response_length, values.count)
+    numbers["response_length"] = tokens = columns.integers(layout.response_length, values.count)
+    numbers["characters"] = _characters(columns, layout, tokens)
     numbers["reward"] = _rewards(columns, layout, settings)
 
     endings = Coded.of(columns.first(_reason_rules(layout, settings)))
@@ -63,10 +76,21 @@ def extract(columns: Columns, layout: Layout, settings: ReadingSettings) -> Samp
     coded = {
         "stop_reason": endings.renamed([ending and ending[0] for ending in endings.names]),
         "stop_detail": endings.renamed([ending and ending[1] for ending in endings.names]),
-        "status": Coded.of(columns.each(layout.status, values.status)),
+        "status": columns.coded(layout.status, values.status),
         "group": Coded.of(groups),
-        "dataset": Coded.of(columns.each(layout.dataset, values.name)),
-        **dict(_metadata_columns(columns, _paths_read(layout, settings))),
+        "dataset": columns.coded(layout.dataset, values.name),
+    }
+    tasks = [(source, values.label) for source in layout.task]
+    optional = {
+        "task": columns.first([*tasks, *((source, values.digest) for source in layout.prompt)]),
+        "error": columns.each(layout.error, values.error),
+        "trained": columns.each(layout.trained, values.flag),
+        "group_id": _own_ids(columns, layout.group_id),
+        "sample_id": _own_ids(columns, layout.sample_id),
+        **_metadata(columns, layout, settings),
+    }
+    coded |= {
+        name: Coded.of(found) for name, found in optional.items() if found.count(None) < len(found)
     }
     return SampleTable(numbers, coded, _previews(columns, layout))
 
@@ -75,24 +99,28 @@ def _paths_read(layout: Layout, settings: ReadingSettings) -> set[str]:
     sources = (
         *(source for source, _ in _reason_rules(layout, settings)),
         *(*_TURNS, *layout.turns, *layout.index, *layout.group, *layout.status, *layout.reward),
-        *(*layout.response_length, *layout.dataset, *layout.response),
+        *(*layout.response_length, *layout.dataset, *layout.response, *layout.prompt),
+        *(*layout.task, *layout.error, *layout.trained, *layout.group_id, *layout.sample_id),
+        *(*layout.also_reads, *settings.reward_columns),
     )
     return {source for source in sources if isinstance(source, str)}
 
 
-def _reason_rules(
-    layout: Layout, settings: ReadingSettings
-) -> list[tuple[Source, Callable[[Any], tuple[str, str] | None]]]:
-    rules: list[tuple[Source, Callable[[Any], tuple[str, str] | None]]] = [
+def _reason_rules(layout: Layout, settings: ReadingSettings) -> list[ReasonRule]:
+    rules: list[ReasonRule] = [
+        *_rules_for_field(settings.stop_reason_field, layout),
         *((source, values.whole_reason) for source in _WHOLE_REASONS),
         *((source, values.cut_reason) for source in (*_CUT_REASONS, *layout.stop_reason)),
     ]
-    if settings.stop_reason_fallback == "status":
+    numbered = [(source, values.numbered_reason) for source, _ in rules if isinstance(source, str)]
+    return [*rules, *_rules_for_field(settings.stop_reason_fallback, layout), *numbered]
+
+
+def _rules_for_field(field: str | None, layout: Layout) -> list[ReasonRule]:
+    if field == "status":
         # The status as it is exported, which several layouts work out from other fields.
-        return rules + [(source, values.status_as_reason) for source in layout.status]
-    if settings.stop_reason_fallback:
-        rules.append((settings.stop_reason_fallback, values.cut_reason))
-    return rules
+        return [(source, values.status_as_reason) for source in layout.status]
+    return [(field, values.cut_reason), (field, values.numbered_reason)] if field else []
 
 
 def _indices(columns: Columns, layout: Layout) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
@@ -106,13 +134,49 @@ def _indices(columns: Columns, layout: Layout) -> tuple[NDArray[np.int64], NDArr
     return indices, hashed
 
 
+def _own_ids(columns: Columns, sources: Sources) -> list[str | None]:
+    return [] if columns.of_one_type(sources, int) else columns.each(sources, values.own_id)
+
+
+def _characters(columns: Columns, layout: Layout, tokens: NDArray[np.int64]) -> NDArray[np.int64]:
+    """Only for samples without a count of tokens, since it takes decoding the whole response."""
+    lengths = np.full(len(tokens), MISSING)
+    if rows := np.flatnonzero(tokens == MISSING).tolist():
+        if len(rows) < len(tokens):
+            columns = Columns([columns.rows[row] for row in rows])
+        counts = columns.each(layout.response, values.characters)
+        lengths[rows] = [MISSING if count is None else count for count in counts]
+    return lengths
+
+
 def _rewards(columns: Columns, layout: Layout, settings: ReadingSettings) -> NDArray[np.float64]:
+    accept = partial(values.reward, keys=settings.reward_keys)
+    weights = settings.reward_columns
+    if weights or layout.reward_parts:
+        totals = [_total_reward(row, layout, weights, accept) for row in columns.rows]
+        return np.array(totals, np.float64)
     if floats := columns.of_one_type(layout.reward, float):
         rewards = np.array(floats, np.float64)
         if np.isfinite(rewards).all():
             return rewards
-    accept = partial(values.reward, keys=settings.reward_keys)
     return np.array(columns.each(layout.reward, accept), np.float64)
+
+
+def _total_reward(
+    row: Row, layout: Layout, weights: dict[str, float], accept: Callable[[Any], float | None]
+) -> float | None:
+    """A row that has none of the named columns keeps its own reward, if its trainer writes one."""
+    if any(path in row or path.partition(".")[0] in row for path in weights):
+        return _weighted_sum((accept(lookup(row, path)), w) for path, w in weights.items())
+    if layout.reward_parts:
+        parts = [] if weights else layout.reward_parts(row)
+        return _weighted_sum((values.number(part), 1.0) for part in parts)
+    return next((r for s in layout.reward if (r := accept(lookup(row, s))) is not None), None)
+
+
+def _weighted_sum(parts: Iterable[tuple[float | None, float]]) -> float | None:
+    terms = [score * weight for score, weight in parts if score is not None]
+    return values.number(sum(terms)) if terms else None
 
 
 def _previews(columns: Columns, layout: Layout) -> list[str]:
@@ -127,27 +191,47 @@ def _previews(columns: Columns, layout: Layout) -> list[str]:
     return previews
 
 
-def _metadata_columns(columns: Columns, already_read: set[str]) -> Iterator[tuple[str, Coded]]:
-    """Metadata with few distinct values, among which a shift may be concentrated."""
+def _metadata(
+    columns: Columns, layout: Layout, settings: ReadingSettings
+) -> dict[str, list[str | None]]:
+    """The metadata that no other column holds, by which samples are filtered and explained."""
     if "metadata" not in columns.keys:
-        return
-    metadata, kept = columns.nested("metadata"), 0
-    keys = sorted(key for key in metadata.keys if type(key) is str)
-    for key in keys[: 8 * MOST_METADATA_KEYS]:
-        if f"metadata.{key}" in already_read or len(key) > LONGEST_METADATA_VALUE:
-            continue
-        found = metadata.of_one_type((key,), str, int, bool, type(None))
-        if found is None or len(set(found)) > MOST_METADATA_VALUES:
-            continue
-        column = Coded.of(found)
-        if all(map(_is_short, column.names)):
-            names = [None if name is None else encodable(str(name)) for name in column.names]
-            yield encodable(f"metadata.{key}"), column.renamed(names)
-            if (kept := kept + 1) == MOST_METADATA_KEYS:
-                return
+        return {}
+    metadata, read = columns.nested("metadata"), {*_paths_read(layout, settings), *layout.messages}
+    keys = sorted(
+        key for key in metadata.keys if type(key) is str and f"metadata.{key}" not in read
+    )
+    found: dict[str, list[str | None]] = {}
+    complete: set[str] = set()
+    # Rows can have keys of their own, such as ids, and each key costs a pass over all rows.
+    for key in keys[: 4 * MOST_METADATA_KEYS]:
+        if len(key) <= values.LONGEST_METADATA_VALUE and len(found) < MOST_METADATA_KEYS:
+            written = [row.get(key) for row in metadata.rows]
+            kept = map_distinct(values.category, written)
+            if (gaps := kept.count(None)) < len(kept):
+                found[key] = kept
+            if not gaps or gaps == sum(value is None for value in written):
+                complete.add(key)
+    named = {encodable(f"metadata.{key}"): kept for key, kept in found.items()}
+    if incomplete := set(keys) - complete:
+        named[LEFT_OUT] = _marks(metadata.rows, incomplete, found)
+    return named
 
 
-def _is_short(value: str | int | None) -> bool:
-    if isinstance(value, str):
-        return len(value) <= LONGEST_METADATA_VALUE
-    return value is None or value.bit_length() < 64
+def _marks(rows: list[Row], keys: set[str], found: dict[str, list[str | None]]) -> list[str | None]:
+    left_out = [
+        frozenset(
+            key
+            for key in keys.intersection(row)
+            if row[key] is not None and (key not in found or found[key][position] is None)
+        )
+        for position, row in enumerate(rows)
+    ]
+    marks = {
+        each: "\n".join(map(_key_name, sorted(each)[:MOST_METADATA_KEYS])) for each in set(left_out)
+    }
+    return [marks[each] or None for each in left_out]
+
+
+def _key_name(key: str) -> str:
+    return printable(shortened(key, values.LONGEST_METADATA_VALUE))

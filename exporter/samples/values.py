@@ -1,20 +1,26 @@
 """What counts as a number or a name in a dump. Each function gives None for anything else."""
 
+import json
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from xxhash import xxh3_64_hexdigest
 
-from exporter.containers.torch import LazyText
+from exporter.containers.torch import LazyArray, LazyText
 from exporter.formats.jsonl import KEPT_CHARACTERS
-from exporter.layouts.layout import child
+from exporter.layouts.layout import child, items_of
 from exporter.text import encodable, shortened
 
 LONGEST_NAME = 256
 LONGEST_DETAIL = 4096
 PREVIEW_LENGTH = KEPT_CHARACTERS
+LONGEST_METADATA_VALUE = 80
+_DETAIL_START = 1024
+_LONGEST_LOADED = 16 << 20
 _LONGEST_NUMBER = 40
+_ERROR_TYPES = ("type", "error", "exception_type", "error_type")
+_ERROR_TEXTS = ("error_chain_str", "message", "exception_message", "error_chain_repr", "traceback")
 _INT64 = 2**63
 
 
@@ -22,6 +28,13 @@ def text(value: Any) -> str | None:
     if isinstance(value, LazyText):
         return value.head
     return value if isinstance(value, str) else None
+
+
+def whole_text(value: Any) -> str | None:
+    """Loads a long text, unless it is so long that only its start is worth the memory."""
+    if isinstance(value, LazyText) and value.size <= _LONGEST_LOADED:
+        return value.load()
+    return text(value)
 
 
 def name(value: Any) -> str | None:
@@ -50,12 +63,46 @@ def status_as_reason(value: Any) -> tuple[str, str] | None:
     return cut_reason(status(value))
 
 
+def numbered_reason(value: Any) -> tuple[str, str] | None:
+    """An integer enum leaves only its number in a dump."""
+    return (str(value), str(value)) if type(value) is int and abs(value) < _INT64 else None
+
+
 def _detail(value: Any) -> str:
-    return encodable(shortened((text(value) or "").strip(), LONGEST_DETAIL))
+    """A long text loses its middle, since a traceback names its cause in the last line."""
+    detail = (whole_text(value) or "").strip()
+    if len(detail) > LONGEST_DETAIL:
+        detail = f"{detail[:_DETAIL_START]}…{detail[_DETAIL_START + 1 - LONGEST_DETAIL :]}"
+    return encodable(detail)
+
+
+def error(value: Any) -> str | None:
+    """`Type: text` of an error given as text, as a dict, or as a list whose last one counts."""
+    if isinstance(value, list | tuple):
+        value = value[-1] if value else None
+    if not isinstance(value, dict):
+        return _detail(value) or None
+    kind = next(filter(None, (_detail(value.get(key)) for key in _ERROR_TYPES)), "")
+    said = next(filter(None, (_detail(value.get(key)) for key in _ERROR_TEXTS)), "")
+    return (
+        _detail(f"{kind}: {said}" if said and not said.startswith(kind) else said or kind) or None
+    )
+
+
+def flag(value: Any) -> bool | None:
+    amount = number(value)
+    return None if amount is None else amount != 0
+
+
+def _scalar(value: Any) -> Any:
+    """The item of an array that has just one, such as `tensor([0.5])`."""
+    if isinstance(value, LazyArray) and math.prod(value.shape) == 1:
+        return value.load().item()
+    return value
 
 
 def number(value: Any) -> float | None:
-    if not isinstance(value, int | float | str):
+    if not isinstance(value := _scalar(value), int | float | str):
         return None
     try:
         result = float(value)
@@ -66,7 +113,7 @@ def number(value: Any) -> float | None:
 
 def integer(value: Any) -> int | None:
     """3, 3.0 and "3", but not True."""
-    if isinstance(value, str) and len(value) <= _LONGEST_NUMBER:
+    if isinstance(value := _scalar(value), str) and len(value) <= _LONGEST_NUMBER:
         digits = value.strip()
         value = int(digits) if digits.removeprefix("-").isdecimal() else number(digits)
     if isinstance(value, float) and value.is_integer():
@@ -87,13 +134,69 @@ def reward(value: Any, keys: Sequence[str]) -> float | None:
 
 def identity(value: Any) -> int | str | None:
     """An index or a group. One that is no number is hashed, since it can be a whole prompt."""
-    if (whole := integer(value)) is not None:
-        return whole
+    whole = integer(value)
+    return digest(value) if whole is None else whole
+
+
+def digest(value: Any) -> str | None:
+    """A hash of a text or of messages, which is the same in every file format."""
+    if type(value) is not str:
+        if isinstance(value, LazyText):
+            value = whole_text(value)
+        elif type(value) is int or (isinstance(value, list | tuple) and value):
+            value = _encoded(value)
+        else:
+            return None
+    return xxh3_64_hexdigest(value.encode(errors="surrogatepass")) if value else None
+
+
+def _encoded(value: Any) -> str:
+    try:
+        return json.dumps(value, default=whole_text, skipkeys=True)
+    except (ValueError, RecursionError):
+        # A pickled list can contain itself, and an integer can have too many digits.
+        return ""
+
+
+def label(value: Any) -> str | None:
+    """A name or a whole number, as text."""
+    return str(value) if type(value) is int and abs(value) < _INT64 else name(value)
+
+
+def own_id(value: Any) -> str | None:
+    """An id as written, unless it is a number, which is shown as the index or group anyway."""
+    return name(value) if integer(value) is None else None
+
+
+def category(value: Any) -> str | None:
+    """A metadata value that samples can share: short text, a whole number or a boolean."""
+    if type(value) is str:
+        return encodable(value) if len(value) <= LONGEST_METADATA_VALUE else None
+    if type(value) is float and value.is_integer():
+        value = int(value)
+    return str(value) if isinstance(value, int) and abs(value) < _INT64 else None
+
+
+def characters(value: Any) -> int | None:
+    """The length of a response. Of messages, only what the model wrote counts."""
+    if not isinstance(value, list):
+        return _length(value)
+    written = [m for m in value if child(m, "role") in ("assistant", None)]
+    return sum(_length(part) or 0 for m in written for part in _texts_of(m)) if written else None
+
+
+def _length(value: Any) -> int | None:
     if isinstance(value, LazyText):
-        value = value.load()
-    if isinstance(value, bool | float) or not isinstance(value, str | int | list) or not value:
-        return None
-    return xxh3_64_hexdigest(str(value).encode(errors="surrogatepass"))
+        return len(value.load()) if value.size <= _LONGEST_LOADED else value.size
+    return len(value) if isinstance(value, str) else None
+
+
+def _texts_of(message: Any) -> Iterator[Any]:
+    content = child(message, "content")
+    yield from (message, content, child(message, "reasoning_content"))
+    yield from (child(part, "text") for part in items_of(content))
+    for call in items_of(child(message, "tool_calls")):
+        yield from (call, child(child(call, "function") or call, "arguments"))
 
 
 def preview(value: Any) -> str | None:
