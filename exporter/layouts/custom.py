@@ -73,6 +73,7 @@ class CustomLayout(
             PLAIN,
             name=f"custom:{self.name}",
             trainer=self.name,
+            described=self,
             recognises=lambda row: True,
             locate=partial(_locate, self.path),
             has_companions=True,

@@ -26,6 +26,8 @@ class Layout:
     name: str
     """Stored in the index, so it never changes."""
     trainer: str
+    described: Any = None
+    """The entry of the config file, for a layout that comes from there."""
     recognises: Callable[[Row], bool]
     locate: Callable[[PurePath], Place | None] = usual_place
     """None for a path that this trainer does not write."""

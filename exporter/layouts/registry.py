@@ -1,5 +1,6 @@
 """Chooses the layout of a file from its path and its first rows."""
 
+import copyreg
 from collections.abc import Iterable, Sequence
 from pathlib import PurePath
 
@@ -99,3 +100,11 @@ class Layouts:
 
 def _has_known_rows(row: Row) -> bool:
     return VERIFIERS.recognises(row) or SKYRL.recognises(row) or is_trace_or_episode(row)
+
+
+def _unpickle(name: str, described: CustomLayout | None) -> Layout:
+    return described.layout() if described else Layouts().named(name)
+
+
+# Layouts hold lambdas, so they reach a worker process by name.
+copyreg.pickle(Layout, lambda layout: (_unpickle, (layout.name, layout.described)))
