@@ -81,7 +81,7 @@ def extract(columns: Columns, layout: Layout, settings: ReadingSettings) -> Samp
         "dataset": columns.coded(layout.dataset, values.name),
     }
     tasks = [(source, values.label) for source in layout.task]
-    optional = {
+    optional: dict[str, list[Any]] = {
         "task": columns.first([*tasks, *((source, values.digest) for source in layout.prompt)]),
         "error": columns.each(layout.error, values.error),
         "trained": columns.each(layout.trained, values.flag),
