@@ -1,35 +1,43 @@
-"""One sample in full. These answers read the dumps, and so can be slow or fail."""
+"""One sample in full. A worker reads it from the dumps, so these answers can be slow or fail."""
 
-from dataclasses import dataclass
-from typing import Any
+import dataclasses
+import json
+from collections.abc import Iterator
+from contextlib import nullcontext
+from typing import Any, NamedTuple
 
 import numpy as np
 from msgspec.structs import asdict, replace
 
-from exporter.containers.torch import plain
-from exporter.formats.format import Row
-from exporter.layouts.layout import first_present
-from exporter.queries.context import OpenStep, QueryContext
-from exporter.queries.parameters import SampleQuery, TextQuery, TokensQuery
+from exporter.layouts.registry import Layouts
+from exporter.queries.context import OpenSample, QueryContext
+from exporter.queries.parameters import StepQuery, TextQuery, TokensQuery
 from exporter.queries.rows import Rows, SampleRow, all_of
 from exporter.queries.samples import sample_rows
-from exporter.reading.job import is_torch
+from exporter.samples import values
 from exporter.samples.table import MISSING
 from exporter.text import encodable, shortened
-from exporter.transcripts.leaf import Leaf, shown
-from exporter.transcripts.messages import Message, as_text, messages_of
-from exporter.transcripts.sidecar import Conversation, Episode, sidecar_conversation
-from exporter.transcripts.tokens import Token, TokenWindow, token_window
-from exporter.transcripts.train import Batch, TrainRow, train_row
+from exporter.transcripts.content import Reading, Wanted, read_sample
+from exporter.transcripts.messages import Message, as_text
+from exporter.transcripts.tokens import Token, TokenWindow
+from exporter.transcripts.train import TrainRow
+from exporter.transcripts.trajectory import Episode, trajectory_file
 
-_TEXT_FIELDS = ("content", "reasoning", "tool_calls", "tool_calls_text")
+_SAMPLE_TEXTS = ("prompt", "prompt_text", "response", "metadata", "metadata_text", "fields")
+_MESSAGE_TEXTS = ("content", "reasoning", "tool_calls", "tool_calls_text")
 
 
 class SampleText(SampleRow, kw_only=True):
+    """A sample's row in the index, and what its dumps add."""
+
     prompt: Any
     prompt_text: str | None
     response: str | None
     metadata: Any
+    metadata_text: str | None
+    """The metadata as indented JSON."""
+    fields: dict[str, Any]
+    """The sample's other fields, without its text and its per-token lists."""
     file: str
     raw_reward: float | None
     mean_abs_lp_diff: float | None
@@ -39,107 +47,119 @@ class SampleText(SampleRow, kw_only=True):
     train_note: str | None
 
 
-@dataclass(frozen=True)
-class Located:
-    step: OpenStep
-    position: int
-    episode: Episode
+class Transcript(NamedTuple):
+    """All that the sample page shows from the dumps."""
 
-    @property
-    def leaf(self) -> Leaf:
-        return self.episode.leaves[self.episode.occurrence]
-
-    def conversation(self, row: Row) -> Conversation:
-        if own := messages_of(shown(row, self.leaf.layout.messages)):
-            return Conversation(own)
-        if not is_torch(self.leaf.path):
-            return Conversation()
-        return sidecar_conversation(self.episode, self.step.record)
-
-    def train(self, row: Row) -> TrainRow:
-        record = self.step.record
-        if record.split != "train" or not is_torch(self.leaf.path):
-            return TrainRow()
-        samples, position = self.step.whole(self.position)
-        batch = Batch(record.step, samples.indices, samples.table.numbers["response_length"])
-        alike = np.flatnonzero(batch.response_lengths == batch.response_lengths[position])
-        offsets = set(samples.table.numbers["offset"][alike].tolist()) - {self.leaf.offset}
-        fellows = [leaf for leaf in self.episode.leaves if leaf.offset in offsets]
-        return train_row(self.leaf, row, fellows, position, batch)
-
-    def tokens(self, row: Row, train: TrainRow, asked: TokensQuery) -> TokenWindow:
-        return token_window(row, train, self.leaf.path, asked.start, asked.end)
-
-    def text(
-        self, context: QueryContext, row: Row, conversation: Conversation, train: TrainRow
-    ) -> SampleText:
-        layout = self.leaf.layout
-        prompt = shown(row, layout.prompt)
-        return SampleText(
-            **asdict(sample_rows(context.links, self.step, [self.position])[0]),
-            prompt=prompt,
-            prompt_text=as_text(prompt),
-            response=as_text(shown(row, layout.response)),
-            metadata=_metadata(row, self.leaf),
-            file=encodable(self.leaf.path),
-            raw_reward=train.raw_reward,
-            mean_abs_lp_diff=train.mean_abs_lp_diff,
-            mean_entropy=train.mean("entropy"),
-            advantage_mean=train.mean("advantages"),
-            conversation_note=conversation.note and encodable(conversation.note),
-            train_note=train.note,
-        )
+    text: SampleText
+    messages: list[Message]
+    tokens: TokenWindow
 
 
-def locate(context: QueryContext, asked: SampleQuery) -> Located | None:
-    if (found := context.sample(asked)) is None:
-        return None
-    step, position = found
-    unindexed = step.samples.table.numbers["index"] == MISSING
-    index = int(step.samples.indices[position])
-    # Samples of a .pt that have no index are told apart in its sidecar by occurrence alone.
-    if by_occurrence := unindexed[position] and is_torch(step.leaf(position).path):
-        positions = np.flatnonzero(unindexed).tolist()
-    else:
-        positions = np.flatnonzero(step.samples.indices == index).tolist()
-    leaves = [step.leaf(at) for at in positions]
-    episode = Episode(None if by_occurrence else index, leaves, positions.index(position))
-    return Located(step, position, episode)
+def read_transcript(context: QueryContext, found: OpenSample, asked: TokensQuery) -> Transcript:
+    """Raises Gone unless the dump still holds the sample."""
+    reading = _read(context, found, Wanted(tokens=(asked.start, asked.end)))
+    text = _text(context, found, reading)
+    return Transcript(text, list(reading.conversation.messages), reading.tokens)
 
 
 def sample(context: QueryContext, asked: TextQuery) -> Rows[SampleText]:
-    if (located := locate(context, asked)) is None:
+    if (found := context.sample(asked)) is None:
         return all_of([])
-    with located.leaf.open() as row:
-        text = located.text(context, row, located.conversation(row), located.train(row))
-    return all_of(
-        [_capped(text, ("prompt", "prompt_text", "response", "metadata"), asked.max_chars)]
-    )
+    text = _text(context, found, _read(context, found, Wanted()))
+    return all_of([_capped(text, _SAMPLE_TEXTS, asked.max_chars)])
 
 
 def messages(context: QueryContext, asked: TextQuery) -> Rows[Message]:
-    if (located := locate(context, asked)) is None:
+    if (found := context.sample(asked)) is None:
         return all_of([])
-    with located.leaf.open() as row:
-        found = located.conversation(row).messages
-    return all_of([_capped(message, _TEXT_FIELDS, asked.max_chars) for message in found])
+    conversation = _read(context, found, Wanted(train=False)).conversation
+    return all_of([_capped(m, _MESSAGE_TEXTS, asked.max_chars) for m in conversation.messages])
 
 
 def tokens(context: QueryContext, asked: TokensQuery) -> Rows[Token]:
-    if (located := locate(context, asked)) is None:
+    if (found := context.sample(asked)) is None:
         return all_of([])
-    with located.leaf.open() as row:
-        window = located.tokens(row, located.train(row), asked)
+    wanted = Wanted(conversation=False, tokens=(asked.start, asked.end))
+    window = _read(context, found, wanted).tokens
     return Rows(window.rows, window.total)
 
 
-def _metadata(row: Row, leaf: Leaf) -> Any:
-    """A row without metadata often keeps such things as an error among its own fields."""
-    if "metadata" in row or is_torch(leaf.path):
-        return plain(first_present(row, ("metadata",)))
-    layout = leaf.layout
-    elsewhere = {*layout.prompt, *layout.response, *layout.messages, "nodes", "tokens"}
-    return plain({key: value for key, value in row.items() if key not in elsewhere})
+def _read(context: QueryContext, found: OpenSample, wanted: Wanted) -> Reading:
+    episode = _episode_of(context, found)
+    named = episode.leaf.layout.name, context.config.layouts
+    (reading,) = context.workers.stream(_read_named, _with_layout(episode, None), wanted, *named)
+    return reading
+
+
+def _with_layout(episode: Episode, layout: Any) -> Episode:  # Until layouts can be pickled.
+    leaves = [dataclasses.replace(leaf, layout=layout) for leaf in episode.leaves]
+    return dataclasses.replace(episode, leaves=leaves)
+
+
+def _read_named(
+    episode: Episode, wanted: Wanted, name: str, custom: Any, progress: Any
+) -> Iterator[Reading]:
+    return read_sample(_with_layout(episode, Layouts(custom).named(name)), wanted, progress)
+
+
+def _episode_of(context: QueryContext, found: OpenSample) -> Episode:
+    step, position = found
+    record, leaf = step.record, step.leaf(position)
+    index = int(step.samples.table.numbers["index"][position])
+    positions = [position]
+    if leaf.layout.has_companions and index != MISSING:
+        positions = np.flatnonzero(step.samples.table.numbers["index"] == index).tolist()
+    elif leaf.layout.has_companions and trajectory_file(leaf.path, record.split, record.step):
+        # That file tells samples without an index apart by their place among all of them.
+        position = step.whole(position)[1]
+        whole = StepQuery(step.run, record.split, record.step, record.revision)
+        step = context.step(whole) or step
+        positions = np.flatnonzero(step.samples.table.numbers["index"] == MISSING).tolist()
+    leaves = {at: other for at in positions if (other := step.leaf(at)).path == leaf.path}
+    return Episode(
+        sample_index=None if index == MISSING else index,
+        leaves=list(leaves.values()),
+        occurrence=list(leaves).index(position),
+        split=record.split,
+        step=record.step,
+        indexed_at=record.gained_at,
+        replaced_dump_at=record.replaced_dump_at,
+    )
+
+
+def _text(context: QueryContext, found: OpenSample, reading: Reading) -> SampleText:
+    content, conversation, train, _ = reading
+    return SampleText(
+        **asdict(sample_rows(context.links, found.step, [found.position])[0]),
+        prompt=content.prompt,
+        prompt_text=as_text(content.prompt),
+        response=content.response,
+        metadata=content.metadata,
+        metadata_text=(
+            json.dumps(content.metadata, indent=2, ensure_ascii=False) if content.metadata else None
+        ),
+        fields=content.fields,
+        file=encodable(found.step.leaf(found.position).path),
+        raw_reward=_raw_reward(found, train),
+        mean_abs_lp_diff=train.mean_abs_lp_diff,
+        mean_entropy=train.mean("entropy"),
+        advantage_mean=train.mean("advantages"),
+        conversation_note=conversation.note and encodable(conversation.note),
+        train_note=train.note,
+    )
+
+
+def _raw_reward(found: OpenSample, train: TrainRow) -> float | None:
+    """A shard's rewards are trusted only if its rows, and their number, fit the indexed step."""
+    if train.batch_rewards is None:
+        return train.raw_reward
+    rewards, shard_rows = train.batch_rewards
+    samples, position = found.step.whole(found.position)
+    numbers = samples.table.numbers
+    batch = set(zip(numbers["index"].tolist(), numbers["response_length"].tolist(), strict=True))
+    in_shard = ((MISSING if index is None else index, length) for index, length, _ in shard_rows)
+    fits = len(rewards) == len(samples) and batch.issuperset(in_shard)
+    return values.number(float(rewards[position])) if fits else None
 
 
 def _capped(row: Any, fields: tuple[str, ...], limit: int | None) -> Any:
@@ -151,3 +171,29 @@ def _capped(row: Any, fields: tuple[str, ...], limit: int | None) -> Any:
         return shortened(value, limit) if limit and isinstance(value, str) else value
 
     return replace(row, **{field: cap(getattr(row, field)) for field in fields}) if limit else row
+
+
+class _Located:  # Until the sample page calls read_transcript.
+    def __init__(self, context: QueryContext, found: OpenSample, asked: TokensQuery) -> None:
+        self.step, self.position = found
+        self.path = self.step.leaf(self.position).path
+        self.leaf, self._arguments = self, (context, found, asked)
+
+    def open(self) -> Any:
+        return nullcontext(read_transcript(*self._arguments))
+
+    def conversation(self, row: Any) -> Any:
+        return row
+
+    train = conversation
+
+    def text(self, _: Any, row: Any, *__: Any) -> Any:
+        return row.text
+
+    def tokens(self, row: Any, *_: Any) -> Any:
+        return row.tokens
+
+
+def locate(context: QueryContext, asked: TokensQuery) -> _Located | None:
+    found = context.sample(asked)
+    return _Located(context, found, asked) if found else None

@@ -1,6 +1,5 @@
 """A window of a sample's per-token values."""
 
-import logging
 import os
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -12,16 +11,16 @@ from exporter.formats.format import Row
 from exporter.reading.job import Signature
 from exporter.samples import values
 from exporter.text import encodable
-from exporter.transcripts.shards import Vector, vector
 from exporter.transcripts.train import TrainRow
-
-log = logging.getLogger(__name__)
+from exporter.transcripts.train_dumps import Vector, vector
 
 USUAL_WINDOW = 2000
 WIDEST_WINDOW = 20_000
 
 
 class Token(msgspec.Struct, gc=False):
+    """One position of a sample. The prompt's tokens have no values."""
+
     position: int
     token_id: int | None
     text: str | None
@@ -33,20 +32,30 @@ class Token(msgspec.Struct, gc=False):
 
 
 class TokenWindow(NamedTuple):
+    """Some consecutive tokens, how many the sample has, and why they have no text."""
+
     rows: list[Token]
     total: int
+    note: str | None = None
+
+
+class _NoTokenizer(Exception):
+    """There is a tokenizer file, but it cannot be used."""
 
 
 def token_window(
     sample: Row, train: TrainRow, dump: str, start: int | None, end: int | None
 ) -> TokenWindow:
-    """Positions count from the start of the prompt, whose tokens have no values."""
+    """Positions count from the start of the prompt. The usual window begins with the response."""
     ids = vector(sample.get("tokens"))
     if ids is None:
         return TokenWindow([], 0)
     length = values.count(sample.get("response_length"))
     first = max(len(ids) - length, 0) if length is not None else 0
-    start = (first if end is None or end > first else 0) if start is None else start
+    if start is None:
+        start = first if end is None or end > first else 0
+        # A window that cannot hold all that was asked for keeps the end that was named.
+        start = max(start, min(end or 0, len(ids)) - WIDEST_WINDOW)
     end = min(start + USUAL_WINDOW if end is None else end, start + WIDEST_WINDOW, len(ids))
 
     def column(train_name: str, own_name: str | None = None) -> list[float | None]:
@@ -56,18 +65,22 @@ def token_window(
         return _aligned(numbers, len(ids), start, end)
 
     token_ids = [values.integer(number) for number in ids[start:end].tolist()]
+    try:
+        tokenizer, note = _tokenizer_beside(dump), None
+    except _NoTokenizer as error:
+        tokenizer, note = None, encodable(str(error))
     rows = map(
         Token,
         range(start, end),
         token_ids,
-        _texts(sample, token_ids, dump, len(ids), start),
+        _texts(sample, token_ids, tokenizer, len(ids), start),
         map(values.integer, column("loss_masks", "loss_mask")),
         column("rollout_log_probs", "rollout_log_probs"),
         column("log_probs"),
         column("advantages"),
         column("entropy"),
     )
-    return TokenWindow(list(rows), len(ids))
+    return TokenWindow(list(rows), len(ids), note)
 
 
 def _aligned(numbers: Vector | None, total: int, start: int, end: int) -> list[float | None]:
@@ -80,9 +93,9 @@ def _aligned(numbers: Vector | None, total: int, start: int, end: int) -> list[f
 
 
 def _texts(
-    sample: Row, ids: list[int | None], dump: str, total: int, start: int
+    sample: Row, ids: list[int | None], tokenizer: Any, total: int, start: int
 ) -> list[str | None]:
-    if tokenizer := _tokenizer_beside(dump):
+    if tokenizer:
         texts = {token_id: _decoded(tokenizer, token_id) for token_id in set(ids)}
         return [texts[token_id] for token_id in ids]
     decoded = sample.get("decoded_tokens")
@@ -116,12 +129,10 @@ def _load_tokenizer(path: str, _version: Signature) -> Any:
     try:
         from tokenizers import Tokenizer
     except ImportError:
-        log.info("%s: install the `tokenizers` extra to see the text of tokens", path)
-        return None
+        raise _NoTokenizer("Install the tokenizers extra to see the text of tokens.") from None
     try:
         tokenizer = Tokenizer.from_file(path)
         # From version 1 on, only a compiled tokenizer decodes.
         return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
     except Exception as error:  # The library raises nothing more specific.
-        log.warning("%s: not a usable tokenizer: %s", path, error)
-        return None
+        raise _NoTokenizer(f"{path} is not a usable tokenizer: {error}") from None

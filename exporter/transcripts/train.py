@@ -1,41 +1,50 @@
-"""Joins a sample with its row in miles's `train_data/<step>_<rank>.pt`."""
+"""Joins a sample with its row in the train dumps, and reassembles columns that ranks share."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from exporter.containers.torch import TorchFile
 from exporter.errors import DumpError
 from exporter.formats.format import Row
-from exporter.layouts.layout import child
 from exporter.samples import values
 from exporter.samples.stats import mean_of
-from exporter.transcripts.leaf import Leaf
-from exporter.transcripts.shards import (
+from exporter.transcripts.train_dumps import (
+    PER_TOKEN_COLUMNS,
+    BatchRewards,
+    DumpRow,
+    RowKey,
     Vector,
-    cell,
-    contents_at,
-    contents_of,
-    shards_beside,
-    vector,
+    train_dumps_beside,
+    vectors,
 )
+from exporter.transcripts.trajectory import Episode
 
+# The columns that a sample has itself, by their names in a train dump and in the sample.
 _OWN_COLUMNS = {
     "tokens": "tokens",
     "loss_masks": "loss_mask",
     "rollout_log_probs": "rollout_log_probs",
 }
-PER_TOKEN_COLUMNS = ("loss_masks", "log_probs", "rollout_log_probs", "advantages", "entropy")
+
+NO_ROW = "The train dumps have no row for this sample: its file is missing, or of another attempt."
+DAMAGED = "The train dumps have no row for this sample: a file is unfinished or damaged."
+TWINS = "Another leaf has the same tokens, so their train rows cannot be told apart."
+NOT_REASSEMBLED = (
+    "The per-token values of {columns} are split among context-parallel ranks, and a rank's "
+    "shard is missing or does not fit the others."
+)
 
 
 @dataclass
 class TrainRow:
-    raw_reward: float | None = None
+    """What training made of one sample."""
+
     columns: dict[str, Vector] = field(default_factory=dict)
     """One value for each token of the response."""
+    raw_reward: float | None = None
+    batch_rewards: BatchRewards | None = None
+    """Holds the raw reward where only the step's whole sample list can tell which it is."""
     note: str | None = None
 
     def mean(self, column: str) -> float | None:
@@ -58,95 +67,145 @@ class TrainRow:
         return mean_of(column)
 
 
-@dataclass(frozen=True)
-class Batch:
-    """The step that a shard must belong to."""
-
-    step: int
-    indices: NDArray[np.int64]
-    response_lengths: NDArray[np.int64]
-
-
-def train_row(
-    leaf: Leaf, sample: Row, fellows: Sequence[Leaf], position: int, batch: Batch
-) -> TrainRow:
-    """`fellows` are the other leaves of the sample's index."""
-    shards = shards_beside(leaf.path, batch.step)
-    own = _own_columns(sample) if shards else {}
-    if "tokens" not in own:
+def train_row(episode: Episode, sample: Row, progress: Callable[[], None]) -> TrainRow:
+    """`sample` is the episode's own leaf, opened."""
+    dumps = train_dumps_beside(episode.leaf.path, episode.step)
+    own = _own_columns(sample) if dumps else {}
+    length = values.count(sample.get("response_length"))
+    if "tokens" not in own or length is None:
         return TrainRow()
-    if (marks := _telling_columns(own, fellows)) is None:
-        return TrainRow(
-            note="Another leaf has the same tokens, so their train rows cannot be told apart."
-        )
-    key = int(batch.indices[position]), int(batch.response_lengths[position]), len(own["tokens"])
-    best, cause = None, "its shard is missing, or of another attempt"
-    for path in shards:
+    key = RowKey(episode.sample_index, length, len(own["tokens"]))
+    twins = _twins(episode, own, length, progress)
+    rows, note = [], NO_ROW
+    for path, read in dumps:
+        progress()
         try:
-            if not contents_at(path).rows_like(*key):
-                continue
-            with TorchFile(path) as file:
-                row = _row_in(file.load(), key, marks, position, batch)
+            alike = [r for r in read(path, key) if _same(own["tokens"], r.columns.get("tokens"))]
         except (DumpError, FileNotFoundError, PermissionError):
-            cause = "a shard is unfinished or damaged"
+            note = DAMAGED
             continue
-        if row and (best is None or len(row.columns) > len(best.columns)):
-            best = row
-        if best and ("log_probs" in best.columns or best.note):
+        if not alike:
+            continue
+        if len(alike) == len(twins) and all(row.rollout_position is not None for row in alike):
+            alike.sort(key=lambda row: row.rollout_position or 0)
+            rows.append(alike[list(twins).index(episode.occurrence)])
+        elif (row := _own_row(alike, twins, episode.occurrence, length)) is not None:
+            rows.append(row)
+        elif any(_fits(row, own, length) for row in alike):
+            note = TWINS
+        if rows and len(rows[-1].columns.get("log_probs", ())) == length:
             break
-    if best is None:
-        return TrainRow(note=f"The train dumps have no row for this sample: {cause}.")
-    if len(own.get("rollout_log_probs", ())) == key[1] > 0 and not best.note:
-        best.columns.setdefault("rollout_log_probs", own["rollout_log_probs"])
-    return best
+    return _joined(rows, own, length) if rows else TrainRow(note=note)
 
 
 def _own_columns(sample: Row) -> dict[str, Vector]:
-    found = {name: vector(sample.get(field)) for name, field in _OWN_COLUMNS.items()}
-    return {name: column for name, column in found.items() if column is not None}
+    return vectors({name: sample.get(key) for name, key in _OWN_COLUMNS.items()})
 
 
-def _telling_columns(own: dict[str, Vector], fellows: Sequence[Leaf]) -> dict[str, Vector] | None:
-    """The tokens, and whatever else it takes to tell this leaf from its fellows."""
-    marks = {"tokens": own["tokens"]}
-    for fellow in fellows:
-        with fellow.open() as sample:
-            theirs = _own_columns(sample)
-        differing = next((name for name in own if not _same(own[name], theirs.get(name))), None)
-        if differing is None:
-            return None
-        marks[differing] = own[differing]
-    return marks
+def _twins(
+    episode: Episode, own: dict[str, Vector], length: int, progress: Callable[[], None]
+) -> dict[int, dict[str, Vector]]:
+    """By occurrence, the columns of each leaf with the sample's tokens, itself included."""
+    twins = {}
+    for occurrence, leaf in enumerate(episode.leaves):
+        progress()
+        if occurrence == episode.occurrence:
+            twins[occurrence] = own
+            continue
+        with leaf.open() as other:
+            if values.count(other.get("response_length")) != length:
+                continue
+            if _same(own["tokens"], (columns := _own_columns(other)).get("tokens")):
+                twins[occurrence] = columns
+    return twins
+
+
+def _own_row(
+    rows: Sequence[DumpRow], twins: dict[int, dict[str, Vector]], occurrence: int, length: int
+) -> DumpRow | None:
+    """The row that fits this leaf's mask and log-probabilities, and none of its twins'."""
+    if len(twins) == 1:
+        return rows[0]
+    for row in rows:
+        if [n for n, columns in twins.items() if _fits(row, columns, length)] == [occurrence]:
+            return row
+    return None
+
+
+def _fits(row: DumpRow, own: dict[str, Vector], length: int) -> bool:
+    for name in own.keys() & row.columns.keys():
+        ours, theirs = own[name], row.columns[name]
+        if len(theirs) < len(ours) == length:  # A context-parallel slice.
+            with np.errstate(over="ignore"):
+                if not np.isin(theirs.astype(np.float32), ours.astype(np.float32)).all():
+                    return False
+        elif not _same(ours, theirs):
+            return False
+    return True
 
 
 def _same(ours: Vector, theirs: Vector | None) -> bool:
-    # A shard has as float32 what the rollout dump has as Python floats.
+    # A train dump has as float32 what the rollout dump has as Python floats.
     with np.errstate(over="ignore"):
         return theirs is not None and np.array_equal(
             ours.astype(np.float32), theirs.astype(np.float32), equal_nan=True
         )
 
 
-def _row_in(
-    shard: Any, key: tuple[int, int, int], marks: dict[str, Vector], position: int, batch: Batch
-) -> TrainRow | None:
-    data, contents = child(shard, "rollout_data"), contents_of(shard)
-    for number in contents.rows_like(*key):
-        if all(_same(column, cell(data, name, number)) for name, column in marks.items()):
-            break
-    else:
-        return None
-
-    row = TrainRow()
-    rewards = vector(data.get("raw_reward"))
-    in_batch = set(zip(batch.indices.tolist(), batch.response_lengths.tolist(), strict=True))
-    in_shard = zip(contents.indices.tolist(), contents.response_lengths.tolist(), strict=True)
-    if rewards is not None and len(rewards) == len(batch.indices) and in_batch.issuperset(in_shard):
-        row.raw_reward = values.number(float(rewards[position]))
-    if (cp_size := values.count(shard.get("cp_size")) or 1) > 1:
-        row.note = f"With cp_size {cp_size} each shard holds only a slice of the per-token values."
-        return row
+def _joined(rows: list[DumpRow], own: dict[str, Vector], length: int) -> TrainRow:
+    """`rows` are the sample's own, one from each file that has it, highest rank first."""
+    train = TrainRow(raw_reward=rows[-1].raw_reward, batch_rewards=rows[-1].batch_rewards)
+    by_cp_rank, split = _by_cp_rank(rows[::-1]), []
     for name in PER_TOKEN_COLUMNS:
-        if (column := cell(data, name, number)) is not None and len(column) == key[1]:
-            row.columns[name] = column
-    return row
+        if not (found := [row.columns[name] for row in rows if name in row.columns]):
+            continue
+        column = next((column for column in found if len(column) == length), None)
+        if column is None:
+            column = _reassembled(name, by_cp_rank, len(own["tokens"]), length)
+        if column is None:
+            split.append(name)
+        else:
+            train.columns[name] = column
+    if split:
+        train.note = NOT_REASSEMBLED.format(columns=", ".join(split))
+    for name in ("rollout_log_probs", "loss_masks"):
+        if len(own.get(name, ())) == length > 0:
+            train.columns.setdefault(name, own[name])
+    return train
+
+
+def _by_cp_rank(rows: Sequence[DumpRow]) -> dict[int, list[DumpRow]]:
+    """`rows` are in the order of their ranks. Tensor and pipeline parallelism make copies."""
+    ranks: dict[int, list[DumpRow]] = {}
+    distinct: dict[object, int] = {}
+    for row in rows:
+        rank = row.cp_rank
+        if rank is None:  # Older shards do not say, but each cp rank has slices of its own.
+            own = row.columns.get("rollout_log_probs", row.columns.get("log_probs"))
+            if own is None:
+                continue
+            rank = distinct.setdefault((own.tobytes(), row.slice_lengths), len(distinct))
+        ranks.setdefault(rank, []).append(row)
+    return ranks
+
+
+def _reassembled(
+    name: str, by_cp_rank: dict[int, list[DumpRow]], total: int, length: int
+) -> Vector | None:
+    """Of 2C equal chunks of the sequence, cp rank r holds chunks r and 2C - 1 - r."""
+    if not by_cp_rank or length > total:
+        return None
+    any_row = next(iter(by_cp_rank.values()))[0]
+    cp_size = any_row.cp_size or len(by_cp_rank)
+    width = -(-max(any_row.padded_length or 0, total) // (2 * cp_size))
+    # A token's values come from the logits one position before it.
+    chunks = (total - length - 1 + np.arange(length)) // width
+    owners = np.minimum(chunks, 2 * cp_size - 1 - chunks)
+    column = np.empty(length)
+    for rank in np.unique(owners).tolist():
+        slices = (row.columns[name] for row in by_cp_rank.get(rank, ()) if name in row.columns)
+        part = next(slices, None)
+        if part is None or len(part) != np.count_nonzero(owners == rank):
+            return None
+        column[owners == rank] = part
+    return column

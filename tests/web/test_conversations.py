@@ -130,6 +130,17 @@ def test_nor_is_one_whose_text_and_time_both_differ(rig, seconds):
     assert shown(rig, 1) == ["stale"]
 
 
+@pytest.mark.parametrize("seconds_later", [0.02, 600])
+def test_a_file_rewritten_without_its_dump_has_a_note(rig, seconds_later):
+    path = dump(rig, [leaf("Done.")], [sidecar_row("Done.", sample_occurrence=0)])
+    assert rig.rows("sample", step=0, sample_index=7)[0]["conversation_note"] is None
+    rewritten = sidecar_row("Done.", sample_occurrence=0)
+    rewritten["messages"].insert(1, {"role": "tool", "content": "of the next attempt"})
+    write_jsonl(path, [rewritten])
+    os.utime(path, (rig.now() + seconds_later,) * 2)
+    assert "another attempt" in rig.rows("sample", step=0, sample_index=7)[0]["conversation_note"]
+
+
 def test_shapes_of_messages():
     arguments = json.dumps({"cmd": "if x:\n    y", "n": 1})
     call = json.dumps({"function": {"name": "bash", "arguments": arguments}})

@@ -1,0 +1,228 @@
+"""Finds a sample's conversation in the file that miles keeps beside its dump.
+
+Nothing ties `trajectory/<step>.jsonl` to one version of the dump, and a resumed run can overwrite
+either without the other. So a row is checked against the sample, and against the files' times.
+"""
+
+import math
+import os
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import NamedTuple
+
+from exporter.containers.torch import plain
+from exporter.errors import DumpError
+from exporter.formats.format import Row
+from exporter.formats.jsonl import BadLine, RowDecoder
+from exporter.formats.lines import LineReader, open_lines
+from exporter.layouts.places import Split, stem_of
+from exporter.reading.job import Signature
+from exporter.samples import values
+from exporter.transcripts.leaf import Leaf
+from exporter.transcripts.messages import Message, messages_of
+
+# miles writes the file just before the dump. These bound how far apart their times usually are.
+SECONDS_BEFORE, SECONDS_AFTER = 60, 1
+SLOW_WRITE_BYTES_A_SECOND = 20e6
+# A file's time can lag the clock by one tick of the kernel.
+FILE_CLOCK_TICK_SECONDS = 0.01
+MOST_LEAVES_COMPARED = 256
+COMPARED_CHARACTERS = 200
+
+STALE = "The conversation file does not match this sample, so it is probably of another attempt."
+AMBIGUOUS = (
+    "The conversation file has no sample_occurrence, and it cannot be told "
+    "which of this index's leaves its conversation belongs to."
+)
+UNCONFIRMED = "The last reply of this conversation does not occur in the sample's response."
+WRITTEN_APART = (
+    "The conversation file was not written together with this sample's dump. Its last reply "
+    "matches, but unless the files were copied, the rest may be from another attempt."
+)
+
+
+class Conversation(NamedTuple):
+    """A sample's messages, and why they are missing or in doubt."""
+
+    messages: Sequence[Message] = ()
+    note: str | None = None
+
+
+@dataclass(frozen=True)
+class Episode:
+    """The samples that one dump has under one index, and what the index knows of their step."""
+
+    sample_index: int | None
+    leaves: Sequence[Leaf]
+    occurrence: int
+    """Which of the leaves is asked for."""
+    split: Split
+    step: int
+    indexed_at: float
+    replaced_dump_at: float | None
+    """The time of the dump that this one replaced, if any."""
+
+    @property
+    def leaf(self) -> Leaf:
+        return self.leaves[self.occurrence]
+
+
+class _Line(NamedTuple):
+    occurrence: int | None
+    offset: int
+    length: int
+
+
+def trajectory_file(dump: str, split: Split, step: int) -> str | None:
+    """The dump's own stem comes first, since it has the policy's name where there are several."""
+    run_folder = os.path.dirname(os.path.dirname(dump))
+    paths = (
+        f"{run_folder}/{folder}/{stem}.jsonl{packed}"
+        for stem in (stem_of(os.path.basename(dump)), f"{'eval_' * (split == 'eval')}{step}")
+        for folder in ("trajectory", "trajectories")
+        for packed in ("", ".gz")
+    )
+    return next(filter(os.path.isfile, paths), None)
+
+
+def conversation_beside(episode: Episode, sample: Row) -> Conversation:
+    """`sample` is the episode's own leaf, opened."""
+    if (path := trajectory_file(episode.leaf.path, episode.split, episode.step)) is None:
+        return Conversation()
+    try:
+        own, dump = os.stat(path), os.stat(episode.leaf.path)
+        lines = _lines_by_index(path, Signature.of(own)).get(episode.sample_index)
+        if not lines:
+            return Conversation()
+        replaced_at = episode.replaced_dump_at
+        if replaced_at is not None and own.st_mtime <= replaced_at < dump.st_mtime:
+            return Conversation(note=STALE)
+        line = _line_of(episode, path, lines)
+        if not isinstance(line, _Line):
+            return line
+        row, facts = _read(path, line, episode), _facts(sample)
+    except (DumpError, BadLine, FileNotFoundError, PermissionError) as error:
+        return Conversation(note=f"The conversation file cannot be read: {error}.")
+    echoed, apart = _reply_is_in_response(row, facts), _written_apart(own, dump, episode)
+    if not _agrees(row, facts) or (apart and not echoed):
+        return Conversation(note=STALE)
+    note = WRITTEN_APART if apart else UNCONFIRMED if echoed is False else None
+    return Conversation(messages_of(row.get("messages")), note)
+
+
+def _written_apart(own: os.stat_result, dump: os.stat_result, episode: Episode) -> bool:
+    lead = dump.st_mtime - own.st_mtime
+    if lead < 0 and own.st_mtime > episode.indexed_at - FILE_CLOCK_TICK_SECONDS:
+        return True
+    replaced_at = episode.replaced_dump_at
+    if replaced_at is not None and abs(own.st_mtime - replaced_at) < abs(lead):
+        return True
+    return not -SECONDS_AFTER < lead < SECONDS_BEFORE + dump.st_size / SLOW_WRITE_BYTES_A_SECOND
+
+
+@lru_cache(maxsize=8)
+def _lines_by_index(path: str, _version: Signature) -> dict[int | None, list[_Line]]:
+    decoder, lines = RowDecoder(("sample_index", "sample_occurrence")), defaultdict(list)
+    with open_lines(path) as stream:
+        for batch in LineReader(stream, lambda: None).batches(decoder.is_row):
+            offset = batch.offset
+            for text in batch.lines:
+                with suppress(BadLine):
+                    row = decoder.row(text)
+                    line = _Line(values.count(row.get("sample_occurrence")), offset, len(text))
+                    lines[values.integer(row.get("sample_index"))].append(line)
+                offset += len(text)
+    return dict(lines)
+
+
+def _read(path: str, line: _Line, episode: Episode) -> Row:
+    with open_lines(path) as stream:
+        stream.seek(line.offset)
+        row: Row = plain(RowDecoder().row(stream.read(line.length)))
+    key = values.integer(row.get("sample_index")), values.count(row.get("sample_occurrence"))
+    if key != (episode.sample_index, line.occurrence):
+        raise BadLine("it is being rewritten")
+    return row
+
+
+def _line_of(episode: Episode, path: str, lines: list[_Line]) -> _Line | Conversation:
+    """The leaf's own line among those of its index, or else an empty conversation."""
+    if any(line.occurrence is not None for line in lines):
+        own = [line for line in lines if line.occurrence == episode.occurrence]
+        return own[-1] if own else Conversation()
+    # Older files have no occurrence, and no line for a leaf without a conversation.
+    if len(lines) == len(episode.leaves):
+        return lines[episode.occurrence]
+    if max(len(episode.leaves), len(lines)) > MOST_LEAVES_COMPARED:
+        return Conversation(note=AMBIGUOUS)
+    samples = []
+    for leaf in episode.leaves:
+        with leaf.open() as sample:
+            samples.append(_facts(sample))
+    if (owners := _possible_owners([_read(path, n, episode) for n in lines], samples)) is None:
+        return Conversation(note=STALE)
+    for line, leaves in zip(lines, owners, strict=True):
+        if episode.occurrence in leaves:
+            return line if len(leaves) == 1 else Conversation(note=AMBIGUOUS)
+    return Conversation()
+
+
+def _facts(sample: Row) -> Row:
+    keys = ("group_index", "status", "reward", "prompt", "response")
+    return {key: plain(sample.get(key)) for key in keys}
+
+
+def _agrees(row: Row, sample: Row) -> bool:
+    ours, theirs = (
+        values.reward(each.get("reward"), ("score", "reward")) for each in (row, sample)
+    )
+    # The dump may hold as float32 what the row has as text.
+    if ours is not None and theirs is not None and not math.isclose(ours, theirs, rel_tol=1e-6):
+        return False
+    pairs = [
+        (values.integer(row.get("group_index")), values.integer(sample["group_index"])),
+        (values.status(row.get("status")), values.status(sample["status"])),
+    ]
+    if type(row.get("prompt")) is type(sample["prompt"]):
+        pairs.append((row.get("prompt"), sample["prompt"]))
+    return all(one == other for one, other in pairs if one is not None and other is not None)
+
+
+def _reply_is_in_response(row: Row, sample: Row) -> bool | None:
+    """None if there is nothing to compare."""
+    replies = [m for m in reversed(messages_of(row.get("messages"))) if m.role == "assistant"]
+    texts = (*(reply.content for reply in replies), *(reply.reasoning for reply in replies))
+    last = next(filter(None, ("".join((text or "").split()) for text in texts)), None)
+    if not last or not isinstance(sample["response"], str) or not sample["response"]:
+        return None
+    return last[:COMPARED_CHARACTERS] in "".join(sample["response"].split())
+
+
+def _possible_owners(rows: Sequence[Row], samples: Sequence[Row]) -> list[list[int]] | None:
+    """The samples that each row can belong to, given that rows are in the order of samples."""
+    fits = []
+    for row in rows:
+        agreeing = [n for n, sample in enumerate(samples) if _agrees(row, sample)]
+        echoes = {n: _reply_is_in_response(row, samples[n]) for n in agreeing}
+        fits.append(
+            [n for n in agreeing if echoes[n] is not False] if any(echoes.values()) else agreeing
+        )
+    earliest = _ascending_choice(fits)
+    latest = _ascending_choice([[-n for n in reversed(fit)] for fit in reversed(fits)])
+    if earliest is None or latest is None:
+        return None
+    bounds = zip(fits, earliest, reversed(latest), strict=True)
+    return [[n for n in fit if first <= n <= -last] for fit, first, last in bounds]
+
+
+def _ascending_choice(fits: list[list[int]]) -> list[int] | None:
+    chosen: list[int] = []
+    for fit in fits:
+        choice = next((n for n in fit if not chosen or n > chosen[-1]), None)
+        if choice is None:
+            return None
+        chosen.append(choice)
+    return chosen
