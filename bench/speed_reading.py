@@ -25,7 +25,7 @@ from bench.harness import (
     side_by_side,
 )
 from bench.jsonl_dumps import long_row, short_row, write_rows
-from bench.torch_dumps import make_plain, make_relax, make_routed
+from bench.torch_dumps import make_agent, make_plain, make_relax, make_routed
 
 _MTAIL_PROGRAM = r"""
 counter stop_reason_total by reason
@@ -40,6 +40,8 @@ def torch_dumps(folder: Path) -> Iterator[Result]:
         ("1,024 samples x 8k tokens", make_plain, 1024, 10),
         ("routed experts", make_routed, 64, 50),
         ("Relax with decoded_tokens", make_relax, 512, 6),
+        ("512 samples x 8k tokens with 80 messages each", make_agent, 512, 4),
+        ("8,192 samples x 300 tokens", partial(make_plain, tokens=300), 8192, 2),
         ("8,192 samples x 64 tokens", partial(make_plain, tokens=64), 8192, 0),
     ):
         path = make(folder / "0.pt", samples)

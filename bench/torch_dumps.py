@@ -35,6 +35,18 @@ def make_routed(path: Path, samples: int = 64, tokens: int = 4608) -> Path:
     return _save(path, samples, tokens, fields)
 
 
+def make_agent(path: Path, samples: int = 512, tokens: int = 8192, messages: int = 80) -> Path:
+    """The same with each sample's conversation in its metadata. Every second reply calls a tool."""
+
+    def fields(random: np.random.Generator, sample: Sample) -> Sample:
+        found = _miles_fields(random, sample)
+        words = max(1, sample["response_length"] // messages)
+        found["metadata"]["messages"] = [_message(random, n, words) for n in range(messages)]
+        return found
+
+    return _save(path, samples, tokens, fields)
+
+
 def make_relax(path: Path, samples: int = 512, tokens: int = 8192) -> Path:
     """A Relax step, which also has a string for each token of the response."""
     return _save(path, samples, tokens, _relax_fields)
@@ -102,6 +114,17 @@ def _task_metadata(random: np.random.Generator, sample: Sample) -> Sample:
         "task": {"id": f"task-{sample['group_index']}", "tags": ["shell", "python"]},
         "timing": {"generate": random.uniform(5, 90), "tools": random.uniform(0, 30)},
     }
+
+
+def _message(random: np.random.Generator, position: int, words: int) -> Sample:
+    text = "".join(_pieces(random, int(random.integers(1, 2 * words + 1))))
+    if position % 4 == 1:
+        function = {"name": "bash", "arguments": "".join(_pieces(random, 12))}
+        call = {"id": f"call_{position}", "type": "function", "function": function}
+        return {"role": "assistant", "content": text, "tool_calls": [call]}
+    if position % 4 == 2:
+        return {"role": "tool", "content": text, "tool_call_id": f"call_{position - 1}"}
+    return {"role": "assistant" if position % 2 else "user", "content": text}
 
 
 def _reason(random: np.random.Generator) -> str:
