@@ -1,6 +1,7 @@
-"""`demo`: serve a made-up run that goes on for as long as the command does."""
+"""`demo`: serve made-up runs, one of which goes on for as long as the command does."""
 
 import itertools
+import logging
 import tempfile
 import threading
 import time
@@ -8,14 +9,13 @@ from argparse import ArgumentParser, Namespace
 from collections import deque
 from pathlib import Path
 
-from exporter.commands.demo_run import write_step
+from exporter.commands.demo_run import LIVE_RUN, PAST_STEPS, STEP_SECONDS, write_history, write_step
 from exporter.commands.serve import serve
 from exporter.commands.settings import add_reading_flags, add_serving_flags, config_from
+from exporter.logs import log_to
 from exporter.runs.roots import Root
+from exporter.service import Service
 
-STEP_SECONDS = 10
-PAST_STEPS = 60
-EVAL_EVERY = 10
 KEPT_DUMPS = 300
 
 
@@ -26,38 +26,33 @@ def add_flags(parser: ArgumentParser) -> None:
 
 def run(options: Namespace) -> int:
     config = config_from(options)
+    log_to(logging.StreamHandler(), options.log_level)
     with tempfile.TemporaryDirectory(prefix="rollout-exporter-demo-") as temporary:
-        folder = Path(temporary) / "demo"
+        dumps, state = Path(temporary) / "dumps", Path(temporary) / "state"
         # Even under --state-dir: each demo is a new run, and would clash with the last one's name.
-        options.state_dir = str(Path(temporary) / "state")
-        trainer = _Trainer(folder)
+        options.state_dir = str(state)
+        roots = [Root(str(dumps))]
+
+        def index_first_attempt() -> None:
+            with Service(roots, config, state) as service:
+                service.read_everything()
+
+        write_history(dumps, time.time(), index_first_attempt)
+        stopping = threading.Event()
+        trainer = threading.Thread(target=_train, args=(dumps / LIVE_RUN, stopping))
         trainer.start()
         try:
-            return serve(options, config, [Root(str(folder))])
+            return serve(options, config, roots)
         finally:
-            trainer.stopping.set()
+            stopping.set()
             trainer.join()
 
 
-class _Trainer(threading.Thread):
-    def __init__(self, folder: Path) -> None:
-        super().__init__()
-        self.stopping = threading.Event()
-        self._folder = folder
-        self._dumps: deque[Path] = deque()
-        now = time.time()
-        for step in range(PAST_STEPS):
-            self._dump(step, now - (PAST_STEPS - 1 - step) * STEP_SECONDS)
-
-    def run(self) -> None:
-        for step in itertools.count(PAST_STEPS):
-            if self.stopping.wait(STEP_SECONDS):
-                return
-            self._dump(step, time.time())
-
-    def _dump(self, step: int, at: float) -> None:
-        self._dumps.append(write_step(self._folder, step, at))
-        if step % EVAL_EVERY == 0:
-            self._dumps.append(write_step(self._folder, step, at, is_eval=True))
-        while len(self._dumps) > KEPT_DUMPS:
-            self._dumps.popleft().unlink(missing_ok=True)
+def _train(run: Path, stopping: threading.Event) -> None:
+    written: deque[Path] = deque()
+    for step in itertools.count(PAST_STEPS):
+        if stopping.wait(STEP_SECONDS):
+            return
+        written += write_step(run, step, time.time())
+        while len(written) > KEPT_DUMPS:
+            written.popleft().unlink(missing_ok=True)
