@@ -25,22 +25,27 @@ PRIVATE = (
 LEAF = {"run": "miles-agent", "step": 549, "sample_index": 35147}
 
 
-def test_tls_and_passwords(tmp_path):
+def write_certificate(folder):
+    """Returns a client's context that trusts only this certificate."""
     command = "req -x509 -newkey rsa:2048 -nodes -keyout key.pem -out cert.pem -subj /CN=test"
     command += " -addext subjectAltName=IP:127.0.0.1"
     subprocess.run(
-        [require("openssl"), *command.split()], cwd=tmp_path, check=True, capture_output=True
+        [require("openssl"), *command.split()], cwd=folder, check=True, capture_output=True
     )
-    hashed = bcrypt.hashpw(b"pass:word", bcrypt.gensalt(4)).decode().replace("$2b$", "$2y$")
+    return ssl.create_default_context(cafile=folder / "cert.pem")
+
+
+def write_config(folder, user=None, password=None):
     config = "tls_server_config: {cert_file: cert.pem, key_file: key.pem}\n"
-    config += f"basic_auth_users: {{oncall: '{hashed}'}}"
-    exporter = Exporter(
-        tmp_path, RUNS, "--web.config.file", write(tmp_path / "web.yml", config.encode())
-    )
-    trusted, good = (
-        ssl.create_default_context(cafile=tmp_path / "cert.pem"),
-        ("oncall", "pass:word"),
-    )
+    if user:
+        hashed = bcrypt.hashpw(password.encode(), bcrypt.gensalt(4)).decode()
+        config += f"basic_auth_users: {{{user}: '{hashed.replace('$2b$', '$2y$')}'}}"
+    return write(folder / "web.yml", config.encode())
+
+
+def test_tls_and_passwords(tmp_path):
+    trusted, good = write_certificate(tmp_path), ("oncall", "pass:word")
+    exporter = Exporter(tmp_path, RUNS, "--web.config.file", write_config(tmp_path, *good))
     try:
         with httpx.Client(
             base_url=f"https://{exporter.address}", verify=trusted, params=LEAF, trust_env=False
@@ -57,6 +62,37 @@ def test_tls_and_passwords(tmp_path):
                     assert client.get(path, auth=wrong).status_code == 401
             assert client.get("/", headers={"Authorization": b"Basic \xff"}).status_code == 401
             assert 'url="https://' in client.get("/metrics", auth=good).text
+    finally:
+        exporter.stop()
+
+
+def test_a_new_certificate_and_password_take_effect_and_broken_ones_do_not(tmp_path):
+    first, old, new = write_certificate(tmp_path), ("oncall", "old"), ("oncall", "new")
+    (tmp_path / "dumps").mkdir()
+    flags = ["--web.config.file", write_config(tmp_path, *old)]
+    exporter = Exporter(tmp_path, tmp_path / "dumps", *flags)
+
+    def status(trusted, auth):
+        url = f"https://{exporter.address}/-/healthy"
+        return httpx.get(url, verify=trusted, auth=auth, trust_env=False).status_code
+
+    try:
+        eventually(lambda: status(first, old) == 200)
+        second = write_certificate(tmp_path)
+        eventually(lambda: status(second, old) == 200)
+        with pytest.raises(httpx.ConnectError, match="CERTIFICATE_VERIFY_FAILED"):
+            status(first, old)
+        write_config(tmp_path, *new)
+        eventually(lambda: status(second, old) == 401)
+
+        for damage, complaint in [
+            (lambda: write_config(tmp_path), "turning passwords off needs a restart"),
+            (lambda: write(tmp_path / "web.yml", b""), "turning TLS on or off needs a restart"),
+            (lambda: write(tmp_path / "web.yml", b"{"), "not valid YAML"),
+        ]:
+            damage()
+            eventually(lambda complaint=complaint: complaint in exporter.log)
+            assert (status(second, new), status(second, None)) == (200, 401)
     finally:
         exporter.stop()
 
