@@ -45,16 +45,17 @@ def own_url(listener: socket.socket, tls: bool) -> str:
     return f"{'https' if tls else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
 
 
-def checked_url(url: str) -> str:
+def checked_url(url: str, flag: str = "--web.external-url") -> str:
     try:
         parts = urlsplit(url)
         sound = (
             parts.scheme in ("http", "https")
             and parts.hostname
+            and parts.port != 0  # Reading the port also checks it.
             and not (parts.query or parts.fragment)
         )
     except ValueError:
         sound = False
     if not sound or not url.isprintable():
-        raise UsageError(f"--web.external-url {url}: expected an address such as http://host:27519")
+        raise UsageError(f"{flag} {url}: expected an address such as http://host:27519")
     return url.rstrip("/")

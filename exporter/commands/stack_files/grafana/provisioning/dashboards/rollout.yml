@@ -1,0 +1,1 @@
+../../../../../../grafana/provisioning/dashboards/rollout.yml
