@@ -1,10 +1,12 @@
 FROM python:3.11.14-slim-trixie AS build
 WORKDIR /src
-COPY pyproject.toml README.md ./
+COPY pyproject.toml README.md requirements.lock ./
 COPY docs/runbook.md docs/
+COPY prometheus prometheus/
+COPY grafana grafana/
 COPY exporter exporter/
 RUN python -m venv /usr/local/rollout-exporter
-RUN /usr/local/rollout-exporter/bin/pip install ".[tokenizers]"
+RUN /usr/local/rollout-exporter/bin/pip install --constraint requirements.lock ".[all]"
 
 FROM python:3.11.14-slim-trixie
 COPY --from=build /usr/local/rollout-exporter /usr/local/rollout-exporter

@@ -3,17 +3,24 @@
 PYTHON ?= python3
 ARGS ?=
 BIN = .venv/bin
+PROMETHEUS3 ?= build/prometheus3/usr/bin
 
-.PHONY: help run test lint tools dashboards bench bench-shifts compare-torch fuzz soak
+.PHONY: help run test test-prometheus3 lint tools lock dashboards preview
+.PHONY: bench bench-shifts check-trl compare-torch fuzz soak
 
 help: ## list these targets
-	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 16
+	@sed -n 's/^\([a-z0-9-]*\):.*## /\1\t/p' Makefile | expand -t 18
 
 run: .venv/.installed ## serve the demo, or DUMPS=path; ARGS adds flags
 	@exec $(BIN)/rollout-exporter $(if $(DUMPS),serve "$(DUMPS)",demo) $(ARGS)
 
 test: tools lint ## lint and run every test; ARGS goes to pytest
 	$(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile $(ARGS)
+
+test-prometheus3: tools .venv/.installed-test $(PROMETHEUS3)/prometheus ## the rule, alert and dashboard tests on Prometheus 3
+	"$(PROMETHEUS3)/prometheus" --version | grep '^prometheus, version 3\.'
+	PATH="$(abspath $(PROMETHEUS3)):$$PATH" CI=true $(BIN)/pytest tests/alerts tests/metrics \
+		tests/grafana/test_live.py tests/stack/test_command.py tests/commands/test_install.py $(ARGS)
 
 lint: .venv/.installed-test ## ruff and mypy
 	$(BIN)/ruff check
@@ -23,15 +30,28 @@ lint: .venv/.installed-test ## ruff and mypy
 tools: ## install the programs that the tests use, or name what is missing
 	@scripts/install-tools
 
+lock: .venv/.installed ## pin the image's dependencies in requirements.lock; ARGS=--upgrade renews them
+	$(BIN)/pip install --quiet --disable-pip-version-check uv
+	$(BIN)/uv pip compile --quiet pyproject.toml --extra all --python-version 3.11 \
+		--python-platform linux --no-annotate --custom-compile-command 'make lock' \
+		--output-file requirements.lock $(ARGS)
+
 dashboards: .venv/.installed ## rewrite the dashboards' JSON from grafana/
 	$(BIN)/python -m grafana.generate
+
+preview: tools dashboards .venv/.installed-test ## draw the dashboards in Chromium, into build/preview
+	$(BIN)/python -m tests.grafana.preview build/preview $(ARGS)
 
 bench: .venv-bench/.installed ## speed and memory beside the peers; ARGS names some cases
 	@scripts/install-tools mtail
 	.venv-bench/bin/python -m bench.speed $(ARGS)
 
-bench-shifts: .venv/.installed ## the detector's quality beside three baselines
+bench-shifts: .venv/.installed ## the quality of the detector and of the explanations
 	$(BIN)/python -m bench.shift_quality $(ARGS)
+	$(BIN)/python -m bench.explain_quality
+
+check-trl: .venv-trl/.installed ## watch a real, tiny TRL training run
+	.venv-trl/bin/python -m bench.live_trl $(ARGS)
 
 compare-torch: .venv-bench/.installed ## check the .pt reader against torch.load
 	.venv-bench/bin/python -m bench.compare_torch $(ARGS)
@@ -41,6 +61,9 @@ fuzz: .venv-fuzz/.installed ## fuzz the pickle and zip readers for ARGS seconds
 
 soak: .venv/.installed-test ## kill the exporter 200 times while it reads
 	$(BIN)/python -m bench.soak $(ARGS)
+
+build/prometheus3/usr/bin/prometheus:
+	scripts/install-prometheus3 build/prometheus3
 
 .venv/.installed: pyproject.toml
 	@scripts/install-python "$(PYTHON)" .venv . && touch $@

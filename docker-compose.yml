@@ -17,6 +17,7 @@ services:
     build: .
     init: true
     user: ${EXPORTER_USER:-10001:10001}
+    group_add: ["${DUMPS_GROUP:-10001}"]
     environment:
       DUMPS: ${DUMPS:-}
       EXPORTER_URL: ${EXPORTER_URL:-http://localhost:27519}
@@ -25,6 +26,11 @@ services:
     command:
       - |
         if [ -n "$$DUMPS" ]; then
+          if [ ! -r "$$DUMPS" ] || { [ -d "$$DUMPS" ] && [ ! -x "$$DUMPS" ]; }; then
+            echo "User $$(id -u) cannot read $$DUMPS. Set EXPORTER_USER to its owner," \
+              "$$(stat -L -c %u:%g "$$DUMPS"), or DUMPS_GROUP to a group that can read it." >&2
+            exit 1
+          fi
           set -- serve "$$DUMPS" --state-dir "/var/lib/rollout-exporter/$$(id -u)"
         else
           set -- demo
@@ -75,18 +81,8 @@ services:
   grafana:
     <<: *service
     image: grafana/grafana:13.2.8
-    environment:
-      # There is no account, so no password to guess: whoever reaches the port may view.
-      GF_SECURITY_DISABLE_INITIAL_ADMIN_CREATION: "true"
-      GF_AUTH_DISABLE_LOGIN_FORM: "true"
-      GF_AUTH_ANONYMOUS_ENABLED: "true"
-      GF_AUTH_ANONYMOUS_ORG_ROLE: Viewer
-      GF_PLUGINS_PREINSTALL_SYNC: yesoreyeram-infinity-datasource@4.1.9
-      GF_PLUGINS_PREINSTALL_AUTO_UPDATE: "false"
-      GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH: /etc/grafana/dashboards/rollout-exporter/rollout-runs.json
-      GF_ANALYTICS_REPORTING_ENABLED: "false"
-      GF_ANALYTICS_CHECK_FOR_UPDATES: "false"
     volumes:
+      - ./grafana/grafana.ini:/etc/grafana/grafana.ini:ro
       - ./grafana/provisioning/datasources:/etc/grafana/provisioning/datasources:ro
       - ./grafana/provisioning/dashboards:/etc/grafana/provisioning/dashboards:ro
       - ./grafana/dashboards:/etc/grafana/dashboards/rollout-exporter:ro

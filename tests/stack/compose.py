@@ -2,18 +2,23 @@
 
 import os
 import subprocess
+import tempfile
 
 import yaml
 
 from tests.support.tools import REPO, require
 
-# Blank means the default, whatever the caller's shell or .env file says.
-_DEFAULTS = {"DUMPS": "", "EXPORTER_URL": "", "EXPORTER_USER": ""}
+_SETTINGS = {"DUMPS", "DUMPS_GROUP", "EXPORTER_URL", "EXPORTER_USER"}
 
 
-def resolve(**settings):
-    command = [require("docker-compose"), "-f", REPO / "docker-compose.yml", "config"]
-    return yaml.safe_load(subprocess.check_output(command, env=os.environ | _DEFAULTS | settings))
+def resolve(env_file="", **settings):
+    """`env_file` is the text of the .env file. Nothing comes from the caller's own."""
+    shell = {name: value for name, value in os.environ.items() if name not in _SETTINGS}
+    with tempfile.NamedTemporaryFile("w", buffering=1) as file:
+        print(env_file, file=file)
+        flags = ["--file", REPO / "docker-compose.yml", "--env-file", file.name]
+        command = [require("docker-compose"), *flags, "config"]
+        return yaml.safe_load(subprocess.check_output(command, env=shell | settings))
 
 
 def mounts(service):

@@ -1,5 +1,7 @@
 """The compose file and the configuration that it mounts."""
 
+import configparser
+import os
 import re
 import subprocess
 from pathlib import Path
@@ -75,14 +77,20 @@ def test_grafana_finds_its_provisioning_and_dashboards(stack):
     providers = on_host(grafana, "/etc/grafana/provisioning/dashboards/rollout.yml")
     (provider,) = read_yaml(providers)["providers"]
     assert on_host(grafana, provider["options"]["path"]) == REPO / "grafana" / "dashboards"
-    home = grafana["environment"]["GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH"]
+    home = grafana_settings(stack)["dashboards"]["default_home_dashboard_path"]
     assert on_host(grafana, home).is_file()
 
 
+def grafana_settings(stack):
+    settings = configparser.ConfigParser()
+    settings.read(on_host(stack["services"]["grafana"], "/etc/grafana/grafana.ini"))
+    return settings
+
+
 def test_grafana_has_no_admin_and_visitors_only_view(stack):
-    environment = stack["services"]["grafana"]["environment"]
-    assert environment["GF_SECURITY_DISABLE_INITIAL_ADMIN_CREATION"] == "true"
-    assert environment["GF_AUTH_ANONYMOUS_ORG_ROLE"] == "SnapshotBuilder"
+    settings = grafana_settings(stack)
+    assert settings["security"]["disable_initial_admin_creation"] == "true"
+    assert settings["auth.anonymous"]["org_role"] == "Viewer"
 
 
 def test_the_exporter_is_not_root(stack):
@@ -94,3 +102,11 @@ def test_the_exporter_is_not_root(stack):
 def test_dumps_are_mounted_read_only_under_their_own_path():
     exporter = resolve(DUMPS="/data/my runs")["services"]["exporter"]
     assert ("/data/my runs", "/data/my runs", True) in mounts(exporter)
+
+
+def test_the_manuals_line_for_the_env_file_gives_the_callers_ids(tmp_path):
+    (line,) = re.findall(r"^    (echo .*\.env)$", (REPO / "docs" / "deploy.md").read_text(), re.M)
+    subprocess.run(line, shell=True, cwd=tmp_path, check=True)
+    exporter = resolve((tmp_path / ".env").read_text(), DUMPS_GROUP="2000")["services"]["exporter"]
+    assert exporter["user"] == f"{os.getuid()}:{os.getgid()}"
+    assert exporter["group_add"] == ["2000"]

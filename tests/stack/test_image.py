@@ -8,9 +8,11 @@ import subprocess
 import sys
 from contextlib import contextmanager
 from dataclasses import dataclass
+from importlib.metadata import distributions
 from pathlib import Path
 
 import pytest
+from packaging.utils import canonicalize_name
 
 from tests.stack.compose import resolve
 from tests.support.servers import Server, eventually, free_port
@@ -84,20 +86,29 @@ def copy(path, folder):
         shutil.copy(path, folder)
 
 
-def start_service(image, folder, **settings):
+def compose_command(**settings):
     service = resolve(**settings)["services"]["exporter"]
     command = [word.replace("$$", "$") for word in service["entrypoint"] + service["command"]]
-    return image.start(folder, command, **service["environment"])
+    return command, service["environment"]
+
+
+def start_service(image, folder, **settings):
+    command, environment = compose_command(**settings)
+    return image.start(folder, command, **environment)
 
 
 def runs_of(server):
     return server.get("/api/v1/runs").json()["rows"]
 
 
-def test_the_image_has_no_torch(image):
-    (packages,) = image.root.glob("usr/local/*/lib/*/site-packages")
-    assert (packages / "exporter").is_dir()
-    assert not list(packages.glob("torch*"))
+def test_the_image_has_the_extras_and_only_locked_packages_and_no_torch(image):
+    (folder,) = image.root.glob("usr/local/*/lib/*/site-packages")
+    installed = {canonicalize_name(d.name): d.version for d in distributions(path=[str(folder)])}
+    locked = dict(re.findall(r"^(\S+)==(\S+)", (REPO / "requirements.lock").read_text(), re.M))
+    unlocked = dict(installed.items() - locked.items())
+    assert unlocked.keys() - {"pip", "setuptools"} == {"rollout-exporter"}, "run `make lock`"
+    assert {"apprise", "pyarrow", "tokenizers"} < installed.keys()
+    assert "torch" not in installed
 
 
 def test_the_image_starts_the_demo_and_its_health_check_tells(image, tmp_path):
@@ -122,3 +133,17 @@ def test_compose_watches_real_dumps(image, tmp_path):
     assert {(run["run"], run["current_step"]) for run in runs} == {("my run", 549), ("my run", 547)}
     assert all(run["url"].startswith("https://rollouts.example/") for run in runs)
     assert list(image.root.glob(f"var/lib/rollout-exporter/{os.getuid()}/*"))
+
+
+def test_compose_refuses_dumps_that_its_user_cannot_read(tmp_path):
+    dumps = tmp_path / "private"
+    dumps.mkdir(mode=0)
+    command, environment = compose_command(DUMPS=str(dumps))
+    # Root can read anything, so it runs the command as the image's user.
+    user = 10001 if os.getuid() == 0 else None
+    ended = subprocess.run(
+        command, env=environment | {"PATH": os.defpath}, user=user, capture_output=True, text=True
+    )
+    dumps.rmdir()
+    assert ended.returncode == 1
+    assert f"cannot read {dumps}. Set EXPORTER_USER" in ended.stderr
