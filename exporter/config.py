@@ -4,6 +4,7 @@ import difflib
 import os
 import re
 from collections.abc import Hashable
+from enum import StrEnum
 from typing import Annotated, Any, TypeVar
 
 import msgspec
@@ -22,23 +23,50 @@ Positive = Annotated[int, msgspec.Meta(gt=0)]
 
 
 class JoinedFolder(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """An entry of `runs:`: a folder that belongs to the run `name`."""
+
     name: Name
     path: Name
     split: Split | None = None
 
 
+class AlertSettings(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
+    """The `alerts:` section: the thresholds behind a run's state. See docs/alerts.md."""
+
+    high_ratio: Annotated[float, msgspec.Meta(gt=0, le=1)] = 0.35
+    silent_steps: Annotated[float, msgspec.Meta(ge=1, le=1e6)] = 4
+    silent_seconds: Seconds = 600
+    stall_wait_seconds: Annotated[float, msgspec.Meta(ge=0, le=YEAR)] = 300
+    slow_factor: Annotated[float, msgspec.Meta(gt=1, le=1e6)] = 2
+    slow_seconds: Seconds = 5
+    unreachable_seconds: Seconds = 300
+
+
+class RepeatedRows(StrEnum):
+    """What it means when a file of many steps repeats the indices of a step."""
+
+    AUTO = "auto"
+    ADD = "add"
+    RESUME = "resume"
+
+
 class Config(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
+    """Every key of the config file, with its default."""
+
     runs: tuple[JoinedFolder, ...] = ()
     layouts: tuple[CustomLayout, ...] = ()
     stop_reason_fallback: Name | None = None
     stop_reason_field: Name | None = None
     reward_keys: tuple[Name, ...] = ("score", "reward")
     reward_columns: tuple[Name, ...] | dict[Name, float] = ()
+    repeated_rows: RepeatedRows = RepeatedRows.AUTO
 
     rescan_interval: Seconds = 10
     settle: Annotated[float, msgspec.Meta(ge=0, le=YEAR)] = 10
     incomplete_after: Seconds = 300
     read_timeout: Annotated[float, msgspec.Meta(ge=1, le=86400)] = 60
+    workers: Annotated[int, msgspec.Meta(ge=1, le=256)] | None = None
+    retention: Annotated[float, msgspec.Meta(ge=0, le=100 * YEAR)] | None = None
 
     steps_window: Positive = 100
     max_runs: Positive = 20
@@ -47,6 +75,7 @@ class Config(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=Tr
     normal_endings: tuple[Name, ...] = NORMAL_ENDINGS
     retire_after: Seconds = 6 * 3600
     shifts: ShiftSettings = ShiftSettings()
+    alerts: AlertSettings = AlertSettings()
 
     def __post_init__(self) -> None:
         names = [layout.name for layout in self.layouts]

@@ -21,6 +21,10 @@ class Gone(DumpError):
     """The file no longer holds what was indexed."""
 
 
+class Replaced(Gone):
+    """The sample or the revision that a link names is no longer part of its step."""
+
+
 class UsageError(Exception):
     """The command line or a config file is wrong."""
 

@@ -109,7 +109,7 @@ def _load(
     database: Database, config: Config, roots: Sequence[Root], clock: Callable[[], float]
 ) -> tuple[Catalog, SnapshotStore]:
     def load() -> tuple[Catalog, SnapshotStore]:
-        catalog = Catalog(Index(database), config, roots)
+        catalog = Catalog(Index(database), config, roots, clock)
         return catalog, SnapshotStore(catalog, clock)
 
     try:

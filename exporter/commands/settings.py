@@ -13,6 +13,7 @@ _FLAGS = {
     "stop_reason_fallback": "--stop-reason.fallback",
     "stop_reason_field": "--stop-reason.field",
     "rescan_interval": "--rescan-interval",
+    "workers": "--workers",
     "settle": "--settle",
     "steps_window": "--steps.window",
 }
@@ -69,6 +70,9 @@ def add_reading_flags(parser: argparse.ArgumentParser) -> None:
         dest="stop_reason_field",
         metavar="FIELD",
         help="a dotted path to take as the stop reason, before the trainer's own field",
+    )
+    add(
+        "--workers", type=int, metavar="N", help="files read at once; default: a core each, up to 4"
     )
     add("--log.level", dest="log_level", choices=LEVELS, default="info", help="default: info")
 

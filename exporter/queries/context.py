@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
-from exporter.errors import Gone
+from exporter.errors import Replaced
 from exporter.index.records import Resume, Step, Summary
 from exporter.layouts.places import Split
 from exporter.layouts.registry import Layouts
@@ -133,12 +133,12 @@ class QueryContext:
             if step is None or not step.version:
                 raise NotFound(f"the run `{asked.run}` has no {asked.split} step {asked.step}")
             if asked.revision is not None and asked.revision > step.revision:
-                raise Gone(
+                raise Replaced(
                     f"step {step.step} has no revision {asked.revision}, so the link is from "
                     "an index that has been replaced"
                 )
             if asked.revision is not None and asked.revision != step.revision:
-                raise Gone(
+                raise Replaced(
                     f"revision {asked.revision} of step {step.step} has been replaced; "
                     f"it is now at revision {step.revision}"
                 )
@@ -176,7 +176,7 @@ def _position_of(step: OpenStep, asked: SampleQuery) -> int:
     if asked.id is not None:
         rows = step.samples.rows_with_id(asked.id).tolist()
         if not rows:
-            raise Gone(f"this sample of step {asked.step} has been replaced")
+            raise Replaced(f"this sample of step {asked.step} has been replaced")
         addressed = step.samples.row_of(asked.sample_index or 0, asked.occurrence)
         return int(next((row for row in rows if row == addressed), rows[0]))
     assert asked.sample_index is not None

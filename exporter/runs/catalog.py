@@ -4,8 +4,7 @@ import itertools
 import logging
 import sqlite3
 import threading
-import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 import msgspec
@@ -25,8 +24,10 @@ MOST_RUNS = 10_000
 
 
 class Catalog:
-    def __init__(self, index: Index, config: Config, roots: Sequence[Root]) -> None:
-        self.index, self.config, self.roots = index, config, roots
+    def __init__(
+        self, index: Index, config: Config, roots: Sequence[Root], clock: Callable[[], float]
+    ) -> None:
+        self.index, self.config, self.roots, self.clock = index, config, roots, clock
         self.settings = xxh3_64_hexdigest(msgspec.json.encode(_chosen(config)))
         self.lock = threading.RLock()
         self.later_scans = itertools.count(FIRST_SCAN + 1)
@@ -103,7 +104,7 @@ class Catalog:
                 folder=origin.folder,
                 layout=origin.layout,
                 trainer=origin.trainer,
-                first_seen_at=time.time(),
+                first_seen_at=self.clock(),
             )
             run = self._add(record)
             run.save(record)
