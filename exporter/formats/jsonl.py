@@ -1,143 +1,205 @@
-"""Decodes JSONL rows, fast where it can and correctly where it must."""
+"""JSONL: one object on each line. A row's location is its range of bytes in the plain text."""
 
-import codecs
-import json
-import shlex
-from collections.abc import Callable, Collection
-from functools import lru_cache
-from typing import Any, TypedDict
+import os
+import re
+import time
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any, NamedTuple
 
 import msgspec
+import numpy as np
+from numpy.typing import NDArray
+from xxhash import xxh3_64_intdigest
 
-from exporter.formats.format import Row
+from exporter.formats.format import (
+    FIRST_ROWS,
+    LOCATION,
+    LONGEST_ROW,
+    OVERLONG,
+    Chunk,
+    Empty,
+    Format,
+    Progress,
+    Row,
+    RowFile,
+    Unfinished,
+    Wanted,
+    WrongForm,
+)
+from exporter.formats.json_text import KEPT_CHARACTERS as KEPT_CHARACTERS
+from exporter.formats.json_text import BadLine as BadLine
+from exporter.formats.json_text import RowDecoder as RowDecoder
+from exporter.formats.json_text import content_of, misformat, spellings
+from exporter.formats.lines import BUFFER_SIZE, Cursor, LineReader, Lines, open_lines
 
-_REFUSED = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
-KEPT_CHARACTERS = 120
-_LONG_LINE = 2000
+FETCHED_AT_ONCE = 256 << 10
+HOLE_PATIENCE_SECONDS = 300
+MOST_HOLES = 1000
+
+_NULS = re.compile(rb"\0\0+")
+_HOLE = "it has a stretch of NUL bytes"
 
 
-class BadLine(Exception):
-    """The message says why the line is no row."""
+class Hole(NamedTuple):
+    """NUL bytes inside a line. NFS shows them where another host's write has not arrived yet."""
+
+    offset: int
+    length: int
+    line: int
+    is_reported: bool = False
 
 
-class RowDecoder:
-    """Builds only the top-level `keys` of a row, or all of them.
+class Bookmark(Cursor, frozen=True):
+    """The cursor, and the holes before it."""
 
-    Of a long string under the key `abridged`, a batch may hold no more than the start.
-    """
+    holes: tuple[Hole, ...] = ()
 
-    def __init__(self, keys: Collection[str] | None = None, abridged: str | None = None) -> None:
-        self._abridged = abridged
-        self._decode: Callable[[bytes], Row] = msgspec.json.Decoder(Row).decode
-        self._decode_long: Callable[[bytes], Row] = self._decode
-        if keys is not None:
-            self._decode = _decoder_of(frozenset(keys), None)
-            self._decode_long = _decoder_of(frozenset(keys), abridged)
 
-    def all_or_none(self, lines: list[bytes]) -> list[Row] | None:
-        """The quick way through lines that are all strict JSON objects."""
-        key = self._abridged
-        try:
-            if key is None or len(lines[0]) < _LONG_LINE:
-                return list(map(self._decode, lines))
-            rows = list(map(self._decode_long, lines))
-            for row in rows:
-                if key in row:
-                    row[key] = _start_of(memoryview(row[key]))
-        except _REFUSED:
-            return None
-        return rows
+class JsonlFile(RowFile):
+    """An open JSONL file, plain or compressed."""
 
-    def row(self, line: bytes) -> Row:
-        try:
-            row: Row = self._decode(line)
-        except _REFUSED:
-            return _decode_leniently(line)
-        return row
+    unit = "line"
 
-    def is_row(self, line: bytes) -> bool:
-        try:
-            self.row(line)
-        except BadLine:
+    def __init__(self, path: str, progress: Progress) -> None:
+        super().__init__(path, progress)
+        self._stream = open_lines(path, progress)
+        self._reader = LineReader(self._stream, progress)
+        self._holes: list[Hole] = []
+
+    def close(self) -> None:
+        self._stream.close()
+
+    def bookmark(self) -> dict[str, Any]:
+        return msgspec.structs.asdict(self._reader.cursor) | {"holes": self._holes}
+
+    def resume(self, bookmark: bytes) -> bool:
+        known = msgspec.msgpack.decode(bookmark, type=Bookmark)
+        if any(self._reader.text_at(h.offset, h.length).strip(b"\0") for h in known.holes):
             return False
+        is_waiting = not all(hole.is_reported for hole in known.holes)
+        if not known.offset or not self._reader.resume(known, hurried=is_waiting):
+            return False
+        self._holes = list(known.holes)
         return True
 
+    def first_rows(self, wanted: Wanted) -> Iterator[Row]:
+        head = self._reader.text_at(0, BUFFER_SIZE)
+        if len(head) < BUFFER_SIZE and not content_of(head):
+            raise Empty("it is empty")
+        if cause := misformat(head, self.path):
+            raise WrongForm(cause, head)
+        self._stream.seek(0)
+        decoder, first_fault, has_rows = RowDecoder(), None, False
+        lines = iter(lambda: self._stream.readline(LONGEST_ROW), b"")
+        for line in islice(filter(content_of, lines), FIRST_ROWS):
+            try:
+                row = decoder.row(line)
+            except BadLine as fault:
+                if line.endswith(b"\n"):
+                    first_fault = first_fault or str(fault)
+                elif len(line) == LONGEST_ROW:
+                    first_fault = first_fault or OVERLONG
+            else:
+                has_rows = True
+                yield row
+        if not has_rows and first_fault:
+            raise WrongForm(f"no line is a row; the first is {first_fault}")
+        if not has_rows:
+            raise Unfinished("its first line is not finished")
 
-@lru_cache
-def _decoder_of(keys: frozenset[str], raw: str | None) -> Callable[[bytes], Row]:
-    fields = {key: msgspec.Raw if key == raw else Any for key in keys}
-    make_shape: Any = TypedDict
-    return msgspec.json.Decoder(make_shape("Row", fields, total=False)).decode
+    def read(self, wanted: Wanted, at_rest: bool) -> Iterator[Chunk]:
+        decoder = RowDecoder(wanted.keys, wanted.abridged)
+        for lines in self._reader.batches(decoder.is_row):
+            yield self._chunk(lines, decoder)
+        self.torn = self._reader.torn
+        if not (waiting := [hole.line for hole in self._holes if not hole.is_reported]):
+            return
+        age = abs(time.time() - os.stat(self.path).st_mtime)
+        self.unsure = not at_rest and age < HOLE_PATIENCE_SECONDS
+        if not self.unsure:
+            self._holes = [hole._replace(is_reported=True) for hole in self._holes]
+            faults = [(line, _HOLE) for line in set(waiting)]
+            yield Chunk([], np.zeros(0, np.int64), np.zeros(0, LOCATION), faults)
+
+    def fetch(
+        self, locations: NDArray[np.void], bookmark: bytes, containing: str | None
+    ) -> Iterator[tuple[int, Row | None]]:
+        decoder, parts = RowDecoder(), spellings(containing or "")
+        starts = np.ascontiguousarray(locations["offset"])
+        first = 0
+        while first < len(starts):
+            stop = int(np.searchsorted(starts, starts[first] + FETCHED_AT_ONCE))
+            stretch = _Stretch(self._reader, locations[first:stop])
+            for at in stretch.candidates(parts):
+                line = stretch.line(at)
+                yield first + at, None if line is None else decoder.row(line)
+            first = stop
+
+    def _chunk(self, batch: Lines, decoder: RowDecoder) -> Chunk:
+        """Whole batches go the quick way. Only a batch with an odd line is decoded line by line."""
+        lines = batch.lines
+        numbers = np.arange(batch.first_number, batch.first_number + len(lines))
+        locations = np.zeros(len(lines), LOCATION)
+        if batch.overlong:
+            return Chunk([], numbers, locations, [(batch.first_number, OVERLONG)])
+        locations["length"] = lengths = np.fromiter(map(len, lines), np.int64, len(lines))
+        locations["offset"] = batch.offset + lengths.cumsum() - lengths
+        rows = decoder.all_or_none(lines)
+        contents = map(content_of if rows is None else bytes.strip, lines)
+        locations["digest"] = np.fromiter(map(xxh3_64_intdigest, contents), np.uint64, len(lines))
+        if rows is not None:
+            return Chunk(rows, numbers, locations)
+        rows, kept, faults = [], [], []
+        for at, line in enumerate(lines):
+            try:
+                if b"\0\0" in line:
+                    self._note_holes(line, int(locations["offset"][at]), batch.first_number + at)
+                elif content_of(line):
+                    rows.append(decoder.row(line))
+                    kept.append(at)
+            except BadLine as fault:
+                faults.append((batch.first_number + at, str(fault)))
+        return Chunk(rows, numbers[kept], locations[kept], faults)
+
+    def _note_holes(self, line: bytes, offset: int, number: int) -> None:
+        room = MOST_HOLES - len(self._holes)
+        found = list(islice(_NULS.finditer(line), room + 1))
+        if len(found) > room:
+            raise BadLine(_HOLE)
+        self._holes += [Hole(offset + nuls.start(), len(nuls[0]), number) for nuls in found]
 
 
-def _start_of(value: memoryview) -> Any:
-    """Decoding escapes costs twice as much as stepping over them."""
-    size = 2 * KEPT_CHARACTERS
-    while value[0] == ord('"') and size < len(value):
-        # A space is never part of an escape or of a longer character, so it is safe to cut there.
-        before, space, _ = bytes(value[:size]).rpartition(b" ")
-        if space and len(start := msgspec.json.decode(before + b'"')) >= KEPT_CHARACTERS:
-            return start
-        size *= 4
-    return msgspec.json.decode(value)
+class _Stretch:
+    """The text that some neighbouring rows lie in, from one read."""
+
+    def __init__(self, reader: LineReader, locations: NDArray[np.void]) -> None:
+        base = int(locations["offset"][0])
+        self._starts = locations["offset"] - base
+        self._ends = self._starts + locations["length"]
+        self._digests = locations["digest"]
+        self._text = reader.text_at(base, int(self._ends[-1]))
+
+    def line(self, at: int) -> bytes | None:
+        line = self._text[self._starts[at] : self._ends[at]]
+        return line if xxh3_64_intdigest(content_of(line)) == int(self._digests[at]) else None
+
+    def candidates(self, parts: list[set[bytes]]) -> list[int]:
+        """The rows with a spelling of every part. All rows, if the text seems to have changed."""
+        if not parts or self.line(0) is None or self.line(-1) is None:
+            return list(range(len(self._starts)))
+        text, found = self._text, set[int]()
+        for spelling in parts[0]:
+            hit = text.find(spelling)
+            while hit >= 0:
+                stop = int(self._starts.searchsorted(hit, "right"))
+                start, end = int(self._starts[stop - 1]), int(self._ends[stop - 1])
+                if all(any(text.find(s, start, end) >= 0 for s in part) for part in parts):
+                    # The samples of one line share its offset.
+                    found.update(range(self._starts.searchsorted(start), stop))
+                following = self._starts[stop] if stop < len(self._starts) else len(text)
+                hit = text.find(spelling, following)
+        return sorted(found)
 
 
-def content_of(line: bytes) -> bytes:
-    """A line without what editors add around it."""
-    return line.removeprefix(codecs.BOM_UTF8).strip()
-
-
-def _decode_leniently(line: bytes) -> Row:
-    """Python writes NaN, Infinity and lone surrogates, which are not JSON."""
-    try:
-        value = json.loads(line.decode("utf-8-sig", "replace"), strict=False)
-    except json.JSONDecodeError as error:
-        raise BadLine(
-            f"not JSON: {error.msg.removesuffix(' at')} at column {error.colno}"
-        ) from None
-    except RecursionError:
-        raise BadLine("nested too deeply") from None
-    except ValueError:
-        raise BadLine("a number has too many digits") from None
-    if not isinstance(value, dict):
-        raise BadLine("not a JSON object")
-    return value
-
-
-def misformat(head: bytes, path: str) -> str | None:
-    """If a file that starts with `head` is JSON in another form: which, and how to convert it."""
-    source = f"{'zcat' if path.lower().endswith('.gz') else 'cat'} {shlex.quote(path)}"
-    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return f"UTF-32, not UTF-8; convert it with: {source} | iconv -f UTF-32 -t UTF-8"
-    for start, encoding in (
-        ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "UTF-16"),
-        ((b"{\0", b"[\0"), "UTF-16LE"),
-        ((b"\0{\0", b"\0[\0"), "UTF-16BE"),
-    ):
-        if head.startswith(start):
-            return f"UTF-16, not UTF-8; convert it with: {source} | iconv -f {encoding} -t UTF-8"
-    if head.startswith(b"\x1f\x8b"):
-        return "gzip data; add .gz to its name"
-    text = content_of(head)
-    if text.startswith(b"[") and text[1:].lstrip()[:1] in (b"{", b"]"):
-        return f"a JSON array, not one object per line; convert it with: {source} | jq -c '.[]'"
-    first, newline, _ = text.partition(b"\n")
-    if newline and first.startswith(b"{") and _continues_on_the_next_line(text, first):
-        return f"indented JSON, not one object per line; convert it with: {source} | jq -c ."
-    if not newline and _goes_on_after_an_object(text):
-        return f"objects with no line feed between them; convert it with: {source} | jq -c ."
-    return None
-
-
-def _goes_on_after_an_object(line: bytes) -> bool:
-    text = line.decode(errors="replace")
-    try:
-        _, end = json.JSONDecoder().raw_decode(text)
-    except (ValueError, RecursionError):
-        return False
-    return text[end:].lstrip().startswith("{")
-
-
-def _continues_on_the_next_line(text: bytes, first: bytes) -> bool:
-    following = text[len(first) :].lstrip()
-    return first.rstrip().endswith((b"{", b"[", b",")) and following.startswith(b'"')
+JSONL = Format("jsonl", (".jsonl", ".ndjson"), JsonlFile, can_grow=True)

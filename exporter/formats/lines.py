@@ -1,28 +1,25 @@
-"""Splits a JSONL file, plain or gzipped, into lines, and resumes where an earlier read stopped."""
+"""Splits a file, plain or compressed, into lines, and resumes where an earlier read stopped."""
 
-import gzip
 import io
-import os
-import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from typing import BinaryIO, NamedTuple
 
 import msgspec
-from xxhash import xxh3_64, xxh3_64_digest
 
-from exporter.errors import Incomplete, Unreadable
+from exporter.formats.checksums import BLOCK, Checksums
+from exporter.formats.compressed import Decompressed
+from exporter.formats.format import LONGEST_ROW, Progress, size_of
+from exporter.formats.gzip import GzipText
+from exporter.formats.zstd import ZstdText
 
-LONGEST_LINE = 64 << 20
-OVERLONG = f"longer than {LONGEST_LINE >> 20} MiB, which is the limit"
+COMPRESSIONS: dict[str, Callable[[BinaryIO, Progress], Decompressed]] = {
+    ".gz": GzipText,
+    ".zst": ZstdText,
+    ".zstd": ZstdText,
+}
 READ_SIZE = 4 << 20
-HASHED_BLOCK = 256 << 10
-HASH_SIZE = 8
+BUFFER_SIZE = 64 << 10
 SHORT_LINE = 4096
-
-# A file that has grown is probably being appended to, many times a minute. Past this many blocks,
-# only so many of them, evenly spread, are compared.
-MOST_BLOCKS_COMPARED = 16
 
 
 class Cursor(msgspec.Struct, frozen=True):
@@ -31,11 +28,12 @@ class Cursor(msgspec.Struct, frozen=True):
     offset: int = 0
     newlines: int = 0
     hashes: bytes = b""
-    """Of each block before `offset`, the last one perhaps partial."""
+    """The checksums of the text before `offset`. Empty if some of it was never decompressed."""
+    shortcut: bytes = b""
+    """The bookmark of the compression."""
 
 
-@dataclass(frozen=True, slots=True)
-class Lines:
+class Lines(NamedTuple):
     """Consecutive lines, as they stand in the file."""
 
     lines: list[bytes]
@@ -45,62 +43,70 @@ class Lines:
     """True for a line beyond the limit, which was stepped over; `lines` is then empty."""
 
 
-@contextmanager
-def open_lines(path: str) -> Iterator[io.BufferedIOBase]:
+def open_lines(path: str, progress: Progress = lambda: None) -> io.BufferedReader:
+    """The text of a file, decompressed if its name says so."""
+    file: io.BufferedReader = io.BufferedReader(io.FileIO(path), BUFFER_SIZE)
+    if (compression := COMPRESSIONS.get(path[path.rfind(".") :].lower())) is None:
+        return file
     try:
-        with gzip.open(path) if path.lower().endswith(".gz") else open(path, "rb") as stream:
-            yield stream
-    except EOFError:
-        raise Incomplete("the gzip stream is cut off") from None
-    except (gzip.BadGzipFile, zlib.error) as error:
-        raise Unreadable(f"damaged gzip data: {error}") from None
+        return io.BufferedReader(compression(file, progress), BUFFER_SIZE)
+    except BaseException:
+        file.close()
+        raise
 
 
 class LineReader:
-    def __init__(self, stream: io.BufferedIOBase, progress: Callable[[], None]) -> None:
-        self._stream = stream
-        self._progress = progress
-        self._compressed = isinstance(stream, gzip.GzipFile)
-        self._size = os.fstat(stream.fileno()).st_size
+    """Reads a stream from `open_lines`, and keeps the cursor."""
+
+    def __init__(self, stream: io.BufferedReader, progress: Progress) -> None:
+        self._stream, self._progress = stream, progress
+        self._compressed = stream.raw if isinstance(stream.raw, Decompressed) else None
+        self._size = self._compressed.size if self._compressed else size_of(stream)
         self._offset = self._newlines = 0
-        self._hashes = bytearray()
-        self._open_block = xxh3_64()
-        self.torn = False
-        """Whether the file ends in an unfinished line."""
+        self._checksums: Checksums | None = Checksums()
+        self._is_mid_line = False
 
     @property
     def cursor(self) -> Cursor:
-        partial = self._open_block.digest() if self._offset % HASHED_BLOCK else b""
-        return Cursor(self._offset, self._newlines, bytes(self._hashes) + partial)
+        hashes = self._checksums.hashes if self._checksums else b""
+        shortcut = self._compressed.bookmark(self._offset) if self._compressed else b""
+        return Cursor(self._offset, self._newlines, hashes, shortcut)
 
-    def resume(self, cursor: Cursor) -> bool:
-        """Go on from `cursor` if what was read is still there; else stay at the start."""
-        block = b""
-        for number in self._blocks_to_compare(cursor):
-            start = number * HASHED_BLOCK
-            self._stream.seek(start)
-            block = self._stream.read(min(HASHED_BLOCK, cursor.offset - start))
-            if xxh3_64_digest(block) != cursor.hashes[number * HASH_SIZE :][:HASH_SIZE]:
-                self._stream.seek(0)
+    @property
+    def torn(self) -> bool:
+        """Whether the file ends in an unfinished line."""
+        return self._is_mid_line or bool(self._compressed and self._compressed.torn)
+
+    def resume(self, cursor: Cursor, hurried: bool = False) -> bool:
+        """Goes on from `cursor` if what was read is still there, and else stays at the start."""
+        if self._compressed and cursor.shortcut and self._compressed.resume(cursor.shortcut):
+            self._checksums = None
+        else:
+            spot_check = self._size is not None and (hurried or self._size > cursor.offset)
+            checksums = Checksums.verified(cursor.hashes, cursor.offset, self.text_at, spot_check)
+            if checksums is None:
                 return False
-            self._progress()
+            self._checksums = checksums
         self._offset, self._newlines = cursor.offset, cursor.newlines
-        self._hashes = bytearray(cursor.hashes[: cursor.offset // HASHED_BLOCK * HASH_SIZE])
-        if len(block) < HASHED_BLOCK:
-            self._open_block.update(block)
         return True
 
-    def batches(self, is_whole: Callable[[bytes], bool]) -> Iterator[Lines]:
+    def text_at(self, offset: int, size: int) -> bytes:
+        self._progress()
+        self._stream.seek(offset)
+        return self._stream.read(size)
+
+    def batches(self, is_whole: Callable[[bytes], bool], most: int = 4096) -> Iterator[Lines]:
         """A last line without a newline is taken if `is_whole` says so, and else left for later."""
+        self._stream.seek(self._offset)
         # Stopping at the size seen on opening keeps a fast writer from holding the reader for ever.
-        while self._compressed or self._offset < self._size:
+        while self._compressed or self._offset < (self._size or 0):
             if not (lines := self._next_lines()):
                 return
             self._progress()
             unended = b"" if lines[-1].endswith(b"\n") else lines.pop()
-            if lines:
-                yield self._consume(lines)
-            if len(unended) > LONGEST_LINE:
+            for start in range(0, len(lines), most):
+                yield self._consume(lines[start : start + most])
+            if len(unended) > LONGEST_ROW:
                 if skipped := self._step_over(unended):
                     yield skipped
                     continue
@@ -108,7 +114,7 @@ class LineReader:
                 yield self._consume([unended])
                 return
             if unended:
-                self.torn = bool(unended.strip())
+                self._is_mid_line = bool(unended.strip())
                 return
 
     def _next_lines(self) -> list[bytes]:
@@ -116,25 +122,18 @@ class LineReader:
         size = 0
         while size < READ_SIZE:
             # Small enough to stay in the processor's cache while it is split.
-            data = self._stream.read(min(READ_SIZE, HASHED_BLOCK))
+            data = self._stream.read(min(READ_SIZE, BLOCK))
             if not data:
                 break
             lines += io.BytesIO(data).readlines()
             size += len(data)
             if not data.endswith(b"\n"):
-                rest = self._stream.readline(max(LONGEST_LINE + 1 - len(lines[-1]), 0))
+                rest = self._stream.readline(max(LONGEST_ROW + 1 - len(lines[-1]), 0))
                 lines[-1] += rest
                 size += len(rest)
                 if not rest.endswith(b"\n"):
                     break
         return lines
-
-    def _blocks_to_compare(self, cursor: Cursor) -> list[int]:
-        blocks = len(cursor.hashes) // HASH_SIZE
-        if self._compressed or self._size <= cursor.offset or blocks <= MOST_BLOCKS_COMPARED:
-            return list(range(blocks))
-        last = MOST_BLOCKS_COMPARED - 1
-        return [(blocks - 1) * nth // last for nth in range(MOST_BLOCKS_COMPARED)]
 
     def _consume(self, lines: list[bytes]) -> Lines:
         batch = Lines(lines, self._offset, self._newlines + 1)
@@ -146,7 +145,7 @@ class LineReader:
 
     def _step_over(self, piece: bytes) -> Lines | None:
         skipped = Lines([], self._offset, self._newlines + 1, overlong=True)
-        before = self._offset, self._hashes.copy(), self._open_block.copy()
+        before = self._offset, self._checksums and self._checksums.copy()
         while piece:
             self._advance(piece)
             if piece.endswith(b"\n"):
@@ -154,20 +153,10 @@ class LineReader:
                 return skipped
             self._progress()
             piece = self._stream.readline(READ_SIZE)
-        self._offset, self._hashes, self._open_block = before
+        self._offset, self._checksums = before
         return None
 
     def _advance(self, data: bytes) -> None:
-        if self._offset % HASHED_BLOCK + len(data) < HASHED_BLOCK:
-            self._open_block.update(data)
-            self._offset += len(data)
-            return
-        rest = memoryview(data)
-        while rest:
-            piece = rest[: HASHED_BLOCK - self._offset % HASHED_BLOCK]
-            self._open_block.update(piece)
-            self._offset += len(piece)
-            rest = rest[len(piece) :]
-            if self._offset % HASHED_BLOCK == 0:
-                self._hashes += self._open_block.digest()
-                self._open_block.reset()
+        self._offset += len(data)
+        if self._checksums:
+            self._checksums.add(data)

@@ -1,10 +1,39 @@
 """Chooses the format of a file by its name."""
 
-from exporter.formats.format import Format
+import re
 
-JSONL = Format("jsonl", can_grow=True)
-TORCH = Format("torch", can_grow=False, priority=1)
+from exporter.formats.document import JSON
+from exporter.formats.format import Format
+from exporter.formats.jsonl import JSONL
+from exporter.formats.lines import COMPRESSIONS
+from exporter.formats.parquet import PARQUET
+from exporter.formats.torch import TORCH
+
+__all__ = ["JSON", "JSONL", "PARQUET", "TORCH", "UNSUPPORTED", "format_of", "plain_name"]
+
+_BY_EXTENSION = {
+    extension: each for each in (JSONL, JSON, PARQUET, TORCH) for extension in each.extensions
+}
+
+UNSUPPORTED = re.compile(
+    r"(?P<packed>\.(jsonl?\.(bz2|xz|lz4|zip)|(pt|parquet)\.(gz|zstd?|bz2|xz|lz4|zip)))\Z|\.pkl\Z",
+    re.IGNORECASE,
+)
+"""Names that a dump could have, in a format that is not read."""
 
 
 def format_of(path: str) -> Format:
-    return TORCH if path.lower().endswith((".pt", ".pth")) else JSONL
+    """A file with an unknown extension, such as `.log`, is taken for JSONL."""
+    return _BY_EXTENSION.get(_extension(plain_name(path)), JSONL)
+
+
+def plain_name(name: str) -> str:
+    """The name without `.gz` or `.zst`. A compressed copy counts as the same file."""
+    extension = _extension(name)
+    if extension in COMPRESSIONS and not UNSUPPORTED.search(name):
+        return name[: -len(extension)]
+    return name
+
+
+def _extension(name: str) -> str:
+    return name[name.rfind(".") :].lower()

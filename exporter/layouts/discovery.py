@@ -3,14 +3,14 @@
 import re
 from collections.abc import Container
 
+from exporter.formats.registry import UNSUPPORTED
 from exporter.layouts.places import mentions_rollouts, step_in_name
-from exporter.reading.dump import UNSUPPORTED
 from exporter.reading.job import is_torch
 
 FINISHED = "FINISHED"
 
-_JSONL = re.compile(r"\.(jsonl|ndjson)(\.gz)?\Z", re.IGNORECASE)
-_JSON = re.compile(r"\.json(\.gz)?\Z", re.IGNORECASE)
+_JSONL = re.compile(r"\.(jsonl|ndjson)(\.gz|\.zstd?)?\Z", re.IGNORECASE)
+_JSON = re.compile(r"\.(json|parquet)(\.gz|\.zstd?)?\Z", re.IGNORECASE)
 _CHECKPOINT_FILE = re.compile(
     r"(?<![a-z])(model|optim|optimizer|rng|scheduler|states?|shard|weights|ckpt|checkpoint|common"
     r"|rank|layer|consolidated)(?![a-z])",
@@ -39,7 +39,7 @@ def may_be_dump(name: str, folder_name: str) -> bool:
         if folder_name == "train_data":
             return False
         return "rollout" in name or "rollout" in folder_name or not _CHECKPOINT_FILE.search(name)
-    if _JSON.search(name) or (UNSUPPORTED.search(name) and folder_name != "dashboard_columns"):
+    if (_JSON.search(name) or UNSUPPORTED.search(name)) and folder_name != "dashboard_columns":
         return step_in_name(name) is not None or mentions_rollouts(name)
     return False
 

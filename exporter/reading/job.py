@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import PurePath
 from typing import NamedTuple
 
+from exporter.formats.registry import TORCH, format_of
 from exporter.layouts.layout import Layout
 from exporter.layouts.places import Place, Split, usual_place
 from exporter.samples.extract import ReadingSettings
@@ -13,7 +14,6 @@ from exporter.samples.table import NO_SAMPLES, SampleTable
 
 MOST_SAMPLES = 1_000_000
 TOO_MANY_SAMPLES = f"a step has more than {MOST_SAMPLES:,} samples, which is the limit"
-TORCH_EXTENSIONS = (".pt", ".pth")
 
 
 class Signature(NamedTuple):
@@ -35,7 +35,7 @@ def is_recent(ctime_ns: int) -> bool:
 
 
 def is_torch(path: str) -> bool:
-    return path.lower().endswith(TORCH_EXTENSIONS)
+    return format_of(path) is TORCH
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,15 +57,18 @@ class Origin:
     @classmethod
     def of(cls, job: "Job", layout: Layout, place: Place) -> "Origin":
         usual = usual_place(PurePath(job.path)).folder
+        real_folder = os.path.realpath(place.folder)
+        home = real_folder if usual == place.folder else os.path.realpath(usual)
         return cls(
             layout=layout.name,
             trainer=layout.trainer,
             shares_steps=layout.shares_steps,
             folder=str(place.folder),
-            real_folder=os.path.realpath(place.folder),
+            real_folder=real_folder,
             split=job.split or place.split,
             step=place.step,
-            home="" if layout.name.startswith("custom:") else os.path.realpath(usual),
+            home="" if layout.name.startswith("custom:") else home,
+            policy=place.policy,
         )
 
 

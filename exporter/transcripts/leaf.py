@@ -1,28 +1,80 @@
-"""One sample, read back from where the index says that it lies."""
+"""Samples, read back from where the index says that they lie, and searched for a text."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Generator, Iterator
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-import msgspec
-from xxhash import xxh3_64_intdigest
+import numpy as np
+from numpy.typing import NDArray
 
-from exporter.containers.torch import TorchFile, plain
+from exporter.containers.torch import LazyList, LazyText, Placeholder, plain
 from exporter.errors import DumpError, Gone
-from exporter.formats.format import Row
-from exporter.formats.jsonl import RowDecoder, content_of
-from exporter.formats.lines import open_lines
+from exporter.formats.format import Progress, Row
+from exporter.formats.registry import format_of
 from exporter.layouts.layout import Layout, Sources, first_present
-from exporter.reading.job import is_torch
-from exporter.reading.torch import TorchBookmark
+from exporter.samples.table import NUMBERS
+from exporter.text import encodable
 
-_CHANGED = "has changed since this sample was indexed"
+EXCERPT_MARGIN = 80
+
+
+@dataclass(frozen=True)
+class Leaves:
+    """Samples of one file. Results name a sample by its position in `numbers`."""
+
+    path: str
+    layout: Layout
+    bookmark: bytes
+    numbers: NDArray[np.void]
+    """Their rows of `SampleTable.numbers`, in any order."""
+
+    def fetch(
+        self, progress: Progress, containing: str | None = None
+    ) -> Generator[tuple[int, Row | Gone], None, None]:
+        """Whole samples in the order of the file, or Gone for each that it no longer holds.
+
+        Lazy values can be loaded until the next sample is taken. Samples that cannot contain the
+        text may be left out.
+        """
+        order, done = np.argsort(self.numbers["offset"], kind="stable"), 0
+        if not len(order):
+            return
+        # Taking whole records is ten times faster than taking them field by field.
+        numbers = self.numbers.take(order)
+        try:
+            if not os.path.isfile(self.path):
+                os.stat(self.path)  # To tell failing storage from a missing file.
+                raise Gone("it is no longer a file")
+            with format_of(self.path).open(self.path, progress) as file:
+                for at, row in file.fetch(numbers, self.bookmark, containing):
+                    leaf, done = int(numbers["leaf"][at]), at + 1
+                    samples = [] if row is None else self.layout.samples_in(row)
+                    yield int(order[at]), samples[leaf] if leaf < len(samples) else self.gone()
+        except (FileNotFoundError, NotADirectoryError, DumpError) as error:
+            gone = self.gone(is_deleted=isinstance(error, OSError))
+            yield from ((position, gone) for position in order[done:].tolist())
+
+    def find(self, text: str, progress: Progress) -> Iterator[tuple[int, str | Gone]]:
+        """An excerpt of each sample that contains the text, or Gone for each that is not there."""
+        for position, row in self.fetch(progress, containing=text):
+            try:
+                found = row if isinstance(row, Gone) else excerpt(row, text)
+            except DumpError:
+                found = self.gone()
+            if found is not None:
+                yield position, found
+
+    def gone(self, is_deleted: bool = False) -> Gone:
+        what = "been deleted" if is_deleted else "changed since this sample was indexed"
+        return Gone(f"the text is gone: {self.path} has {what}")
 
 
 @dataclass(frozen=True)
 class Leaf:
+    """Where one sample lies."""
+
     path: str
     layout: Layout
     bookmark: bytes
@@ -31,39 +83,55 @@ class Leaf:
     number: int
     """Among the samples of its row."""
     digest: int
+    bulk_digest: int = 0
 
     @contextmanager
     def open(self) -> Iterator[Row]:
         """Raises Gone unless the file still holds this very sample. Lazy values load inside."""
-        try:
-            if not os.path.isfile(self.path):
-                os.stat(self.path)  # To tell failing storage from a missing file.
-                raise Gone("it is no longer a file")
-            if is_torch(self.path):
-                with TorchFile(self.path) as file:
-                    yield self._from_torch(file)
-            else:
-                yield self._from_jsonl()
-        except (FileNotFoundError, NotADirectoryError):
-            raise Gone(f"the text is gone: {self.path} has been deleted") from None
-        except DumpError:
-            raise Gone(f"the text is gone: {self.path} {_CHANGED}") from None
+        numbers = np.zeros(1, NUMBERS)
+        place = self.offset, self.length, self.number, self.digest, self.bulk_digest
+        numbers[["offset", "length", "leaf", "digest", "bulk_digest"]] = place
+        leaves = Leaves(self.path, self.layout, self.bookmark, numbers)
+        with closing(leaves.fetch(lambda: None)) as results:
+            _, row = next(results)
+            if isinstance(row, Gone):
+                raise row
+            try:
+                yield row
+            except DumpError:
+                raise leaves.gone() from None
 
-    def _from_torch(self, file: TorchFile) -> Row:
-        directory = msgspec.msgpack.decode(self.bookmark, type=TorchBookmark).directory
-        record = file.sample_at(self.offset, directory)
-        if record.digest != self.digest:
-            raise Gone(_CHANGED)
-        row: Row = record.fields
-        return row
 
-    def _from_jsonl(self) -> Row:
-        with open_lines(self.path) as stream:
-            stream.seek(self.offset)
-            line = stream.read(self.length)
-        if xxh3_64_intdigest(content_of(line)) != self.digest:
-            raise Gone(_CHANGED)
-        return self.layout.samples_in(RowDecoder().row(line))[self.number]
+def excerpt(sample: Row, text: str) -> str | None:
+    """The surroundings of the text's first occurrence in a string or key of the sample."""
+    # A long list at the top has a number or a token for each token, and is slow to load.
+    waiting = [part for part in _parts_of(sample) if not isinstance(part, LazyList)]
+    # The values of a torch file can be shared, and can contain themselves.
+    seen: dict[int, Any] = {}
+    while waiting:
+        value = waiting.pop()
+        if isinstance(value, str):
+            if (at := value.find(text)) >= 0:
+                start, stop = max(at - EXCERPT_MARGIN, 0), at + len(text) + EXCERPT_MARGIN
+                return encodable("…" * (start > 0) + value[start:stop] + "…" * (stop < len(value)))
+        elif not isinstance(value, int | float | None) and id(value) not in seen:
+            seen[id(value)] = value
+            waiting += _parts_of(value)
+    return None
+
+
+def _parts_of(value: Any) -> list[Any]:
+    """Last first."""
+    match value:
+        case dict():
+            return [part for key in reversed(value) for part in (value[key], key)]
+        case list() | tuple() if not set(map(type, value)) <= {int, float}:
+            return list(reversed(value))
+        case LazyText() | LazyList():
+            return [value.load()]
+        case Placeholder():
+            return [value.state, value.args]
+    return []
 
 
 def shown(row: Row, sources: Sources) -> Any:

@@ -52,7 +52,7 @@ def test_it_reads_like_the_clean_file(rig, caplog, form):
 
     def shown(run):
         rows = rig.rows("steps", run=run) + rig.rows("samples", run=run, step=0)
-        return [row | {"url": None, "dumped_at": None} for row in rows]
+        return [row | {"url": None, "dumped_at": None, "id": None} for row in rows]
 
     assert shown("ü & 试 验") == shown("run")
     texts = [
@@ -116,7 +116,7 @@ def test_damaged_gzip_data_is_unreadable(rig, caplog):
 
 
 def test_a_line_beyond_the_limit_is_stepped_over(rig, caplog, monkeypatch):
-    monkeypatch.setattr(line_reader, "LONGEST_LINE", 2 << 20)
+    monkeypatch.setattr(line_reader, "LONGEST_ROW", 2 << 20)
     long = lines([sample(9, response="x" * (5 << 20))])
     path = write(rig.run / "0.jsonl", CLEAN + long[: 3 << 20])
     assert rig.settle().metric("rollout_exporter_bad_rows_total") == 0
@@ -130,7 +130,8 @@ def test_a_line_beyond_the_limit_is_stepped_over(rig, caplog, monkeypatch):
 def test_resuming_after_any_appends_gives_each_line_once(tmp_path_factory, pieces):
     path, cursor, seen = tmp_path_factory.mktemp("lines") / "0.jsonl", line_reader.Cursor(), []
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(line_reader, "HASHED_BLOCK", 4)
+        patch.setattr(line_reader, "BLOCK", 4)
+        patch.setattr("exporter.formats.checksums.BLOCK", 4)
         patch.setattr(line_reader, "READ_SIZE", 7)
         for piece in (*pieces, b"\n"):
             append(path, piece)
