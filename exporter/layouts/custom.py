@@ -9,8 +9,9 @@ from typing import Annotated, Any
 import msgspec
 
 from exporter.errors import Unreadable
-from exporter.layouts.layout import Layout
-from exporter.layouts.places import Place, split_named
+from exporter.formats.registry import plain_name
+from exporter.layouts.layout import Candidate, Layout, first_present
+from exporter.layouts.places import Place, last_number_in_name, split_named
 from exporter.layouts.plain import PLAIN
 
 Name = Annotated[str, msgspec.Meta(min_length=1)]
@@ -76,6 +77,8 @@ class CustomLayout(
             described=self,
             recognises=lambda row: True,
             locate=partial(_locate, self.path),
+            refine=_as_only_step if self.step is None else None,
+            known_by_path=True,
             has_companions=True,
             shares_steps="*" in self.path,
             stop_reason_advice=f"set `stop_reason` of the layout `{self.name}` in the config",
@@ -85,7 +88,7 @@ class CustomLayout(
 
 @cache
 def _compile(pattern: str) -> re.Pattern[str]:
-    pieces = _WILDCARD.split(pattern.removeprefix("/").removesuffix(".gz"))
+    pieces = _WILDCARD.split(plain_name(pattern.removeprefix("/")))
     for wildcard in pieces[1::2]:
         if wildcard not in _WILDCARDS:
             raise ValueError(
@@ -94,7 +97,7 @@ def _compile(pattern: str) -> re.Pattern[str]:
         if wildcard.startswith("{") and pieces.count(wildcard) > 1:
             raise ValueError(f"`path` has {wildcard} twice; write * for one of them")
     body = "".join(_WILDCARDS.get(piece) or re.escape(piece) for piece in pieces)
-    return re.compile(rf"/{body}(?:\.gz)?\Z", re.IGNORECASE)
+    return re.compile(rf"/{body}(?:\.gz|\.zstd?)?\Z", re.IGNORECASE)
 
 
 def _locate(pattern: str, path: PurePath) -> Place | None:
@@ -107,3 +110,12 @@ def _locate(pattern: str, path: PurePath) -> Place | None:
         raise Unreadable(f"{{split}} matches `{found['split']}`, which is neither train nor eval")
     folder = str(path)[: match.end("run") if "run" in found else match.start()]
     return Place(PurePath(folder or "/"), split, int(found["step"]) if "step" in found else None)
+
+
+def _as_only_step(place: Place, file: Candidate) -> Place:
+    """A file that nothing gives a step, such as the result of one eval, is step 0."""
+    if place.step is not None or last_number_in_name(file.path.name) is not None:
+        return place
+    rows = [file.header] if file.format.is_one_step else file.rows
+    has_step = any(first_present(row, PLAIN.step) is not None for row in rows)
+    return place if has_step else place._replace(step=0)

@@ -1,28 +1,44 @@
-"""Which files and folders are worth a look, judged by name alone."""
+"""Which files and folders are worth a look, judged by name alone.
+
+The scanner asks about every new name, so the layouts' patterns are joined into one of each kind.
+"""
 
 import re
-from collections.abc import Container
+from collections.abc import Container, Iterable
 
-from exporter.formats.registry import UNSUPPORTED
-from exporter.layouts.places import mentions_rollouts, step_in_name
-from exporter.reading.job import is_torch
+from exporter.formats.registry import TORCH, UNSUPPORTED, format_of, plain_name
+from exporter.layouts.places import ROTATED, mentions_rollouts, step_in_name
+from exporter.layouts.registry import BUILT_IN
 
 FINISHED = "FINISHED"
 
-_JSONL = re.compile(r"\.(jsonl|ndjson)(\.gz|\.zstd?)?\Z", re.IGNORECASE)
-_JSON = re.compile(r"\.(json|parquet)(\.gz|\.zstd?)?\Z", re.IGNORECASE)
+_PACKED = r"(\.gz|\.zstd?)?\Z"
+_LINES = re.compile(rf"\.(jsonl|ndjson)(?P<rotated>{ROTATED})?{_PACKED}", re.IGNORECASE)
+_OTHER_ROWS = re.compile(rf"\.(json|parquet){_PACKED}", re.IGNORECASE)
 _CHECKPOINT_FILE = re.compile(
-    r"(?<![a-z])(model|optim|optimizer|rng|scheduler|states?|shard|weights|ckpt|checkpoint|common"
-    r"|rank|layer|consolidated)(?![a-z])",
+    r"(?<![a-z])(model|optim|optimizer|rng|scheduler|states?|weights|ckpt|checkpoint|common"
+    r"|layer|consolidated)(?![a-z])",
     re.IGNORECASE,
 )
+_PART = re.compile(r"(?<![a-z])(rank|shard)(?![a-z])", re.IGNORECASE)
 _CHECKPOINT_FOLDER = re.compile(
     r"(iter|global_step|step|checkpoint|ckpt|epoch)[_-]?[0-9]+|wandb", re.IGNORECASE
 )
-_MILES_COMPANIONS = frozenset(
-    ("trajectory", "train_data", "dashboard", "dashboard_columns", "events")
-)
 _NEVER_DUMPS = frozenset(("__pycache__", "node_modules", "site-packages", "lost+found", "__MACOSX"))
+
+
+def _any_of(patterns: Iterable[str | None]) -> re.Pattern[str]:
+    return re.compile("|".join(dict.fromkeys(filter(None, patterns))), re.IGNORECASE | re.DOTALL)
+
+
+_DUMP_FILES = _any_of(layout.dump_files for layout in BUILT_IN)
+_OTHER_FILES = _any_of(layout.other_files for layout in BUILT_IN)
+_FOLDERS = [folders for layout in BUILT_IN for folders in layout.other_folders]
+_OTHER_FOLDERS = {
+    beside: _any_of(folders.pattern for folders in _FOLDERS if folders.beside == beside)
+    for beside in {folders.beside for folders in _FOLDERS}
+}
+_HIDDEN_FOLDERS = {layout.hidden_folder for layout in BUILT_IN}
 
 
 def is_temporary(name: str) -> bool:
@@ -33,29 +49,38 @@ def is_temporary(name: str) -> bool:
 
 
 def may_be_dump(name: str, folder_name: str) -> bool:
-    if _JSONL.search(name):
-        return True
-    if is_torch(name):
-        if folder_name == "train_data":
-            return False
-        return "rollout" in name or "rollout" in folder_name or not _CHECKPOINT_FILE.search(name)
-    if (_JSON.search(name) or UNSUPPORTED.search(name)) and folder_name != "dashboard_columns":
+    both = f"{folder_name}/{name}"
+    is_named_so = _has_usual_name(name, folder_name) or _DUMP_FILES.fullmatch(both) is not None
+    return is_named_so and not _OTHER_FILES.fullmatch(both)
+
+
+def _has_usual_name(name: str, folder_name: str) -> bool:
+    if lines := _LINES.search(name):
+        # Only a log is rotated. `12.jsonl.1` is somebody's copy of a step.
+        return not lines["rotated"] or step_in_name(name) is None
+    if _OTHER_ROWS.search(name) or UNSUPPORTED.search(name):
         return step_in_name(name) is not None or mentions_rollouts(name)
-    return False
+    if format_of(name) is not TORCH:
+        return False
+    if "rollout" in name or "rollout" in folder_name:
+        return True
+    # `10_rank3.pt` is a dump, but `rank3.pt` and `model_10_rank3.pt` are parts of checkpoints.
+    return not _CHECKPOINT_FILE.search(name) and (
+        not _PART.search(name) or step_in_name(name) is not None
+    )
 
 
 def is_skipped_folder(name: str, parent_name: str, siblings: Container[str]) -> bool:
-    if name in _MILES_COMPANIONS:
-        return "rollout_data" in siblings
-    # prime-rl repeats the clean part of `all` there.
-    if name == "effective" and parent_name in ("train", "eval"):
+    if name in _NEVER_DUMPS or (name.startswith(".") and name not in _HIDDEN_FOLDERS):
         return True
-    return name.startswith(".") or name in _NEVER_DUMPS
+    return any(
+        (beside is None or beside in siblings) and pattern.fullmatch(f"{parent_name}/{name}")
+        for beside, pattern in _OTHER_FOLDERS.items()
+    )
 
 
 def is_checkpoint_folder(name: str, parent_name: str) -> bool:
-    return parent_name != "rollouts" and _CHECKPOINT_FOLDER.fullmatch(name) is not None
+    return _CHECKPOINT_FOLDER.fullmatch(name) is not None and not mentions_rollouts(parent_name)
 
 
-def without_gz(name: str) -> str:
-    return name[:-3] if name.lower().endswith(".gz") and not UNSUPPORTED.search(name) else name
+without_gz = plain_name

@@ -1,54 +1,65 @@
 """Says what a file is, from its path and its first rows: which layout, run, split and step."""
 
 import os
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import replace
 from itertools import islice
 from pathlib import PurePath
 
 from exporter.errors import DumpError, NotADump, Unreadable
-from exporter.formats.format import Format, NoRows, Row, Unfinished, WrongForm
-from exporter.layouts.layout import Layout, first_present
+from exporter.formats.format import NoRows, Row, Unfinished, WrongForm
+from exporter.layouts.layout import Candidate, Layout, LooksLikeADump, first_present
+from exporter.layouts.miles import MILES
 from exporter.layouts.places import HIGHEST_STEP, Place, last_number_in_name, usual_place
-from exporter.layouts.plain import PLAIN
-from exporter.layouts.registry import Layouts, LooksLikeADump
+from exporter.layouts.plain import PLAIN, has_ambiguous_fields, has_scored_text, is_plain_dump
+from exporter.layouts.registry import BUILT_IN, ROW_LAYOUTS, TORCH_LAYOUTS, Layouts
 
 _SAMPLE_WORDS = (b'"reward"', b'"score"', b'"sample_index"', b'stop_reason"')
-
-
-@dataclass(frozen=True)
-class Candidate:
-    """A file that may be a dump."""
-
-    path: PurePath
-    format: Format
-    rows: Iterable[Row]
-    """Its first rows, decoded as they are asked for. They can be iterated again."""
-    header: Row
-    """What a torch file holds beside its samples. `layout_of` is called before that is known."""
-    rows_of: Callable[[PurePath], list[Row]]
-    """The first rows of another file. Raises a DumpError or an OSError."""
+_DESCRIBE = "describe it under `layouts` in the config file"
 
 
 def identify(layouts: Layouts, file: Candidate) -> tuple[Layout, Place]:
     """Raises NotADump, or LooksLikeADump if the user should hear of it."""
     layout = layout_of(layouts, file)
     place = layout.locate(file.path) or usual_place(file.path)
+    if layout.refine:
+        place = layout.refine(place, file)
     if file.format.is_one_step:
         return layout, _place_of_one_step(place, file)
-    if place.step is None and all(first_present(row, layout.step) is None for row in file.rows):
+    if place.step is None and not any(_names_step(layout, row) for row in file.rows):
         if (number := last_number_in_name(file.path.name)) is None:
             raise LooksLikeADump(
-                "it holds samples, but neither its name nor a `step` field gives the step"
+                "it holds samples, but neither its name nor a `step` field gives the step; "
+                f"add one, or {_DESCRIBE}"
             )
         place = place._replace(step=number)
     return layout, place
 
 
 def layout_of(layouts: Layouts, file: Candidate) -> Layout:
+    """Takes no more rows than it needs. A torch file's header may not be known yet."""
+    by_path = layouts.by_path(file.path)
+    # Before any row is decoded, which takes a library for some formats and fails for others.
+    if by_path and by_path.refusal:
+        raise LooksLikeADump(by_path.refusal)
+    first_row = file.first_row
+    if by_path and by_path.described:
+        return by_path
+    if _is_companion(file.path, first_row) or (
+        file.header and _is_companion(file.path, file.header)
+    ):
+        raise NotADump("a trainer keeps it beside its dumps")
     if file.format.is_one_step:
-        return layouts.for_torch(file.path, list(file.rows))
-    return layouts.for_jsonl(file.path, file.rows)
+        rows = list(file.rows)
+        return next((each for each in TORCH_LAYOUTS if any(map(each.recognises, rows))), MILES)
+    for row in file.rows:
+        for layout in ROW_LAYOUTS:
+            if layout.recognises(row) and layout.locate(file.path):
+                if layout.refusal:
+                    raise LooksLikeADump(layout.refusal)
+                return layout
+    if is_plain_dump(file):
+        return PLAIN
+    raise _why_no_dump(layouts, file)
 
 
 def identify_empty(layouts: Layouts, file: Candidate) -> tuple[Layout, Place]:
@@ -58,8 +69,9 @@ def identify_empty(layouts: Layouts, file: Candidate) -> tuple[Layout, Place]:
 
 
 def may_be_empty_step(layouts: Layouts, path: PurePath) -> bool:
-    is_other = "trajectory" in path.parts[-2:] or path.name.startswith("aggregated_results")
-    return _is_expected(layouts, path) and not is_other
+    layout = layouts.by_path(path)
+    place = (layout and layout.locate(path)) or usual_place(path)
+    return place.step is not None and not _is_companion(path, {})
 
 
 def refusal(
@@ -78,6 +90,29 @@ def refusal(
     if (has_samples and (expected or is_jsonl)) or (expected and is_jsonl):
         return Unreadable(cause)
     return (LooksLikeADump if has_samples else NotADump)(cause)
+
+
+def _is_companion(path: PurePath, row: Row) -> bool:
+    return any(each.is_companion(path, row) for each in BUILT_IN if each.is_companion)
+
+
+def _names_step(layout: Layout, row: Row) -> bool:
+    sources = (*layout.step, *layout.step_fallback)
+    return any(first_present(each, sources) is not None for each in layout.samples_in(row) or [row])
+
+
+def _why_no_dump(layouts: Layouts, file: Candidate) -> NotADump:
+    rows = list(file.rows)
+    advice = f"if it is a dump, {_DESCRIBE}"
+    if any(has_ambiguous_fields(row) and _names_step(PLAIN, row) for row in rows):
+        return LooksLikeADump(f"it has rewards, but is taken for a metrics log; {advice}")
+    if (
+        _is_expected(layouts, file.path)
+        or any(map(has_scored_text, rows))
+        or any(layout.recognises(row) for layout in ROW_LAYOUTS for row in rows)
+    ):
+        return LooksLikeADump(f"its path and fields fit no known layout; {advice}")
+    return NotADump("its rows hold no sample field")
 
 
 def _is_expected(layouts: Layouts, path: PurePath) -> bool:
@@ -110,7 +145,7 @@ def _layout_of_neighbours(layouts: Layouts, file: Candidate) -> Layout:
         neighbours = [PurePath(entry.path) for entry in islice(steps, 3)]
     for neighbour in neighbours:
         try:
-            return layouts.for_jsonl(neighbour, file.rows_of(neighbour))
+            return layout_of(layouts, replace(file, path=neighbour, rows=file.rows_of(neighbour)))
         except (DumpError, PermissionError):
             continue
     return PLAIN

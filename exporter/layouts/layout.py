@@ -1,11 +1,13 @@
 """How one trainer lays out its dumps: where the files are, and which field means what."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from itertools import takewhile
 from pathlib import PurePath
-from typing import Any
+from typing import Any, NamedTuple
 
-from exporter.formats.format import Row
+from exporter.errors import NotADump
+from exporter.formats.format import Format, Row
 from exporter.layouts.places import Place, usual_place
 
 Source = str | Callable[[Row], Any]
@@ -19,7 +21,56 @@ ADD_A_STOP_REASON = (
 )
 
 
-@dataclass(frozen=True, kw_only=True)
+class LooksLikeADump(NotADump):
+    """The file is not read, and its owner may have expected it to be."""
+
+
+@dataclass(frozen=True, eq=False)
+class Derived:
+    """A function of a row that gives None unless the row has one of `paths`.
+
+    It is not called for a batch that has none of them, which saves most of the time for short rows.
+    """
+
+    function: Callable[[Row], Any]
+    paths: tuple[str, ...]
+
+    def __call__(self, row: Row) -> Any:
+        return self.function(row)
+
+
+def derived_from(*paths: str) -> Callable[[Callable[[Row], Any]], Derived]:
+    return lambda function: Derived(function, paths)
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A file that may be a dump."""
+
+    path: PurePath
+    format: Format
+    rows: Iterable[Row]
+    """Its first rows, decoded as they are asked for. They can be iterated again."""
+    header: Row
+    """What a torch file holds beside its samples. It is empty until they have been read."""
+    rows_of: Callable[[PurePath], list[Row]]
+    """The first rows of another file. Raises a DumpError or an OSError."""
+
+    @property
+    def first_row(self) -> Row:
+        return next(iter(self.rows), {})
+
+
+class Folders(NamedTuple):
+    """Folders that hold no dumps."""
+
+    pattern: str
+    """A regular expression for `<parent's name>/<name>`."""
+    beside: str | None = None
+    """Only where the parent also has a folder of this name."""
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
 class Layout:
     """Everything that is particular to one kind of dump. General code holds no trainer's rules."""
 
@@ -31,6 +82,22 @@ class Layout:
     recognises: Callable[[Row], bool]
     locate: Callable[[PurePath], Place | None] = usual_place
     """None for a path that this trainer does not write."""
+    refine: Callable[[Place, Candidate], Place] | None = None
+    """Corrects the place by what the file holds. It may raise NotADump."""
+    known_by_path: bool = False
+    """Whether a path that `locate` accepts is this trainer's, even if the file is empty or torn."""
+    refusal: str | None = None
+    """For a layout that is recognised but not read: why not, and what to do."""
+
+    dump_files: str | None = None
+    """A regular expression for `<folder's name>/<name>` of dumps that no usual name gives away."""
+    other_files: str | None = None
+    """The same for this trainer's files that hold no samples. They are never opened."""
+    other_folders: tuple[Folders, ...] = ()
+    hidden_folder: str | None = None
+    """A folder with dumps whose name starts with a dot."""
+    is_companion: Callable[[PurePath, Row], bool] | None = None
+    """Whether a file with this first row or header is the trainer's, but holds no samples."""
     shares_steps: bool = False
     """Whether several files add up to one step."""
     has_companions: bool = False
@@ -39,7 +106,7 @@ class Layout:
     leaves: Callable[[Row], list[Row]] | None = None
     """The samples in a row, where that is not the row itself."""
     also_reads: tuple[str, ...] = ()
-    """The paths that the functions here look at. Other top-level keys are never decoded."""
+    """What the functions here look at, unless they are `Derived`. Other keys are not decoded."""
     reads_every_key: bool = False
     """For rows whose keys are named by the user."""
     adjacent_groups: bool = False
@@ -79,6 +146,8 @@ class Layout:
     dataset: Sources = ("dataset", "data_source", "metadata.dataset", "metadata.data_source")
     prompt: Sources = ("prompt",)
     response: Sources = ("response",)
+    all_responses: Sources = ()
+    """Everything that the model wrote, where `response` is only its last message."""
     messages: Sources = ("metadata.messages", "messages")
 
     def samples_in(self, row: Row) -> list[Row]:
@@ -118,6 +187,10 @@ def assistant_messages(messages: Any) -> int | None:
     if not isinstance(messages, list):
         return None
     return sum(child(message, "role") == "assistant" for message in messages)
+
+
+def before_first_reply(messages: Any) -> list[Any]:
+    return list(takewhile(lambda m: child(m, "role") != "assistant", items_of(messages)))
 
 
 def prompt_and_completion(row: Row) -> list[Any] | None:

@@ -1,12 +1,28 @@
 """miles: `rollout_data/<step>.pt`. Also any torch dump that no other trainer claims."""
 
+import glob
+import os
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path, PurePath
 from typing import Any
 
 from exporter.containers.torch import LazyArray, LazyList
+from exporter.errors import DumpError
 from exporter.formats.format import Row
-from exporter.layouts.layout import Layout, child
+from exporter.layouts.layout import Candidate, Folders, Layout, LooksLikeADump, child, derived_from
+from exporter.layouts.places import Place, Split, last_number_in_name
+from exporter.layouts.verifiers import NORMAL_ENDINGS
+
+_CONVERSATION_FIELDS = frozenset(
+    {"sample_index", "group_index", "status", "reward", "prompt", "messages"}
+)
+_DUMP_OF_POLICY = re.compile(r"(?:eval_)?(?!eval_)(.+)_[0-9]+\.pt")
 
 
+@derived_from("weight_versions")
 def generation_calls(row: Row) -> int | None:
     """A partial rollout also gains a weight version each time it is resumed, which is no turn."""
     versions = row.get("weight_versions")
@@ -16,6 +32,7 @@ def generation_calls(row: Row) -> int | None:
     return None if was_resumed else len(versions) or None
 
 
+@derived_from("remove_sample", "loss_mask")
 def was_trained(row: Row) -> bool | None:
     """The dump is written before the mask of a removed sample is zeroed, so both are checked."""
     removed, mask = row.get("remove_sample"), row.get("loss_mask")
@@ -28,6 +45,47 @@ def was_trained(row: Row) -> bool | None:
     return True if removed is False or isinstance(mask, LazyList) else None
 
 
+def _is_companion(path: PurePath, row: Row) -> bool:
+    """These are written before the first dump, so no `rollout_data` beside them gives them away."""
+    if {"ts", "kind", "sample_index", "weight_version"} <= row.keys():
+        return True  # An event for miles's own dashboard.
+    if not row.keys() - {"sample_occurrence"} <= _CONVERSATION_FIELDS:
+        return False
+    if path.parent.name == "trajectory" and (not row or "messages" in row):
+        return True
+    if not row.keys() >= _CONVERSATION_FIELDS:
+        return False
+    if "sample_occurrence" in row:
+        return True
+    if path.parent.name != "trajectories":
+        return False
+    if not os.path.isdir(path.parent.parent / "rollout_data"):
+        raise LooksLikeADump(
+            "it is taken for the conversations of a miles dump, by its folder and fields; "
+            "if it is a dump itself, describe it under `layouts` in the config file"
+        )
+    return True
+
+
+def _with_policy(place: Place, file: Candidate) -> Place:
+    """With several policies, a dump's name is `[eval_]<trainer_model_id>_<step>.pt`."""
+    if (named := _DUMP_OF_POLICY.fullmatch(file.path.name)) is None:
+        return place
+    rows = [file.first_row] if file.first_row else _rows_of_neighbours(file, named[1])
+    if not any(str(row.get("trainer_model_id")) == named[1] for row in rows):
+        return place
+    # The id itself may contain `eval` or `step`.
+    split: Split = "eval" if file.path.name.startswith("eval_") else "train"
+    return Place(place.folder, split, last_number_in_name(file.path.name), named[1])
+
+
+def _rows_of_neighbours(file: Candidate, policy: str) -> Iterator[Row]:
+    """An empty dump has no sample to say whether its name holds a policy."""
+    for path in islice(Path(file.path.parent).glob(f"{glob.escape(policy)}_*.pt"), 10):
+        with suppress(DumpError):
+            yield from file.rows_of(path)[:1]
+
+
 def _status(row: Row) -> Any:
     """slime's agents call every leaf completed, and note truncation in the metadata."""
     status = row.get("status")
@@ -36,6 +94,7 @@ def _status(row: Row) -> Any:
     return status
 
 
+@derived_from("metadata.exit_status", "metadata.agent_metrics")
 def _exit_status(row: Row) -> Any:
     """OpenEnv agents exit as `completed` whatever ended the episode, and say why elsewhere."""
     metadata = row.get("metadata")
@@ -45,6 +104,7 @@ def _exit_status(row: Row) -> Any:
     return status
 
 
+@derived_from("metadata.agent_exit_code")
 def _exit_code(row: Row) -> str | None:
     """Of slime's coding agent, whose older dumps cannot be told from those of miles."""
     metadata = row.get("metadata")
@@ -53,19 +113,22 @@ def _exit_code(row: Row) -> str | None:
         return None
     if code == 0:
         return "truncated" if child(metadata, "truncated") is True else "completed"
-    return f"{'timeout' if code == -1 else 'agent_error'}: exit code {code}"
+    return f"{'timeout' if code < 0 else 'agent_error'}: exit code {code}"
 
 
 MILES = Layout(
     name="miles",
     trainer="miles",
     recognises=lambda row: True,
-    has_companions=True,
-    also_reads=(
-        *("status", "weight_versions", "remove_sample", "loss_mask"),
-        *("metadata.exit_status", "metadata.agent_exit_code"),
+    refine=_with_policy,
+    other_files=r"train_data/.*\.pth?|dashboard_columns/.*",
+    other_folders=(
+        Folders(".*/(trajectory|train_data|dashboard|dashboard_columns|events)", "rollout_data"),
     ),
-    normal_endings=("task_complete", "no_tools_called", "has_final_env_response", "user_closed"),
+    is_companion=_is_companion,
+    has_companions=True,
+    also_reads=("status", "trainer_model_id"),
+    normal_endings=("task_complete", *NORMAL_ENDINGS),
     stop_reason_advice=(
         "set metadata['stop_reason'] or metadata['exit_status'] in the generate function, "
         "or pass --stop-reason.fallback status"

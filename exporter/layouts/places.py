@@ -1,6 +1,8 @@
 """What a file's path says about its run, split and step."""
 
 import re
+from collections.abc import Callable
+from functools import lru_cache
 from itertools import pairwise
 from pathlib import PurePath
 from typing import Literal, NamedTuple
@@ -8,6 +10,8 @@ from typing import Literal, NamedTuple
 Split = Literal["train", "eval"]
 SPLITS: tuple[Split, ...] = ("train", "eval")
 HIGHEST_STEP = 10**15
+ROTATED = r"[._-][0-9][0-9_.T-]*(?<=[0-9])"
+"""What log rotation appends to a name: `.1`, `-20261225` or `.2026-12-25_10`."""
 
 _EVAL_WORDS = frozenset(("eval", "evals", "evaluation", "val", "valid", "validation"))
 _STEP_WORDS = frozenset(("step", "iter", "iteration"))
@@ -18,7 +22,16 @@ _FILLER_WORDS = frozenset(
 )
 _USUAL_WORDS = _EVAL_WORDS | _STEP_WORDS | _DUMP_WORDS | _FILLER_WORDS
 _WORD = re.compile(r"[0-9]+|[^\W0-9_]+")
-_EXTENSION = re.compile(r"\.[a-z]+(\.(gz|zstd?|bz2|xz|lz4|zip))?$", re.IGNORECASE)
+_EXTENSION = re.compile(
+    rf"\.([a-z]+|(jsonl|ndjson){ROTATED})(\.(gz|zstd?|bz2|xz|lz4|zip))?$", re.IGNORECASE
+)
+# The numbers in a name that are no steps: those of writers and of shards, and dates.
+_NO_STEP = re.compile(
+    r"(?<![a-z])(rank|dp|tp|worker|node|gpu|proc|pid|shard|part|chunk)[_-]?[0-9]+([_-]of[_-][0-9]+)?"
+    r"|(?<![0-9])20[0-9]{2}-[01][0-9]-[0-3][0-9]([T_-][0-9_:.-]+)?",
+    re.IGNORECASE,
+)
+_SHARD_NUMBER = re.compile(r"((?<![0-9])0[0-9]{4,}|[a-z]\.[0-9]+)\Z", re.IGNORECASE)
 _STEP_FOLDER = re.compile(r"(?:global_)?step[_-]?([0-9]{1,15})", re.IGNORECASE)
 
 
@@ -58,8 +71,8 @@ def stem_of(name: str) -> str:
 
 
 def step_in_name(name: str) -> int | None:
-    """The 12 of `12.jsonl`, `eval_012.pt` or `qwen3-step12.jsonl`, but not of `rank12.jsonl`."""
-    words = words_of(stem_of(name))
+    """The 12 of `12.jsonl`, `eval_012.pt`, `12_rank3.pt` or `qwen3-step12.jsonl`."""
+    words = _words_that_may_be_steps(name)
     for before, word in pairwise(words):
         if before in _STEP_WORDS and _is_step(word):
             return int(word)
@@ -69,10 +82,31 @@ def step_in_name(name: str) -> int | None:
 
 def last_number_in_name(name: str) -> int | None:
     """The step of a file named by some other template, if its content names none."""
-    words = words_of(stem_of(name))
+    words = _words_that_may_be_steps(name)
     return int(words[-1]) if words and _is_step(words[-1]) else None
 
 
+def is_numbered_like_a_shard(name: str) -> bool:
+    """`rollouts_000003.jsonl` and `log.3.jsonl`, whose number may count files and not steps."""
+    stem = stem_of(name)
+    return _SHARD_NUMBER.search(stem) is not None and _STEP_WORDS.isdisjoint(words_of(stem))
+
+
+def locate_by(pattern: str) -> Callable[[PurePath], Place | None]:
+    """From a regular expression for a whole path, with the groups `run`, `split` and `step`."""
+    compiled = re.compile(pattern, re.IGNORECASE | re.DOTALL)
+
+    def locate(path: PurePath) -> Place | None:
+        if (match := compiled.fullmatch(str(path))) is None:
+            return None
+        found = match.groupdict()
+        step = int(found["step"]) if found.get("step") else None
+        return Place(PurePath(found["run"] or "/"), split_named(found.get("split") or ""), step)
+
+    return locate
+
+
+@lru_cache(maxsize=64)
 def usual_place(path: PurePath) -> Place:
     """Reads `<run>/[<dump folder>/][<split>/][step_<n>/]<file>`, with the last two in any order."""
     folder, step = path.parent, step_in_name(path.name)
@@ -85,6 +119,10 @@ def usual_place(path: PurePath) -> Place:
     if _is_dump_folder(folder.name):
         folder, split = folder.parent, "eval" if mentions_eval(folder.name) else split
     return Place(folder, split, step)
+
+
+def _words_that_may_be_steps(name: str) -> list[str]:
+    return words_of(_NO_STEP.sub("_", stem_of(name)))
 
 
 def _is_step(word: str) -> bool:

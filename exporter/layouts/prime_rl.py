@@ -1,36 +1,29 @@
-"""prime-rl: `rollouts/step_<step>/`, with verifiers' rows or, from v0.7, traces or episodes."""
+"""prime-rl, whose rows are those of verifiers.
 
-import re
+To v0.8 they lie in `rollouts/step_<step>/`. Later they are appended to one stream, in chunks.
+"""
+
 from dataclasses import replace
-from pathlib import PurePath
 from typing import Any
 
 from exporter.formats.format import Row
-from exporter.layouts.layout import first_present
-from exporter.layouts.places import Place
-from exporter.layouts.verifiers import VERIFIERS
-from exporter.layouts.verifiers_traces import VERIFIERS_TRACES
+from exporter.layouts.layout import Folders, first_present, lookup
+from exporter.layouts.places import locate_by
+from exporter.layouts.verifiers import (
+    VERIFIERS,
+    VERIFIERS_TRACES,
+    is_trainable,
+    question_of,
+    traces_in,
+)
 
 _STEP = r"(?P<run>.*?)(/rollouts)?/step_(?P<step>[0-9]{1,15})/(?P<split>train|eval)"
-_ROLLOUTS = re.compile(_STEP + r"_rollouts[^/]*", re.IGNORECASE | re.DOTALL)
-_TRACES = re.compile(_STEP + r"/all/traces\.[^/]*", re.IGNORECASE | re.DOTALL)
-
-
-def _place(pattern: re.Pattern[str], path: PurePath) -> Place | None:
-    if match := pattern.fullmatch(str(path)):
-        split = match["split"].lower()
-        return Place(
-            PurePath(match["run"] or "/"),
-            "eval" if split == "eval" else "train",
-            int(match["step"]),
-        )
-    return None
 
 
 def _group_in_environment(row: Row) -> Any:
     """Example ids start over in each environment."""
-    example = first_present(row, ("example_id", "id"))
-    return example if example is None or "env_name" not in row else f"{row['env_name']}/{example}"
+    example = first_present(row, ("example_id", question_of, "id"))
+    return example if example is None or "env_name" not in row else [row["env_name"], example]
 
 
 PRIME_RL_ROLLOUTS = replace(
@@ -38,7 +31,8 @@ PRIME_RL_ROLLOUTS = replace(
     name="prime-rl-rollouts",
     trainer="prime-rl",
     recognises=lambda row: {"completion", "reward"} <= row.keys(),
-    locate=lambda path: _place(_ROLLOUTS, path),
+    locate=locate_by(_STEP + r"_rollouts[^/]*"),
+    known_by_path=True,
     shares_steps=True,
     also_reads=(*VERIFIERS.also_reads, "example_id", "id"),
     group=("group_id", _group_in_environment),
@@ -49,7 +43,37 @@ PRIME_RL_TRACES = replace(
     name="prime-rl-traces",
     trainer="prime-rl",
     recognises=lambda row: "nodes" in row or "traces" in row,
-    locate=lambda path: _place(_TRACES, path),
+    locate=locate_by(_STEP + r"/all/traces\.[^/]*"),
+    known_by_path=True,
+    # It repeats the clean part of `all`.
+    other_folders=(Folders("(train|eval)/effective"),),
+    leaves=lambda row: traces_in(row) if is_trainable(row) else [],
+    index=("episode_id", "info.episode_id"),
+    sample_id=("episode_id", "info.episode_id", "id"),
     group=("group_id", "info.group_id", "group.id"),
-    dataset=("env.name", "env_name", "info.env_name"),
+    group_id=("group_id", "info.group_id", "group.id"),
+    dataset=("env.name", "env_name", "info.env_name", "env.id"),
+)
+
+
+def _traces_with_step(row: Row) -> list[Row]:
+    """A train episode belongs to the step at which it arrived, not that of its dispatch."""
+    if first_present(row, PRIME_RL_STREAM.split) == "eval":
+        step = lookup(row, "run.work.step") or 0
+    else:
+        step = lookup(row, "traces.0.info.arrival.step")
+    return [leaf | {"step": step} for leaf in traces_in(row)]
+
+
+PRIME_RL_STREAM = replace(
+    PRIME_RL_TRACES,
+    name="prime-rl-stream",
+    locate=locate_by(r"(?P<run>.*?)(/monitors/file)?/traces/stream(/[0-9]+)?\.jsonl[^/]*"),
+    other_files=r"traces/stream\.index\.jsonl.*|file/metrics\.jsonl",
+    other_folders=(Folders("traces/(live|annotations)"),),
+    leaves=_traces_with_step,
+    step=("step",),
+    step_fallback=("run.work.step",),
+    # `run.type` is `train` also for the evals of a training run.
+    split=("run.work.type", "run.type"),
 )

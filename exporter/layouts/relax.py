@@ -2,6 +2,7 @@
 
 from pathlib import Path, PurePath
 
+from exporter.formats.format import Row
 from exporter.layouts.layout import Layout
 from exporter.layouts.miles import was_trained
 from exporter.layouts.places import SPLITS, Place, usual_place
@@ -25,12 +26,18 @@ def _locate_result(path: PurePath) -> Place:
     return place._replace(folder=results.parent)
 
 
+def _is_observation(path: PurePath, row: Row) -> bool:
+    """`--dump-agentic-obs` writes shards of conversations, and the stages of each group."""
+    is_stage = path.parent.name == "stages" and {"stage", "group_id"} <= row.keys()
+    return is_stage or "sample_export_id" in row
+
+
 RELAX = Layout(
     name="relax",
     trainer="relax",
     recognises=lambda row: "abort_count" in row or "decoded_tokens" in row,
+    is_companion=_is_observation,
     has_companions=True,
-    also_reads=("remove_sample", "loss_mask"),
     stop_reason_advice=(
         "set metadata['rollout_stop_reason'] in the agent, or pass --stop-reason.fallback status"
     ),

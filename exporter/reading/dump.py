@@ -27,14 +27,13 @@ from exporter.formats.format import (
 from exporter.formats.format import Empty as Empty
 from exporter.formats.registry import UNSUPPORTED, format_of
 from exporter.layouts.identify import (
-    Candidate,
     identify,
     identify_empty,
     layout_of,
     may_be_empty_step,
     refusal,
 )
-from exporter.layouts.layout import Layout
+from exporter.layouts.layout import Candidate, Layout
 from exporter.layouts.places import HIGHEST_STEP, Split, split_named
 from exporter.layouts.registry import Layouts, LooksLikeADump
 from exporter.reading.job import (

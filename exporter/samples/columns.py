@@ -1,14 +1,14 @@
 """Reads one field from many rows at once, which is several times faster than row by row."""
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from exporter.formats.format import Row
-from exporter.layouts.layout import Source, child
-from exporter.samples.table import MISSING, Coded
+from exporter.layouts.layout import Derived, Source, child
+from exporter.samples.table import MISSING
 
 T = TypeVar("T")
 _NO_ROW: Row = {}
@@ -21,6 +21,7 @@ class Columns:
         self.rows = rows
         self.keys: set[Any] = set().union(*rows)
         self._nested: dict[str, Columns] = {}
+        self._raw: dict[Source, list[Any] | None] = {}
 
     def nested(self, key: str) -> "Columns":
         if key not in self._nested:
@@ -29,9 +30,17 @@ class Columns:
         return self._nested[key]
 
     def raw(self, source: Source) -> list[Any] | None:
-        """The values as they stand, or None if no row can have one."""
+        """The values as they stand, or None if no row can have one. Do not change the list."""
+        if source not in self._raw:
+            self._raw[source] = self._read(source)
+        return self._raw[source]
+
+    def _read(self, source: Source) -> list[Any] | None:
         if not isinstance(source, str):
-            return list(map(source, self.rows))
+            if not isinstance(source, Derived):
+                return list(map(source, self.rows))
+            applies = any(self.raw(path) for path in source.paths)
+            return list(map(source.function, self.rows)) if applies else None
         if source in self.keys:
             return [row.get(source) for row in self.rows]
         first, dot, rest = source.partition(".")
@@ -44,31 +53,32 @@ class Columns:
             values = [child(value, key) for value in values]
         return values
 
-    def first(self, choices: Iterable[tuple[Source, Callable[[Any], T | None]]]) -> list[T | None]:
-        """For each row, the first source whose value its function accepts."""
+    def first(
+        self, choices: Iterable[tuple[Source, Callable[[Any], T | None]]]
+    ) -> list[T | None] | None:
+        """For each row, the first source whose value its function accepts. None if no row can."""
         found: list[T | None] | None = None
         for source, accept in choices:
             if (values := self.raw(source)) is None:
                 continue
-            accepted = map_distinct(accept, values)
-            if found is not None:
-                pairs = zip(found, accepted, strict=True)
-                accepted = [new if old is None else old for old, new in pairs]
-            found = accepted
+            if found is None:
+                found = map_distinct(accept, values)
+            else:
+                pairs = zip(found, values, strict=True)
+                found = [accept(new) if old is None else old for old, new in pairs]
             if None not in found:
                 break
-        return [None] * len(self.rows) if found is None else found
+        return found
 
     def each(self, sources: Iterable[Source], accept: Callable[[Any], T | None]) -> list[T | None]:
-        return self.first((source, accept) for source in sources)
-
-    def coded(self, sources: Iterable[Source], accept: Callable[[Any], Hashable]) -> Coded:
-        return Coded.of(self.each(sources, accept))
+        return self.first([(source, accept) for source in sources]) or [None] * len(self.rows)
 
     def of_one_type(self, sources: Iterable[Source], *types: type) -> list[Any] | None:
         """The first source that any row has, if all its values have one of these exact types."""
-        values = next((found for s in sources if (found := self.raw(s)) is not None), None)
-        return values if values is not None and set(map(type, values)) <= set(types) else None
+        for source in sources:
+            if (values := self.raw(source)) is not None:
+                return values if set(map(type, values)) <= set(types) else None
+        return None
 
     def integers(
         self, sources: tuple[Source, ...], accept: Callable[[Any], int | None]

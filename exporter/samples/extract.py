@@ -5,8 +5,8 @@ What a row means never depends on the rows that are read with it.
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from functools import partial
-from typing import Any
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from exporter.formats.format import Row
 from exporter.layouts.custom import CustomLayout
-from exporter.layouts.layout import Layout, Source, Sources, lookup
+from exporter.layouts.layout import Derived, Layout, Source, Sources, lookup
 from exporter.samples import values
 from exporter.samples.columns import Columns, map_distinct
 from exporter.samples.table import MISSING, Coded, SampleTable, blank_numbers
@@ -28,7 +28,8 @@ _WHOLE_REASONS = ("metadata.rollout_stop_reason", "rollout_stop_reason")
 _CUT_REASONS = ("metadata.stop_reason", "stop_reason")
 _TURNS = ("metadata.rollout_turns", "rollout_turns")
 
-ReasonRule = tuple[Source, Callable[[Any], tuple[str, str] | None]]
+Choice = tuple[Source, Callable[[Any], Any]]
+"""Where a value may be, and the function that converts it or else gives None."""
 
 
 class ReadingSettings(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -43,7 +44,7 @@ class ReadingSettings(msgspec.Struct, frozen=True, omit_defaults=True):
 
 def sample_keys(layout: Layout, settings: ReadingSettings) -> set[str]:
     """The top-level keys that `extract` can look at."""
-    paths = _paths_read(layout, settings)
+    paths = _rules(layout, *_named_fields(settings)).paths
     return {*paths, *(path.partition(".")[0] for path in paths)}
 
 
@@ -69,57 +70,78 @@ def extract(columns: Columns, layout: Layout, settings: ReadingSettings) -> Samp
     numbers["characters"] = _characters(columns, layout, tokens)
     numbers["reward"] = _rewards(columns, layout, settings)
 
-    endings = Coded.of(columns.first(_reason_rules(layout, settings)))
+    rules = _rules(layout, *_named_fields(settings))
+    endings = Coded.of(columns.first(rules.stop_reason) or [None] * len(numbers))
     groups = columns.of_one_type(layout.group, int)
     if not groups or None in (values.integer(min(groups)), values.integer(max(groups))):
         groups = columns.each(layout.group, values.identity)
     coded = {
         "stop_reason": endings.renamed([ending and ending[0] for ending in endings.names]),
         "stop_detail": endings.renamed([ending and ending[1] for ending in endings.names]),
-        "status": columns.coded(layout.status, values.status),
+        "status": Coded.of(columns.each(layout.status, values.status)),
         "group": Coded.of(groups),
-        "dataset": columns.coded(layout.dataset, values.name),
+        "dataset": Coded.of(columns.each(layout.dataset, values.name)),
     }
-    tasks = [(source, values.label) for source in layout.task]
-    optional: dict[str, list[Any]] = {
-        "task": columns.first([*tasks, *((source, values.digest) for source in layout.prompt)]),
-        "error": columns.each(layout.error, values.error),
-        "trained": columns.each(layout.trained, values.flag),
-        "group_id": _own_ids(columns, layout.group_id),
-        "sample_id": _own_ids(columns, layout.sample_id),
-        **_metadata(columns, layout, settings),
-    }
-    coded |= {
-        name: Coded.of(found) for name, found in optional.items() if found.count(None) < len(found)
-    }
+    optional = {name: columns.first(choices) for name, choices in rules.optional.items()}
+    for name, sources in (("group_id", layout.group_id), ("sample_id", layout.sample_id)):
+        if not columns.of_one_type(sources, int):
+            optional[name] = columns.each(sources, values.own_id)
+    for name, found in (*optional.items(), *_metadata(columns, layout, rules.paths).items()):
+        if found and (column := Coded.of(found)).names != [None]:
+            coded[name] = column
     return SampleTable(numbers, coded, _previews(columns, layout))
 
 
-def _paths_read(layout: Layout, settings: ReadingSettings) -> set[str]:
-    sources = (
-        *(source for source, _ in _reason_rules(layout, settings)),
-        *(*_TURNS, *layout.turns, *layout.index, *layout.group, *layout.status, *layout.reward),
-        *(*layout.response_length, *layout.dataset, *layout.response, *layout.prompt),
-        *(*layout.task, *layout.error, *layout.trained, *layout.group_id, *layout.sample_id),
-        *(*layout.also_reads, *settings.reward_columns),
-    )
-    return {source for source in sources if isinstance(source, str)}
+class _Rules(NamedTuple):
+    """What follows from a layout and the settings alone."""
+
+    stop_reason: list[Choice]
+    optional: dict[str, list[Choice]]
+    """The columns that a table has only if some sample has a value."""
+    paths: frozenset[str]
+    """Every path that is read."""
 
 
-def _reason_rules(layout: Layout, settings: ReadingSettings) -> list[ReasonRule]:
-    rules: list[ReasonRule] = [
-        *_rules_for_field(settings.stop_reason_field, layout),
-        *((source, values.whole_reason) for source in _WHOLE_REASONS),
-        *((source, values.cut_reason) for source in (*_CUT_REASONS, *layout.stop_reason)),
+def _named_fields(settings: ReadingSettings) -> tuple[str | None, str | None, tuple[str, ...]]:
+    return settings.stop_reason_field, settings.stop_reason_fallback, (*settings.reward_columns,)
+
+
+@lru_cache(maxsize=64)
+def _rules(
+    layout: Layout, field: str | None, fallback: str | None, reward_columns: tuple[str, ...]
+) -> _Rules:
+    own = (*_CUT_REASONS, *layout.stop_reason)
+    reasons = [
+        *_rules_for_field(field, layout),
+        *_choices(_WHOLE_REASONS, values.whole_reason),
+        *_choices(own, values.cut_reason),
+        *_rules_for_field(fallback, layout),
+        *_choices((*_WHOLE_REASONS, *own), values.numbered_reason),
     ]
-    numbered = [(source, values.numbered_reason) for source, _ in rules if isinstance(source, str)]
-    return [*rules, *_rules_for_field(settings.stop_reason_fallback, layout), *numbered]
+    optional = {
+        "task": _choices(layout.task, values.task_id) + _choices(layout.prompt, values.digest),
+        "error": _choices(layout.error, values.error),
+        "trained": _choices(layout.trained, values.flag),
+    }
+    sources = (
+        *(source for choices in (reasons, *optional.values()) for source, _ in choices),
+        *(*_TURNS, *layout.turns, *layout.index, *layout.group, *layout.status, *layout.reward),
+        *(*layout.response_length, *layout.dataset, *layout.response, *layout.all_responses),
+        *(*layout.group_id, *layout.sample_id, *layout.also_reads, *reward_columns),
+    )
+    derived = (path for each in sources if isinstance(each, Derived) for path in each.paths)
+    paths = frozenset(source for source in (*sources, *derived) if isinstance(source, str))
+    return _Rules(reasons, optional, paths)
 
 
-def _rules_for_field(field: str | None, layout: Layout) -> list[ReasonRule]:
+def _choices(sources: Sources, accept: Callable[[Any], Any]) -> list[Choice]:
+    return [(source, accept) for source in sources]
+
+
+def _rules_for_field(field: str | None, layout: Layout) -> list[Choice]:
     if field == "status":
         # The status as it is exported, which several layouts work out from other fields.
-        return [(source, values.status_as_reason) for source in layout.status]
+        return _choices(layout.status, values.status_as_reason)
     return [(field, values.cut_reason), (field, values.numbered_reason)] if field else []
 
 
@@ -134,17 +156,13 @@ def _indices(columns: Columns, layout: Layout) -> tuple[NDArray[np.int64], NDArr
     return indices, hashed
 
 
-def _own_ids(columns: Columns, sources: Sources) -> list[str | None]:
-    return [] if columns.of_one_type(sources, int) else columns.each(sources, values.own_id)
-
-
 def _characters(columns: Columns, layout: Layout, tokens: NDArray[np.int64]) -> NDArray[np.int64]:
     """Only for samples without a count of tokens, since it takes decoding the whole response."""
     lengths = np.full(len(tokens), MISSING)
     if rows := np.flatnonzero(tokens == MISSING).tolist():
         if len(rows) < len(tokens):
             columns = Columns([columns.rows[row] for row in rows])
-        counts = columns.each(layout.response, values.characters)
+        counts = columns.each(layout.all_responses or layout.response, values.characters)
         lengths[rows] = [MISSING if count is None else count for count in counts]
     return lengths
 
@@ -192,14 +210,15 @@ def _previews(columns: Columns, layout: Layout) -> list[str]:
 
 
 def _metadata(
-    columns: Columns, layout: Layout, settings: ReadingSettings
+    columns: Columns, layout: Layout, read: frozenset[str]
 ) -> dict[str, list[str | None]]:
     """The metadata that no other column holds, by which samples are filtered and explained."""
     if "metadata" not in columns.keys:
         return {}
-    metadata, read = columns.nested("metadata"), {*_paths_read(layout, settings), *layout.messages}
+    metadata = columns.nested("metadata")
+    paths = {key: f"metadata.{key}" for key in metadata.keys if type(key) is str}
     keys = sorted(
-        key for key in metadata.keys if type(key) is str and f"metadata.{key}" not in read
+        k for k, path in paths.items() if path not in read and path not in layout.messages
     )
     found: dict[str, list[str | None]] = {}
     complete: set[str] = set()
@@ -212,7 +231,7 @@ def _metadata(
                 found[key] = kept
             if not gaps or gaps == sum(value is None for value in written):
                 complete.add(key)
-    named = {encodable(f"metadata.{key}"): kept for key, kept in found.items()}
+    named = {encodable(paths[key]): kept for key, kept in found.items()}
     if incomplete := set(keys) - complete:
         named[LEFT_OUT] = _marks(metadata.rows, incomplete, found)
     return named

@@ -8,7 +8,7 @@ from typing import Any
 from xxhash import xxh3_64_hexdigest
 
 from exporter.containers.torch import LazyArray, LazyText
-from exporter.formats.jsonl import KEPT_CHARACTERS
+from exporter.formats.json_text import KEPT_CHARACTERS
 from exporter.layouts.layout import child, items_of
 from exporter.text import encodable, shortened
 
@@ -20,7 +20,7 @@ _DETAIL_START = 1024
 _LONGEST_LOADED = 16 << 20
 _LONGEST_NUMBER = 40
 _ERROR_TYPES = ("type", "error", "exception_type", "error_type")
-_ERROR_TEXTS = ("error_chain_str", "message", "exception_message", "error_chain_repr", "traceback")
+_ERROR_TEXTS = ("error_chain_str", "message", "error_message", "exception_message", "traceback")
 _INT64 = 2**63
 
 
@@ -158,9 +158,9 @@ def _encoded(value: Any) -> str:
         return ""
 
 
-def label(value: Any) -> str | None:
-    """A name or a whole number, as text."""
-    return str(value) if type(value) is int and abs(value) < _INT64 else name(value)
+def task_id(value: Any) -> str | None:
+    """As written if it is short, and otherwise hashed like a prompt."""
+    return category(value) or digest(value)
 
 
 def own_id(value: Any) -> str | None:

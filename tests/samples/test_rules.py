@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from exporter.layouts.miles import MILES
 from exporter.layouts.plain import PLAIN
-from exporter.layouts.registry import JSONL_LAYOUTS, TORCH_LAYOUTS
+from exporter.layouts.registry import ROW_LAYOUTS, TORCH_LAYOUTS
 from exporter.layouts.relax import RELAX
 from exporter.samples.columns import Columns
 from exporter.samples.extract import ReadingSettings, extract, sample_keys
@@ -139,7 +139,7 @@ def test_addresses():
     assert addresses == [(7, 0), (8, 0), (7, 1), (3, 0), (7, 2), (5, 0), (3, 1), (5, 1)]
 
 
-LAYOUTS = (*TORCH_LAYOUTS, *JSONL_LAYOUTS)
+LAYOUTS = (*TORCH_LAYOUTS, *ROW_LAYOUTS)
 KEYS = st.sampled_from(
     sorted(
         {key for layout in LAYOUTS for key in sample_keys(layout, ReadingSettings())}
