@@ -44,7 +44,7 @@ EXPECTED = {
         ("0", 0, "agent_completed", "completed", 2, 1.0, "sums"),
         ("1", 1, "agent_completed", "truncated", 1, 0.0, "sums"),
         ("2", 0, "max_turns", "truncated", 1, 0.0, "sums"),
-        ("3", 1, "unknown", "failed", 1, None, "sums"),
+        ("3", 1, "SandboxError", "failed", 1, None, "sums"),
     ],
     ("prime-rl-0.6", "train", 3): [
         ("0", 0, "done", "completed", 1, 1.0, "math"),
@@ -61,7 +61,7 @@ EXPECTED = {
     ("prime-rl-0.7", "train", 2): [
         ("0", 0, "agent_completed", "completed", 1, 0.5, "math"),
         ("0 #2", 0, "max_turns", "truncated", 1, 0.0, "math"),
-        ("2", 1, "unknown", "failed", 1, None, "math"),
+        ("2", 1, "SandboxError", "failed", 1, None, "math"),
     ],
 }
 
@@ -95,7 +95,10 @@ def test_real_files_of_verifiers_against_a_count_of_our_own(rig, model):
     (path,) = (PUBLIC / "outputs" / "evals" / model).glob("*/results.jsonl")
     rows = [json.loads(line) for line in path.read_bytes().splitlines()]
     turns = [[m["role"] for m in row["completion"]].count("assistant") for row in rows]
-    groups = [row.get("example_id", row.get("id")) for row in rows]
+    # Wordle has one prompt for all its words, so the answer is part of the question.
+    questions = [(row["prompt"], row["answer"]) for row in rows]
+    groups = [questions.index(question) for question in questions]
+    assert Counter(groups) == dict.fromkeys(range(5), 3)
     at = {"run": str(path.parent.relative_to(PUBLIC)), "split": "eval", "step": 0}
 
     got = rig.start(PUBLIC).settle().rows("samples", **at)
