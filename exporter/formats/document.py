@@ -30,7 +30,7 @@ class JsonFile(JsonlFile):
     def _text(self) -> bytes | None:
         """None for a file of lines."""
         pieces = [self._reader.text_at(0, BUFFER_SIZE)]
-        if not is_indented(content_of(pieces[0])):
+        if (start := content_of(pieces[0])) != b"{" and not is_indented(start):
             return None
         while pieces[-1] and len(pieces) * BUFFER_SIZE <= LONGEST_ROW + BUFFER_SIZE:
             pieces.append(self._stream.read(BUFFER_SIZE))
@@ -46,7 +46,7 @@ class JsonFile(JsonlFile):
             return RowDecoder().row(text)
         except BadLine as fault:
             # Only the outermost braces are not indented.
-            if b"\n}" not in text:
+            if not text.rstrip().endswith(b"\n}"):
                 raise Unfinished("the document is not finished") from None
             is_several = b"{" in text.partition(b"\n}")[2]
             cause = misformat(head, self.path) if is_several else None

@@ -68,10 +68,11 @@ class GzipText(Decompressed):
     def resume(self, bookmark: bytes) -> bool:
         point, length, hashes = msgspec.msgpack.decode(bookmark, type=Bookmark)
         checksums = Checksums.verified(hashes, length, self._stored_at, self._stored > length)
-        if checksums:
-            self._checksums = checksums
-            self._points.append(point)
-        return checksums is not None
+        if checksums is None:
+            return False
+        self._checksums = max(self._checksums, checksums, key=lambda each: each.length)
+        self._points.append(point)
+        return True
 
     def _point_before(self, offset: int) -> Point:
         return next((p for p in reversed(self._points) if p.offset <= offset), Point(0, 0))

@@ -54,6 +54,8 @@ class Bookmark(Cursor, frozen=True):
     """The cursor, and the holes before it."""
 
     holes: tuple[Hole, ...] = ()
+    unsure: bool = False
+    """The file is looked at again and again until its holes are filled, so spot checks must do."""
 
 
 class JsonlFile(RowFile):
@@ -71,14 +73,14 @@ class JsonlFile(RowFile):
         self._stream.close()
 
     def bookmark(self) -> dict[str, Any]:
-        return msgspec.structs.asdict(self._reader.cursor) | {"holes": self._holes}
+        cursor = msgspec.structs.asdict(self._reader.cursor)
+        return cursor | {"holes": self._holes, "unsure": self.unsure}
 
     def resume(self, bookmark: bytes) -> bool:
         known = msgspec.msgpack.decode(bookmark, type=Bookmark)
         if any(self._reader.text_at(h.offset, h.length).strip(b"\0") for h in known.holes):
             return False
-        is_waiting = not all(hole.is_reported for hole in known.holes)
-        if not known.offset or not self._reader.resume(known, hurried=is_waiting):
+        if not known.offset or not self._reader.resume(known, hurried=known.unsure):
             return False
         self._holes = list(known.holes)
         return True
@@ -113,13 +115,13 @@ class JsonlFile(RowFile):
         for lines in self._reader.batches(decoder.is_row):
             yield self._chunk(lines, decoder)
         self.torn = self._reader.torn
-        if not (waiting := [hole.line for hole in self._holes if not hole.is_reported]):
-            return
-        age = abs(time.time() - os.stat(self.path).st_mtime)
-        self.unsure = not at_rest and age < HOLE_PATIENCE_SECONDS
-        if not self.unsure:
+        waiting = {hole.line for hole in self._holes if not hole.is_reported}
+        if not at_rest and (waiting or _NULS.search(self._reader.unfinished)):
+            age = time.time() - os.stat(self.path).st_mtime
+            self.unsure = abs(age) < HOLE_PATIENCE_SECONDS
+        if waiting and not self.unsure:
             self._holes = [hole._replace(is_reported=True) for hole in self._holes]
-            faults = [(line, _HOLE) for line in set(waiting)]
+            faults = [(line, _HOLE) for line in waiting]
             yield Chunk([], np.zeros(0, np.int64), np.zeros(0, LOCATION), faults)
 
     def fetch(

@@ -64,7 +64,8 @@ class LineReader:
         self._size = self._compressed.size if self._compressed else size_of(stream)
         self._offset = self._newlines = 0
         self._checksums: Checksums | None = Checksums()
-        self._is_mid_line = False
+        self.unfinished = b""
+        """The last line, if it was left for later."""
 
     @property
     def cursor(self) -> Cursor:
@@ -75,7 +76,7 @@ class LineReader:
     @property
     def torn(self) -> bool:
         """Whether the file ends in an unfinished line."""
-        return self._is_mid_line or bool(self._compressed and self._compressed.torn)
+        return bool(self.unfinished or (self._compressed and self._compressed.torn))
 
     def resume(self, cursor: Cursor, hurried: bool = False) -> bool:
         """Goes on from `cursor` if what was read is still there, and else stays at the start."""
@@ -114,7 +115,7 @@ class LineReader:
                 yield self._consume([unended])
                 return
             if unended:
-                self._is_mid_line = bool(unended.strip())
+                self.unfinished = unended.strip()
                 return
 
     def _next_lines(self) -> list[bytes]:

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
-from itertools import chain, islice
+from itertools import islice
 from typing import Any
 
 import msgspec
@@ -73,8 +73,11 @@ class ParquetFile(RowFile):
         with self._explained():
             if not self._parquet.metadata.num_rows:
                 raise Empty("it is empty")
-            batches = (batch for _, batch in self._batches(0))
-            yield from islice(chain.from_iterable(map(_rows_of, batches)), FIRST_ROWS)
+            rows = (row for _, batch in self._batches(0) for row in _rows_of(batch))
+            first = list(islice(rows, FIRST_ROWS))
+            # Or its pages would stay in memory beside those of `read`.
+            rows.close()
+        yield from first
 
     def read(self, wanted: Wanted, at_rest: bool) -> Iterator[Chunk]:
         with self._explained():
@@ -93,8 +96,7 @@ class ParquetFile(RowFile):
         with self._explained():
             for first, batch in self._batches(int(offsets[0])):
                 stop = int(offsets.searchsorted(first + len(batch)))
-                for at in range(done, stop):
-                    (row,) = _rows_of(batch.slice(int(offsets[at]) - first, 1))
+                for at, row in enumerate(_rows_of(batch.take(offsets[done:stop] - first)), done):
                     yield at, row if _digest(row) == int(locations["digest"][at]) else None
                 if (done := stop) == len(offsets):
                     return
