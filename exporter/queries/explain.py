@@ -1,154 +1,375 @@
-"""Where in a step an ending is concentrated, against the steps before its rise."""
+"""Explains a shift: the errors behind it, and the values among whose samples it is concentrated."""
 
-import math
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache, cached_property, partial
+from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+from msgspec import UNSET
+from msgspec.structs import replace
 
-from exporter.queries.causes import fold
+from exporter.index.records import Step
+from exporter.queries.causes import causes_of, error_texts
 from exporter.queries.context import OpenStep, QueryContext
-from exporter.queries.parameters import ExplainQuery, StepQuery
-from exporter.queries.rows import ExplanationRow, Rows, all_of
-from exporter.queries.runs import covers, shifts_of
-from exporter.samples.step import StepSamples
-from exporter.samples.table import Coded, SampleTable
-from exporter.shifts import Shift
+from exporter.queries.filters import Mask, Positions, has_ending, in_flat_group, open_if_kept
+from exporter.queries.leads import Codes, Field, Floats, Sampling, find_leads
+from exporter.queries.links import filters_of
+from exporter.queries.parameters import ExplainQuery
+from exporter.queries.rows import Explanation, ExplanationRow, Filters, LeftOut
+from exporter.queries.runs import covers, normal_endings, shifts_of
+from exporter.queries.samples import finite, sample_link
+from exporter.samples.extract import left_out_keys
+from exporter.samples.stats import groups_of
+from exporter.samples.step import UNKNOWN
+from exporter.samples.table import MISSING, Coded
+from exporter.shifts.shift import ENDING_SIGNALS, MEAN, SEVERITIES, SHARE, Shift
 
-BASELINE_STEPS = 20
-BASELINE_SAMPLES = 200_000
-MOST_DETAILS = 5
-MOST_VALUES = 8
-MOST_GROUPS = 8
-MOST_DISTINCT_VALUES = 32
-# In standard errors above the step's own rate. Below it, a value is no lead worth following.
-LEAST_CONCENTRATION = 1.0
+MOST_SHIFTS = 12
+POOLED_STEPS = 20
+POOLED_SAMPLES = 50_000
+MOST_CAUSES = 8
+MOST_VALUES = 20
 
-Hits = NDArray[np.bool_]
-Finding = tuple[str, object, int, float, float | None]
+_NOT_INDEXED = "its values are fractions, long texts, lists or dicts, or there are too many keys"
+_ALL_DIFFERENT = "no two samples share a value"
 
 
-def explain(context: QueryContext, asked: ExplainQuery) -> Rows[ExplanationRow]:
-    step = context.step(asked)
-    return all_of(explain_step(context, step, asked.signal, asked.name) if step else [])
+class Subject(NamedTuple):
+    """What is explained. If the user named it, `shift` only describes it, and was not detected."""
+
+    shift: Shift
+    detected: bool
+
+
+def explain(context: QueryContext, asked: ExplainQuery) -> Explanation:
+    if (step := context.step(asked)) is None:
+        return Explanation([], 0)
+
+    @cache
+    def opened(number: int) -> OpenStep | None:
+        if number == step.record.step:
+            return step
+        return open_if_kept(context, step.run, asked.split, number)
+
+    rows: list[ExplanationRow] = []
+    left_out: list[LeftOut] = []
+    for subject in _subjects(context, step, asked):
+        shifted, earlier = _steps_to_compare(context, step, subject)
+        now, before = (Pool(subject.shift, _open(each, opened)) for each in (shifted, earlier))
+        comparison = Comparison(context, subject, now, before)
+        if comparison.hits.any():
+            rows += [*comparison.causes(), *comparison.leads()]
+            left_out += comparison.left_out
+    return Explanation(rows, len(rows), left_out=list(dict.fromkeys(left_out)) or UNSET)
+
+
+def _subjects(context: QueryContext, step: OpenStep, asked: ExplainQuery) -> list[Subject]:
+    """Without a name, the shifts that cover the step, the most severe first."""
+    signal = asked.signal or ("stop_reason" if asked.name else None)
+    name = asked.name if signal in ENDING_SIGNALS else None
+    shifts = () if step.record.superseded else shifts_of(context, step.run, asked.split)
+    covering: dict[tuple[str, str, str | None], Shift] = {}
+    for shift in sorted(shifts, key=lambda shift: SEVERITIES.index(shift.severity)):
+        is_asked = signal in (None, shift.signal) and name in (None, shift.name)
+        in_dataset = asked.dataset is None or shift.dataset in (None, asked.dataset)
+        if is_asked and in_dataset and covers(shift, step.record.step):
+            dataset = asked.dataset or shift.dataset
+            covering.setdefault(
+                (shift.signal, shift.name, dataset), replace(shift, dataset=dataset)
+            )
+    if covering or signal is None or (signal in ENDING_SIGNALS and name is None):
+        return [Subject(shift, True) for shift in covering.values()][:MOST_SHIFTS]
+    length = "tokens" if step.summary.stats.response_tokens else "characters"
+    number = step.record.step
+    described = Shift(
+        signal=signal,
+        name=name or {"length": length, "turns": MEAN, "reward": MEAN}.get(signal, SHARE),
+        direction="down" if signal == "reward" else "up",
+        start_step=number,
+        detected_step=number,
+        baseline=0,
+        current=0,
+        baseline_from=0,
+        baseline_to=number - 1,
+        dataset=asked.dataset,
+    )
+    return [Subject(described, False)]
+
+
+def _steps_to_compare(
+    context: QueryContext, step: OpenStep, subject: Subject
+) -> tuple[list[Step], list[Step]]:
+    """The shift's steps, the nearest to this one first, and its baseline's, the newest first."""
+    shift, number = subject.shift, step.record.step
+    steps = partial(context.steps, step.run, step.record.split, superseded=False)
+    shifted = [step.record]
+    if subject.detected:
+        last = None if shift.end_step is None else shift.end_step - 1
+        shifted += steps(shift.start_step, number - 1, highest=POOLED_STEPS)
+        shifted += steps(number + 1, last, lowest=POOLED_STEPS)
+    shifted.sort(key=lambda each: abs(each.step - number))
+    last = min(shift.baseline_to, shift.start_step - 1)
+    return shifted, steps(shift.baseline_from, last, highest=POOLED_STEPS)[::-1]
+
+
+def _open(records: Sequence[Step], opened: Callable[[int], OpenStep | None]) -> list[OpenStep]:
+    """The first, and as many more as the limits allow."""
+    steps: list[OpenStep] = []
+    samples = 0
+    for record in records[:POOLED_STEPS]:
+        samples += record.samples
+        if steps and samples > POOLED_SAMPLES:
+            break
+        steps += filter(None, [opened(record.step)])
+    return steps
+
+
+def _measure(step: OpenStep, shift: Shift) -> Floats:
+    """For each sample, 0 or 1 if the signal is a share, or else its number. NaN if it has none."""
+    samples = step.samples
+    match shift.signal:
+        case "stop_reason" | "status":
+            return has_ending(step, shift.signal, shift.name).astype(float)
+        case "unscored":
+            return np.isnan(samples.rewards).astype(float)
+        case "flat_groups":
+            comparable = (groups_of(samples).scored > 1)[samples.groups.codes]
+            return np.where(comparable & (samples.group_codes >= 0), in_flat_group(samples), np.nan)
+        case "reward":
+            return samples.rewards
+    numbers = samples.table.numbers["response_length" if shift.unit == "tokens" else shift.unit]
+    return np.where(numbers == MISSING, np.nan, numbers)
+
+
+class Pool:
+    """The samples of several steps that have the signal and are in the shift's dataset."""
+
+    def __init__(self, shift: Shift, steps: list[OpenStep]) -> None:
+        self.parts: list[tuple[OpenStep, Positions]] = []
+        values = [np.zeros(0)]
+        for step in steps:
+            measured = _measure(step, shift)
+            wanted = ~np.isnan(measured)
+            if shift.dataset is not None:
+                wanted &= step.samples.table.column("dataset").is_in({shift.dataset})
+            self.parts.append((step, np.flatnonzero(wanted)))
+            values.append(measured[wanted])
+        self.values = np.concatenate(values)
+        self.steps = np.repeat(np.arange(len(steps)), [len(at) for _, at in self.parts])
+
+    def column(self, name: str) -> Coded:
+        whole = ((step.samples.table.column(name), at) for step, at in self.parts)
+        return Coded.joined([Coded(column.codes[at], column.names) for column, at in whole])
+
+    def error_texts(self, chosen: Mask) -> Coded:
+        return Coded.joined(
+            [
+                error_texts(step.samples.table, at[chosen[self.steps == nth]])
+                for nth, (step, at) in enumerate(self.parts)
+            ]
+        )
+
+    def place_of(self, row: int) -> tuple[OpenStep, int]:
+        nth = int(self.steps[row])
+        step, at = self.parts[nth]
+        return step, int(at[row - np.searchsorted(self.steps, nth)])
+
+    @cached_property
+    def groups(self) -> Codes:
+        """A sample in no group is a group with the other leaves of its episode."""
+        codes, used = [np.zeros(0, np.int64)], 0
+        for step, at in self.parts:
+            samples = step.samples
+            own = samples.group_codes[at].astype(np.int64)
+            if (own < 0).any():
+                own = np.where(own < 0, len(samples.groups.names) + samples.episodes[at], own)
+            codes.append(used + own)
+            used += int(own.max(initial=-1)) + 1
+        return np.concatenate(codes)
+
+    def tasks(self) -> Codes:
+        tasks = self.column("task")
+        own = np.where(tasks.is_in({None}), len(tasks.names) + self.groups, tasks.codes)
+        of_group = np.zeros(int(self.groups.max()) + 1, np.int64)
+        of_group[self.groups] = own
+        return of_group[self.groups]
+
+
+class Totals(NamedTuple):
+    """For each value of a field, sums over its samples."""
+
+    samples: Floats
+    hits: Floats
+    values: Floats
+
+    @classmethod
+    def of(cls, codes: Codes, size: int, hits: Mask, values: Floats) -> "Totals":
+        """Codes from `size` on count only among the rest."""
+        weights = (np.ones(len(codes)), hits, values)
+        return cls(*(np.bincount(codes, each, size + 1).astype(float) for each in weights))
+
+    def rest(self) -> "Totals":
+        return Totals(*(each.sum() - each for each in self))
+
+    @property
+    def hit_rates(self) -> Floats:
+        with np.errstate(all="ignore"):
+            return self.hits / self.samples
+
+    def mean(self, code: int) -> float | None:
+        return finite(self.values[code] / self.samples[code]) if self.samples[code] else None
+
+
+@dataclass
+class Comparison:
+    """The steps of one shift against those of its baseline."""
+
+    context: QueryContext
+    subject: Subject
+    now: Pool
+    before: Pool
+
+    def __post_init__(self) -> None:
+        shift, values = self.subject.shift, self.now.values
+        self.left_out: list[LeftOut] = []
+        self.filters = filters_of(shift)
+        # A number is a hit if it lies beyond the baseline's mean, on the side of the shift.
+        level = 0.5
+        if shift.unit != "ratio":
+            reference = self.before.values if len(self.before.values) else values
+            level = float((reference / len(reference)).sum())
+        beyond = np.greater if shift.direction == "up" else np.less
+        self.hits: Mask = beyond(values, level)
+        self.hits_before: Mask = beyond(self.before.values, level)
+        if shift.signal == "reward" and self.hits.any():
+            self.filters = replace(self.filters, reward_max=repr(float(values[self.hits].max())))
+
+    def causes(self) -> Iterator[ExplanationRow]:
+        if self.subject.shift.signal in ("turns", "length"):
+            return
+        now, before = self.now, self.before
+        failed = self._failed(now, self.hits)
+        rows, texts = np.flatnonzero(failed), now.error_texts(failed)
+        causes = causes_of(texts)
+        earlier = causes_of(before.error_texts(self._failed(before, self.hits_before))).counts()
+        counts = np.bincount(causes.codes, minlength=len(causes.names))
+        for code in np.argsort(-counts, kind="stable")[: MOST_CAUSES + 1].tolist():
+            if cause := causes.names[code]:
+                members, count = np.flatnonzero(causes.codes == code), int(counts[code])
+                was = earlier.get(cause, 0) / len(before.values) if len(before.values) else None
+                row = self._row("stop_detail", cause, replace(self.filters, cause=cause))
+                yield replace(
+                    row,
+                    count=count,
+                    rate=count / len(now.values),
+                    baseline_rate=was,
+                    samples=len(now.values),
+                    unit="ratio",
+                    groups=len(np.unique(now.groups[rows[members]])),
+                    example=texts[members[0]],
+                    example_url=sample_link(self.context.links, *now.place_of(rows[members[0]])),
+                )
+
+    def leads(self) -> Iterator[ExplanationRow]:
+        fields, totals = {}, {}
+        for name in self._field_names():
+            column = self.now.column(name)
+            named = ~column.is_in({None})
+            sizes = np.bincount(column.codes[named])
+            if len(column.names) > 1 and sizes.max(initial=0) == 1:
+                self.left_out.append(LeftOut(name, _ALL_DIFFERENT))
+            elif len(column.names) > 1:
+                now, before = self._totals(name, column)
+                fields[name] = self._field(name, column, now, before)
+                totals[name] = column.names, now, before
+        sampling = Sampling(self.hits, self.now.steps, self.now.groups, self.now.tasks())
+        for name, codes in find_leads(sampling, fields).items():
+            names, now, before = totals[name]
+            if len(codes) > MOST_VALUES:
+                why = f"only the {MOST_VALUES} strongest of its {len(codes):,} leads are shown"
+                self.left_out.append(LeftOut(name, why))
+            for code in codes[:MOST_VALUES]:
+                yield self._lead(name, names[code], fields[name].codes == code, code, now, before)
+
+    def _lead(
+        self, name: str, value: str, members: Mask, code: int, now: Totals, before: Totals
+    ) -> ExplanationRow:
+        key, shift = name.removeprefix("metadata."), self.subject.shift
+        narrowed = {"meta": f"{key}={value}"} if key != name else {key.removeprefix("stop_"): value}
+        # No filter selects long or short samples, so those links list all, the most extreme first.
+        if shift.signal not in ("turns", "length"):
+            members = members & self.hits
+        return replace(
+            self._row(name, value, replace(self.filters, **narrowed)),
+            count=int(members.sum()),
+            rate=now.mean(code),
+            baseline_rate=before.mean(code),
+            rest_rate=now.rest().mean(code),
+            samples=int(now.samples[code]),
+            groups=len(np.unique(self.now.groups[members])),
+        )
+
+    def _row(self, field: str, value: str, filters: Filters) -> ExplanationRow:
+        shift, step = self.subject.shift, self.now.parts[0][0]
+        numbers = [each.record.step for each, _ in self.now.parts]
+        first, last = min(numbers), max(numbers)
+        return ExplanationRow(
+            signal=shift.signal,
+            name=shift.name,
+            field=field,
+            value=value,
+            count=0,
+            rate=0,
+            baseline_rate=None,
+            unit=shift.unit,
+            dataset=shift.dataset,
+            from_step=first,
+            to_step=last,
+            filters=filters,
+            url=self.context.links.samples(step.run, step.record.split, first, last, filters),
+        )
+
+    def _failed(self, pool: Pool, hits: Mask) -> Mask:
+        """The hits that have a cause to show: a low reward after a normal ending has none."""
+        if self.subject.shift.signal in ENDING_SIGNALS:
+            return hits
+        harmless = {None, UNKNOWN, *normal_endings(self.context, self.now.parts[0][0].run)}
+        ended_well = pool.column("stop_reason").is_in(harmless)
+        return hits & ~(ended_well & pool.column("error").is_in({None}))
+
+    def _field_names(self) -> list[str]:
+        tables = [step.samples.table for step, _ in self.now.parts]
+        skipped = sorted({key for table in tables for key in left_out_keys(table)})
+        self.left_out += [LeftOut(f"metadata.{key}", _NOT_INDEXED) for key in skipped]
+        metadata = {name for t in tables for name in t.coded if name.startswith("metadata.")}
+        ending = [] if self.subject.shift.signal in ENDING_SIGNALS else ["stop_reason"]
+        return ["dataset", *sorted(metadata), "task", *ending]
+
+    def _totals(self, name: str, column: Coded) -> tuple[Totals, Totals]:
+        size, earlier = len(column.names), self.before.column(name)
+        code_of = {value: code for code, value in enumerate(column.names)}
+        recoded = np.array([code_of.get(value, size) for value in earlier.names], np.intp)
+        return (
+            Totals.of(column.codes, size, self.hits, self.now.values),
+            Totals.of(recoded[earlier.codes], size, self.hits_before, self.before.values),
+        )
+
+    def _field(self, name: str, column: Coded, now: Totals, before: Totals) -> Field:
+        eligible = np.array([value is not None for value in column.names] + [False])
+        if self.subject.detected:
+            # What has always failed is concentrated too, but it is not what has changed.
+            own = now.hit_rates - before.hit_rates
+            eligible &= ~(own <= now.rest().hit_rates - before.rest().hit_rates)
+        never_seen_well = (now.hit_rates == 1) & ~(before.hit_rates < 1)
+        may_be_effect = never_seen_well & name.startswith("metadata.") | (name == "stop_reason")
+        return Field(column.codes, eligible, may_be_effect, name == "task")
 
 
 def explain_step(
-    context: QueryContext, step: OpenStep, signal: str | None, name: str | None
+    context: QueryContext, step: OpenStep, signal: Any, name: str | None
 ) -> list[ExplanationRow]:
-    """Without a name, every shift of a reason or status that covers the step is explained."""
-    shifts = shifts_of(context, step.run, step.record.split)
-    covering: dict[tuple[str, str], Shift] = {
-        (s.signal, s.name): s for s in shifts if covers(s, step.record.step)
-    }
-    subjects = (
-        [(signal or "stop_reason", name)]
-        if name
-        else [k for k in covering if signal in (None, k[0])]
-    )
-    rows = []
-    for signal, name in subjects:
-        if signal == "turns":
-            continue
-        baseline = _baseline(context, step, covering.get((signal, name)))
-        endings = {name}
-        now, before = (_Side(samples, signal, endings) for samples in (step.samples, baseline))
-        rows += [
-            ExplanationRow(
-                signal=signal,
-                name=name,
-                field=field,
-                value=str(value),
-                count=count,
-                rate=rate,
-                baseline_rate=was,
-            )
-            for field, value, count, rate, was in (
-                *_details(now, before),
-                *_values(now, before),
-                *_groups(now),
-            )
-        ]
-    return rows
-
-
-class _Side:
-    def __init__(self, samples: StepSamples, signal: str, endings: set[str]) -> None:
-        self.samples = samples
-        self.hits: Hits = samples.endings(signal).is_in(endings)
-
-    def by(self, column: Coded) -> dict[object, tuple[int, int]]:
-        """For each value, how many of its samples are hits, and how many it has."""
-        hits = np.bincount(column.codes[self.hits], minlength=len(column.names)).tolist()
-        sizes = column.counts()
-        return {
-            name: (hit, sizes[name])
-            for name, hit in zip(column.names, hits, strict=True)
-            if name is not None
-        }
-
-    def details(self) -> Counter[str]:
-        folded: Counter[str] = Counter()
-        for detail, (hits, _) in self.by(self.samples.table.column("stop_detail")).items():
-            if hits:
-                folded[fold(str(detail))] += hits
-        return folded
-
-    def concentration(self, hits: int, size: int) -> float:
-        rate, others = float(self.hits.mean()), 1 - size / len(self.hits)
-        variance = size * rate * (1 - rate) * others
-        return (hits - size * rate) / math.sqrt(variance) if variance > 0 else 0.0
-
-
-def _baseline(context: QueryContext, step: OpenStep, shift: Shift | None) -> StepSamples:
-    first, last = (shift.baseline_from, shift.baseline_to) if shift else (0, step.record.step - 1)
-    tables: list[SampleTable] = []
-    split = step.record.split
-    earlier = context.steps(step.run, split, first, last, superseded=False, highest=BASELINE_STEPS)
-    for record in reversed(earlier):
-        if sum(map(len, tables)) < BASELINE_SAMPLES:
-            opened = context.step(StepQuery(step.run, split, record.step))
-            tables += [opened.samples.table] if opened else []
-    return StepSamples(SampleTable.joined(tables))
-
-
-def _details(now: _Side, before: _Side) -> Iterator[Finding]:
-    earlier = before.details()
-    for text, count in now.details().most_common(MOST_DETAILS):
-        was = earlier[text] / len(before.samples) if len(before.samples) else None
-        yield "stop_detail", text, count, count / len(now.samples), was
-
-
-def _values(now: _Side, before: _Side) -> list[Finding]:
-    findings: list[tuple[float, Finding]] = []
-    for field, column in now.samples.table.coded.items():
-        if field != "dataset" and not field.startswith("metadata."):
-            continue
-        if len(column.names) > min(MOST_DISTINCT_VALUES, len(now.samples) / 2):
-            continue
-        earlier = before.by(before.samples.table.column(field))
-        for value, (hits, size) in now.by(column).items():
-            old_hits, old_size = earlier.get(value, (0, 0))
-            was = old_hits / old_size if old_size else None
-            if (score := now.concentration(hits, size)) >= LEAST_CONCENTRATION:
-                # What has always failed is concentrated too, but is not what has changed.
-                news = max(1 - (was or 0) / (hits / size), 0)
-                findings.append((score * news, (field, value, hits, hits / size, was)))
-    return [finding for _, finding in sorted(findings, key=lambda pair: -pair[0])[:MOST_VALUES]]
-
-
-def _groups(now: _Side) -> Iterator[Finding]:
-    """Each step has new prompts, so a group has no baseline."""
-    ranked = sorted(
-        now.by(now.samples.groups).items(), key=lambda item: -now.concentration(*item[1])
-    )
-    leads = [
-        (group, hits, size)
-        for group, (hits, size) in ranked[:MOST_GROUPS]
-        if hits > 1 and now.concentration(hits, size) >= 2 * LEAST_CONCENTRATION
-    ]
-    # The worst few of many failing groups would make a widespread fault look local.
-    if 2 * sum(hits for _, hits, _ in leads) >= now.hits.sum():
-        for group, hits, size in leads:
-            yield "group_index", group, hits, hits / size, None
+    record = step.record
+    return explain(
+        context, ExplainQuery(step.run, record.split, record.step, None, signal, name)
+    ).rows

@@ -6,10 +6,13 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from exporter.errors import Gone
+from exporter.layouts.places import Split
 from exporter.queries.causes import causes_of, error_texts
-from exporter.queries.context import OpenStep
-from exporter.queries.parameters import FilterQuery
+from exporter.queries.context import OpenStep, QueryContext
+from exporter.queries.parameters import FilterQuery, NotFound, StepQuery
 from exporter.runs.labels import OTHER
+from exporter.samples.extract import left_out_keys
 from exporter.samples.stats import groups_of
 from exporter.samples.step import StepSamples
 from exporter.samples.table import Coded
@@ -23,10 +26,18 @@ class DumpFilters(NamedTuple):
 
     text: str | None
     metadata: tuple[tuple[str, str], ...]
-    """Keys that the step's index has no column for, each with the value that it must have."""
+    """Keys whose values the step's index does not hold, each with the value that it must have."""
 
     def __bool__(self) -> bool:
         return bool(self.text or self.metadata)
+
+
+def open_if_kept(context: QueryContext, run: str, split: Split, number: int) -> OpenStep | None:
+    """None if `retention` has dropped the step's samples, or if it has only just vanished."""
+    try:
+        return context.step(StepQuery(run, split, number))
+    except (Gone, NotFound):
+        return None
 
 
 def candidates(step: OpenStep, asked: FilterQuery) -> tuple[Positions, DumpFilters]:
@@ -59,7 +70,8 @@ def candidates(step: OpenStep, asked: FilterQuery) -> tuple[Positions, DumpFilte
     not_indexed = []
     for key, _, value in (pair.partition("=") for pair in asked.meta):
         key, value = key.strip().removeprefix("metadata."), value.strip()
-        if (values := table.coded.get(f"metadata.{key}")) is None:
+        values = table.coded.get(f"metadata.{key}")
+        if values is None or key in left_out_keys(table):
             not_indexed.append((key, value))
         else:
             wanted &= values.is_in({name for name in values.names if is_value(name, value)})

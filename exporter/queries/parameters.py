@@ -106,6 +106,8 @@ class TasksQuery(StepsQuery, frozen=True):
     """Chooses and orders the tasks of a range of steps."""
 
     trend: Trend | None = None
+    success: Finite | None = None
+    """The lowest reward that counts as a success, if not the middle of the dataset's range."""
     sort: TaskSort = "reward_mean"
     limit: PageSize = 500
     offset: Natural = 0

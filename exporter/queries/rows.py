@@ -32,7 +32,6 @@ class Filters(msgspec.Struct, frozen=True, kw_only=True):
     status: str | None = None
     dataset: str | None = None
     task: str | None = None
-    group: str | None = None
     meta: str | None = None
     cause: str | None = None
     reward_max: str | None = None
@@ -51,8 +50,14 @@ class RunRow(msgspec.Struct, kw_only=True):
     attempt: int
     last_dump_at: float
     state: str
-    """active, shifted, silent, finished or retired."""
+    """One word for the verdict on the run, as `runs.state.State` defines it."""
     url: str | None
+    severity: str
+    summary: str
+    """The worst finding in words."""
+    summary_url: str | None
+    shift: "ShiftRow | None"
+    """The worst shift whose alert is firing."""
 
 
 class ResumeRow(msgspec.Struct, kw_only=True):
@@ -82,6 +87,7 @@ class StepRow(msgspec.Struct, kw_only=True):
     dumped_at: float
     url: str | None
     response_characters: Spread | None = None
+    abnormal_ratio: float | None = None
     unscored_ratio: float | None = None
     episodes: int | None = None
     episode_stop_reasons: dict[str, int] = {}
@@ -136,6 +142,7 @@ class ShiftRow(msgspec.Struct, kw_only=True):
     unit: str = "ratio"
     """Of `baseline` and `current`."""
     retroactive: bool = False
+    summary: str = ""
     filters: Filters = Filters()
 
 
@@ -195,6 +202,8 @@ class ExplanationRow(msgspec.Struct, kw_only=True):
     """The rate among the samples of the same steps that lack this value."""
     samples: int = 0
     """How many samples `rate` is taken over."""
+    groups: int = 0
+    """How many groups the `count` samples are in."""
     unit: str = "ratio"
     """Of the three rates, which are means where the signal is reward, turns or length."""
     dataset: str | None = None
@@ -269,7 +278,7 @@ class TaskRow(msgspec.Struct, kw_only=True):
     first_step: int
     last_step: int
     reward_change: float | None
-    """The mean reward in the later half of its steps, minus that in the earlier half."""
+    """The mean reward in the latest third of its steps, minus that in the steps before."""
     trend: Trend | None
     url: str | None
 
@@ -292,4 +301,4 @@ class TaskRows(Rows[T], Generic[T], kw_only=True):
     from_step: int | None = None
     to_step: int | None = None
     complete: bool = True
-    """False if the range has steps below `from_step`, which were too many for one answer."""
+    """False if the range has too many steps for one answer, or steps whose samples were dropped."""

@@ -6,6 +6,7 @@ from typing import TypeVar
 
 from exporter.index.records import Step, Summary
 from exporter.layouts.places import Split
+from exporter.queries import wording
 from exporter.queries.context import QueryContext
 from exporter.queries.links import Links, filters_of
 from exporter.queries.parameters import (
@@ -28,8 +29,8 @@ from exporter.queries.rows import (
     StepRow,
     all_of,
 )
-from exporter.queries.wording import recorded_shares
 from exporter.runs.snapshots import RunSnapshot
+from exporter.runs.state import state_of
 from exporter.samples.stats import Stats
 from exporter.samples.step import UNKNOWN
 from exporter.shifts import Shift
@@ -39,28 +40,32 @@ P = TypeVar("P", bound=Query)
 SUMMARIES_AT_ONCE = 256
 # Reasons can be free text, and a row of 0 for each in every step would swamp a chart.
 MOST_NAMES_WITH_ZEROS = 32
-# Only for the badge, so that a stalled run is not shown in green. The rules decide when to page.
-SILENT_SECONDS, SILENT_STEPS = 3600, 4
 
 
 def runs(context: QueryContext, _: Query) -> Rows[RunRow]:
-    now = context.snapshots.clock()
-    return all_of(
-        [
-            RunRow(
-                run=view.name,
-                split=name,
-                trainer=view.trainer,
-                current_step=split.current_step,
-                attempt=view.attempt,
-                last_dump_at=split.last_dump_at,
-                state=_state(view, name, now),
-                url=context.links.to("run", run=view.name, split=name),
+    now, rows = context.snapshots.clock(), []
+    for view in sorted(context.snapshots.runs.values(), key=lambda view: view.name):
+        whole = state_of(context.snapshots, view, now=now)
+        for name, split in view.splits.items():
+            state = whole.of_split(name)
+            shift = next((finding.shift for finding in state.findings if finding.shift), None)
+            rows.append(
+                RunRow(
+                    run=view.name,
+                    split=name,
+                    trainer=view.trainer,
+                    current_step=split.current_step,
+                    attempt=view.attempt,
+                    last_dump_at=split.last_dump_at,
+                    state=state.state.value,
+                    url=context.links.to("run", run=view.name, split=name),
+                    severity=state.severity,
+                    summary=wording.describe(state.worst, now),
+                    summary_url=wording.link_to(state.worst, view.name, context.links),
+                    shift=shift_row(context.links, view.name, name, shift) if shift else None,
+                )
             )
-            for view in sorted(context.snapshots.runs.values(), key=lambda view: view.name)
-            for name, split in view.splits.items()
-        ]
-    )
+    return all_of(rows)
 
 
 def parse_with_latest(context: QueryContext, pairs: Pairs, shape: type[P]) -> P:
@@ -88,17 +93,24 @@ def resumes(context: QueryContext, asked: RunQuery) -> Rows[ResumeRow]:
 
 
 def steps(context: QueryContext, asked: StepsQuery) -> Rows[StepRow]:
+    normal = normal_endings(context, asked.run)
     return all_of(
         [
-            step_row(context.links, asked.run or "", step, summary, asked.dataset)
+            step_row(context.links, asked.run or "", step, summary, asked.dataset, normal)
             for step, summary in _summaries(context, asked, superseded=True)
         ]
     )
 
 
 def step_row(
-    links: Links, run: str, step: Step, summary: Summary, dataset: str | None = None
+    links: Links,
+    run: str,
+    step: Step,
+    summary: Summary,
+    dataset: str | None = None,
+    normal: Container[str] | None = None,
 ) -> StepRow:
+    """Without the run's `normal` endings the row has no abnormal ratio."""
     stats = _stats(summary, dataset)
     return StepRow(
         step=step.step,
@@ -117,6 +129,7 @@ def step_row(
         dumped_at=step.dumped_at,
         url=links.to("step", run=run, split=step.split, step=step.step, dataset=dataset),
         response_characters=stats.response_characters,
+        abnormal_ratio=None if normal is None else abnormal_ratio(stats, normal),
         unscored_ratio=_unscored_ratio(stats),
         episodes=stats.episodes,
         episode_stop_reasons=stats.episode_stop_reasons,
@@ -175,8 +188,11 @@ def datasets(context: QueryContext, asked: StepsQuery) -> Rows[DatasetRow]:
     )
 
 
-def normal_endings(context: QueryContext, run: str | None) -> Container[str]:
-    return context.config.normal_endings
+def normal_endings(context: QueryContext, run: str | None) -> frozenset[str]:
+    """Those of the config and those of the run's trainer."""
+    view = context.snapshot(run) if run else None
+    own = (split.verdict.normal_endings for split in (view.splits.values() if view else ()))
+    return frozenset(context.config.normal_endings).union(*own)
 
 
 def abnormal_ratio(stats: Stats, normal: Container[str]) -> float | None:
@@ -213,6 +229,7 @@ def shift_row(links: Links, run: str, split: Split, shift: Shift) -> ShiftRow:
         incident=shift.incident,
         unit=shift.unit,
         retroactive=shift.retroactive,
+        summary=wording.describe_shift(shift),
         filters=filters_of(shift),
     )
 
@@ -226,24 +243,13 @@ def stop_reason_advice(
     context: QueryContext, view: RunSnapshot, steps: list[StepRow]
 ) -> str | None:
     """What would supply a stop reason, if these steps have samples and none records one."""
-    if recorded_shares(steps).get("stop_reason") != 0:
+    if wording.recorded_shares(steps).get("stop_reason") != 0:
         return None
     return context.layouts.named(view.layout).stop_reason_advice
 
 
 def covers(shift: Shift | ShiftRow, step: int) -> bool:
     return shift.start_step <= step and (shift.end_step is None or step < shift.end_step)
-
-
-def _state(view: RunSnapshot, split: Split, now: float) -> str:
-    if view.is_retired(now):
-        return "retired" if view.retires_at else "finished"
-    usual = view.splits[split].pace.usual or 0
-    if split == "train" and now - view.splits[split].last_dump_at > max(
-        SILENT_SECONDS, SILENT_STEPS * usual
-    ):
-        return "silent"
-    return "shifted" if view.firing(split, now) else "active"
 
 
 def _summaries(

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from exporter.queries.context import OpenStep, QueryContext
-from exporter.queries.filters import Positions, candidates
+from exporter.queries.filters import Mask, Positions, candidates
 from exporter.queries.links import Links, label_of
 from exporter.queries.parameters import SampleQuery, SamplesQuery, StepQuery
 from exporter.queries.rows import GroupRow, Rows, SampleRow, all_of
@@ -69,15 +69,20 @@ def selection(context: QueryContext, step: OpenStep, asked: SamplesQuery) -> Pos
 def select(step: OpenStep, asked: SamplesQuery) -> Positions:
     positions, _ = candidates(step, asked)
     if asked.sort:
-        rank, known = _sort_key(step.samples, asked.sort.removeprefix("-"))
-        rank = -rank if asked.sort.startswith("-") else rank
-        positions = positions[np.lexsort((np.where(known, rank, 0)[positions], ~known[positions]))]
+        key = _sort_key(step.samples, asked.sort.removeprefix("-"))
+        positions = ordered(positions, *key, asked.sort.startswith("-"))
     return positions
+
+
+def ordered(positions: Positions, rank: NDArray[Any], known: Mask, descending: bool) -> Positions:
+    """What has no value comes last either way, and equal values keep their order."""
+    rank, known = rank[positions], known[positions]
+    return positions[np.lexsort((np.where(known, -rank if descending else rank, 0), ~known))]
 
 
 def group_of(step: StepSamples, position: int) -> Positions:
     """In (index, occurrence) order. A sample in no group still has its fellow leaves."""
-    key: NDArray[Any] = step.indices if step.groups[position] is None else step.groups.codes
+    key: NDArray[Any] = step.episodes if step.groups[position] is None else step.groups.codes
     members = np.flatnonzero(key == key[position])
     return members[np.argsort(step.indices[members], kind="stable")]
 
@@ -128,7 +133,7 @@ def sample_link(links: Links, step: OpenStep, position: int) -> str | None:
     )
 
 
-def _sort_key(step: StepSamples, column: str) -> tuple[NDArray[Any], NDArray[np.bool_]]:
+def _sort_key(step: StepSamples, column: str) -> tuple[NDArray[Any], Mask]:
     """Numbers that order the samples, and which samples have a value at all."""
     everyone = np.ones(len(step), bool)
     match column:
@@ -151,6 +156,10 @@ def _sort_key(step: StepSamples, column: str) -> tuple[NDArray[Any], NDArray[np.
             coded = Coded.of(step.table.previews)
         case _:
             coded = step.table.column(column)
+    return ranks_of(coded)
+
+
+def ranks_of(coded: Coded) -> tuple[NDArray[Any], Mask]:
     rank_of = {
         name: rank for rank, name in enumerate(sorted(n for n in coded.names if n is not None))
     }

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, get_type_hints
 import msgspec
 
 from exporter import __version__
-from exporter.queries import explain, runs, samples, transcript
+from exporter.queries import explain, runs, samples, tasks, transcript
 from exporter.queries.context import QueryContext
 from exporter.queries.parameters import LATEST, Query, parameters_of
 
@@ -46,6 +46,8 @@ ENDPOINTS = (
     Endpoint("/api/v1/groups", samples.groups, "The groups of a step."),
     Endpoint("/api/v1/siblings", samples.siblings, "The samples of one sample's group."),
     Endpoint("/api/v1/explain", explain.explain, "The causes of a shift, and where it occurs."),
+    Endpoint("/api/v1/tasks", tasks.tasks, "The tasks of a run, each over all its steps."),
+    Endpoint("/api/v1/task", tasks.task, "One task, step by step."),
     Endpoint("/api/v1/sample", transcript.sample, "One sample, with its text.", True),
     Endpoint("/api/v1/messages", transcript.messages, "One sample's conversation.", True),
     Endpoint("/api/v1/tokens", transcript.tokens, "A window of one sample's tokens.", True),

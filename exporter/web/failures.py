@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from starlette.exceptions import HTTPException
 
-from exporter.errors import Gone
+from exporter.errors import DumpError, Gone
 from exporter.index.database import Database
 from exporter.queries.parameters import BadParameter, NotFound
 from exporter.reading.pool import WorkerCrashed
@@ -15,7 +15,7 @@ EXPECTED = (
     HTTPException,
     BadParameter,
     NotFound,
-    Gone,
+    DumpError,
     WorkerCrashed,
     OSError,
     sqlite3.DatabaseError,
@@ -41,7 +41,7 @@ def failure_of(error: Exception, database: Database) -> Failure:
             status, cause = 410, str(error)
         case PermissionError():
             status, cause = 410, f"the text is gone: {error.filename} may no longer be read"
-        case WorkerCrashed():
+        case WorkerCrashed() | DumpError():
             status, cause = 503, f"the dump could not be read: {error}"
         case TimeoutError():
             status, cause = 503, "no answer in time: the storage is slow or unreachable"
