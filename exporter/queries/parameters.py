@@ -96,6 +96,16 @@ class RatiosQuery(StepsQuery, frozen=True):
     signal: Literal["stop_reason", "status", "episode_stop_reason"] = "stop_reason"
 
 
+class CompareQuery(Query, frozen=True):
+    """Names one split of several runs, and a range of steps."""
+
+    run: tuple[str, ...] = ()
+    split: Split = "train"
+    from_step: Natural | None = None
+    to_step: Natural | None = None
+    dataset: str | None = None
+
+
 class TaskQuery(StepsQuery, frozen=True):
     """Names one task in a range of steps."""
 

@@ -113,6 +113,18 @@ class DatasetRow(msgspec.Struct, kw_only=True, gc=False):
     url: str | None
 
 
+class CurveRow(msgspec.Struct, kw_only=True, gc=False):
+    """One step of one of several runs."""
+
+    run: str
+    step: int
+    reward_mean: float | None
+    abnormal_ratio: float | None
+    turns_mean: float | None
+    length_mean: float | None
+    """In tokens, or in characters if no sample has a token count."""
+
+
 class RatioRow(msgspec.Struct, gc=False):
     """One ending in one step."""
 
@@ -243,8 +255,8 @@ class StepHits(msgspec.Struct, gc=False):
     step: int
     hits: int
     samples: int
-    complete: bool
-    """False if this answer searched only a part of the step."""
+    searched: int
+    """Fewer than `samples` if this answer began or ended inside the step."""
 
 
 class UnreadDump(msgspec.Struct, frozen=True):

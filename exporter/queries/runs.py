@@ -11,6 +11,7 @@ from exporter.queries.context import QueryContext
 from exporter.queries.links import Links, filters_of
 from exporter.queries.parameters import (
     LATEST,
+    CompareQuery,
     Pairs,
     Query,
     RatiosQuery,
@@ -20,6 +21,7 @@ from exporter.queries.parameters import (
     step_range,
 )
 from exporter.queries.rows import (
+    CurveRow,
     DatasetRow,
     RatioRow,
     ResumeRow,
@@ -175,7 +177,7 @@ def datasets(context: QueryContext, asked: StepsQuery) -> Rows[DatasetRow]:
                 reward_mean=stats.reward_mean,
                 unscored_ratio=_unscored_ratio(stats),
                 flat_group_ratio=stats.flat_group_ratio,
-                turns_mean=stats.turns.mean if stats.turns and stats.recorded["turns"] else None,
+                turns_mean=_turns_mean(stats),
                 masked=stats.masked,
                 url=context.links.to(
                     "step", run=asked.run, split=asked.split, step=step.step, dataset=name
@@ -186,6 +188,28 @@ def datasets(context: QueryContext, asked: StepsQuery) -> Rows[DatasetRow]:
             if asked.dataset in (None, name)
         ]
     )
+
+
+def compare(context: QueryContext, asked: CompareQuery) -> Rows[CurveRow]:
+    """A run that does not exist is skipped, so that one stale name does not blank a chart."""
+    rows = []
+    for run in filter(context.snapshots.named, dict.fromkeys(asked.run)):
+        normal = normal_endings(context, run)
+        own = StepsQuery(run, asked.split, from_step=asked.from_step, to_step=asked.to_step)
+        for step, summary in _summaries(context, own, superseded=False):
+            stats = _stats(summary, asked.dataset)
+            length = stats.response_tokens or stats.response_characters
+            rows.append(
+                CurveRow(
+                    run=run,
+                    step=step.step,
+                    reward_mean=stats.reward_mean,
+                    abnormal_ratio=abnormal_ratio(stats, normal),
+                    turns_mean=_turns_mean(stats),
+                    length_mean=length.mean if length else None,
+                )
+            )
+    return all_of(rows)
 
 
 def normal_endings(context: QueryContext, run: str | None) -> frozenset[str]:
@@ -272,3 +296,7 @@ def _stats(summary: Summary, dataset: str | None) -> Stats:
 
 def _unscored_ratio(stats: Stats) -> float | None:
     return 1 - stats.recorded["reward"] if stats.samples else None
+
+
+def _turns_mean(stats: Stats) -> float | None:
+    return stats.turns.mean if stats.turns and stats.recorded["turns"] else None

@@ -1,4 +1,4 @@
-"""The samples and groups of one step, from the index alone."""
+"""The samples and groups of one step."""
 
 import math
 from collections.abc import Iterable
@@ -7,11 +7,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from exporter.errors import Gone
 from exporter.queries.context import OpenStep, QueryContext
 from exporter.queries.filters import Mask, Positions, candidates
 from exporter.queries.links import Links, label_of
 from exporter.queries.parameters import SampleQuery, SamplesQuery, StepQuery
 from exporter.queries.rows import GroupRow, Rows, SampleRow, all_of
+from exporter.queries.scan import Stretch, Unread, pieces, scan
 from exporter.samples.stats import groups_of
 from exporter.samples.step import StepSamples
 from exporter.samples.table import MISSING, Coded
@@ -63,11 +65,23 @@ def group_rows(step: StepSamples, limit: int | None = None) -> list[GroupRow]:
 
 def selection(context: QueryContext, step: OpenStep, asked: SamplesQuery) -> Positions:
     """The samples that pass the filters, in the order that was asked for."""
-    return select(step, asked)
+    positions, filters = candidates(step, asked)
+    if filters:
+        found = []
+        for piece in pieces([Stretch(step, positions, filters, 0, len(step.samples))]):
+            for _, position, outcome in scan(context, piece):
+                if isinstance(outcome, Unread):
+                    raise Gone(outcome.cause)
+                found.append(position)
+        positions = np.array(sorted(found), np.intp)
+    return _sorted(step, asked, positions)
 
 
 def select(step: OpenStep, asked: SamplesQuery) -> Positions:
-    positions, _ = candidates(step, asked)
+    return _sorted(step, asked, candidates(step, asked)[0])
+
+
+def _sorted(step: OpenStep, asked: SamplesQuery, positions: Positions) -> Positions:
     if asked.sort:
         key = _sort_key(step.samples, asked.sort.removeprefix("-"))
         positions = ordered(positions, *key, asked.sort.startswith("-"))

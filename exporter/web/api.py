@@ -6,11 +6,13 @@ from typing import Any, NamedTuple, get_type_hints
 import msgspec
 
 from exporter import __version__
-from exporter.queries import explain, runs, samples, tasks, transcript
+from exporter.queries import explain, runs, samples, search, tasks, transcript
 from exporter.queries.context import QueryContext
-from exporter.queries.parameters import LATEST, Query, parameters_of
+from exporter.queries.parameters import LATEST, ExportQuery, Query, parameters_of
 
 PREFIX = "/api/v1"
+EXPORT_PATH = "/api/v1/export"
+JSON_LINES = "application/jsonl"
 
 _FAILURES = {
     "400": "A parameter is wrong.",
@@ -40,12 +42,14 @@ ENDPOINTS = (
     Endpoint("/api/v1/steps", runs.steps, "The steps of a run, superseded ones too."),
     Endpoint("/api/v1/ratios", runs.ratios, "The share of each ending, step by step."),
     Endpoint("/api/v1/datasets", runs.datasets, "The numbers of each dataset, step by step."),
+    Endpoint("/api/v1/compare", runs.compare, "The curves of several runs, step by step."),
     Endpoint("/api/v1/shifts", runs.shifts, "A run's shifts, ended or active."),
     Endpoint("/api/v1/resumes", runs.resumes, "The steps at which a run was resumed."),
     Endpoint("/api/v1/samples", samples.samples, "The samples of a step that pass the filters."),
     Endpoint("/api/v1/groups", samples.groups, "The groups of a step."),
     Endpoint("/api/v1/siblings", samples.siblings, "The samples of one sample's group."),
     Endpoint("/api/v1/explain", explain.explain, "The causes of a shift, and where it occurs."),
+    Endpoint("/api/v1/search", search.search, "The samples of many steps, newest first."),
     Endpoint("/api/v1/tasks", tasks.tasks, "The tasks of a run, each over all its steps."),
     Endpoint("/api/v1/task", tasks.task, "One task, step by step."),
     Endpoint("/api/v1/sample", transcript.sample, "One sample, with its text.", True),
@@ -60,6 +64,28 @@ def openapi(prefix: str) -> dict[str, Any]:
         [Error, *answers], ref_template="#/components/schemas/{name}"
     )
     failures = {status: _response(cause, error) for status, cause in _FAILURES.items()}
+
+    def operation(path: str, summary: str, shape: type[Query], ok: object) -> dict[str, Any]:
+        return {
+            "get": {
+                "operationId": path.removeprefix(f"{PREFIX}/"),
+                "summary": summary,
+                "parameters": _parameters(shape),
+                "responses": {"200": ok, **failures},
+            }
+        }
+
+    paths = {
+        endpoint.path: operation(
+            endpoint.path,
+            endpoint.summary,
+            parameters_of(endpoint.answer),
+            _response("The rows, and how many there are in all.", schema),
+        )
+        for endpoint, schema in zip(ENDPOINTS, schemas, strict=True)
+    }
+    lines = {"description": "One JSON object for each sample.", "content": {JSON_LINES: {}}}
+    paths[EXPORT_PATH] = operation(EXPORT_PATH, "Whole samples, as JSONL.", ExportQuery, lines)
     return {
         "openapi": "3.1.0",
         "info": {
@@ -69,20 +95,7 @@ def openapi(prefix: str) -> dict[str, Any]:
             "Without its run, step or sample_index a route has no rows.",
         },
         "servers": [{"url": prefix or "/"}],
-        "paths": {
-            endpoint.path: {
-                "get": {
-                    "operationId": endpoint.path.removeprefix(f"{PREFIX}/"),
-                    "summary": endpoint.summary,
-                    "parameters": _parameters(parameters_of(endpoint.answer)),
-                    "responses": {
-                        "200": _response("The rows, and how many there are in all.", schema),
-                        **failures,
-                    },
-                }
-            }
-            for endpoint, schema in zip(ENDPOINTS, schemas, strict=True)
-        },
+        "paths": paths,
         "components": {"schemas": components},
     }
 

@@ -16,11 +16,12 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from exporter.metrics.exposition import Exposition
 from exporter.queries.context import QueryContext
-from exporter.queries.parameters import parameters_of, unknown_names
+from exporter.queries.parameters import Query, parameters_of, unknown_names
 from exporter.queries.runs import parse_with_latest
 from exporter.web import api
+from exporter.web.export import export_response
 from exporter.web.failures import EXPECTED, failure_of
-from exporter.web.lanes import Lane
+from exporter.web.lanes import Lane, Lanes
 from exporter.web.pages import PAGES, Page, Site
 from exporter.web.security import Gate
 
@@ -44,17 +45,11 @@ def make_app(
 ) -> ASGIApp:
     prefix = urlsplit(context.links.base or "").path
     site = Site(context, prefix)
-    scrapes, queries = Lane(2, ANSWER_SECONDS), Lane(4, ANSWER_SECONDS)
-    dump_reads = {root.path: Lane(4, ANSWER_SECONDS) for root in context.catalog.roots}
-
-    def lane_for(spec: api.Endpoint | Page, request: Request) -> Lane:
-        """Reads that hang under one PATH must leave the others their lanes."""
-        view = spec.reads_dumps and context.snapshots.named(request.query_params.get("run", ""))
-        return dump_reads[view.root] if view else queries
+    lanes = Lanes(context, ANSWER_SECONDS)
 
     async def metrics(request: Request) -> Response:
         accepted = (request.headers.get(name, "") for name in ("accept", "accept-encoding"))
-        body = await scrapes.run(partial(exposition.scrape, *accepted))
+        body = await lanes.scrapes.run(partial(exposition.scrape, *accepted))
         return Response(body.content, headers=body.headers)
 
     async def ready(_: Request) -> Response:
@@ -70,7 +65,7 @@ def make_app(
             rows.ignored = unknown_names(pairs, shape) or msgspec.UNSET
             return _json(rows)
 
-        return in_lane(spec, answer)
+        return in_lane(shape, spec.reads_dumps, answer)
 
     def page(spec: Page) -> Handler:
         shape = parameters_of(spec.gather)
@@ -78,14 +73,14 @@ def make_app(
         def answer(pairs: list[tuple[str, str]]) -> Response:
             return HTMLResponse(*site.render(spec, parse_with_latest(context, pairs, shape)))
 
-        return in_lane(spec, answer)
+        return in_lane(shape, spec.reads_dumps, answer)
 
     def in_lane(
-        spec: api.Endpoint | Page, answer: Callable[[list[tuple[str, str]]], Response]
+        shape: type[Query], reads_dumps: bool, answer: Callable[[list[tuple[str, str]]], Response]
     ) -> Handler:
         async def handle(request: Request) -> Response:
             work = partial(answer, request.query_params.multi_items())
-            return await lane_for(spec, request).run(work)
+            return await lanes.choose(shape, request.query_params, reads_dumps).run(work)
 
         return handle
 
@@ -112,6 +107,7 @@ def make_app(
         routes["/"] = _fixed(b"rollout-exporter serves only /metrics here.\n", "text/plain")
     else:
         routes |= {spec.path: endpoint(spec) for spec in api.ENDPOINTS}
+        routes[api.EXPORT_PATH] = partial(export_response, context, lanes)
         description = _fixed(msgspec.json.encode(api.openapi(prefix)), "application/json")
         routes |= {"/openapi.json": description, f"{api.PREFIX}/openapi.json": description}
     app = Starlette(

@@ -1,11 +1,12 @@
 """The status and the words for each way in which a request can fail."""
 
 import sqlite3
+from http import HTTPStatus
 from typing import NamedTuple
 
 from starlette.exceptions import HTTPException
 
-from exporter.errors import DumpError, Gone
+from exporter.errors import DumpError, Gone, Replaced
 from exporter.index.database import Database
 from exporter.queries.parameters import BadParameter, NotFound
 from exporter.reading.pool import WorkerCrashed
@@ -27,6 +28,12 @@ class Failure(NamedTuple):
 
     status: int
     cause: str
+    is_replaced: bool = False
+    """The link was to a sample or a revision that other rows have taken the place of."""
+
+    @property
+    def title(self) -> str:
+        return "Replaced" if self.is_replaced else HTTPStatus(self.status).phrase
 
 
 def failure_of(error: Exception, database: Database) -> Failure:
@@ -51,4 +58,4 @@ def failure_of(error: Exception, database: Database) -> Failure:
             status, cause = 503, f"the index cannot be read: {error}; {database.remedy_for(error)}"
         case _:
             raise error
-    return Failure(status, encodable(cause))
+    return Failure(status, encodable(cause), isinstance(error, Replaced))

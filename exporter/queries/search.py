@@ -1,0 +1,196 @@
+"""The samples of many steps that pass the filters, newest step first: as pages, or as an export."""
+
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from tempfile import SpooledTemporaryFile
+from typing import IO
+
+import msgspec
+import numpy as np
+from msgspec.structs import asdict
+
+from exporter.queries.context import OpenStep, QueryContext
+from exporter.queries.filters import candidates, open_if_kept
+from exporter.queries.parameters import ExportQuery, SearchQuery, SpanQuery, step_range
+from exporter.queries.rows import HitRow, SearchResult, StepHits, UnreadDump
+from exporter.queries.samples import sample_rows
+from exporter.queries.scan import PIECE_STEPS, Stretch, Unread, pieces, scan
+from exporter.transcripts.content import Content
+
+SEARCH_SECONDS = 1.5
+CHUNK_BYTES = 1 << 20
+
+_DROPPED = "the index no longer holds these samples, since `retention` has dropped them"
+
+
+class UnreadDumps:
+    """Collects the dumps that could not be read, each once."""
+
+    def __init__(self) -> None:
+        self._counts: dict[tuple[str | None, str], dict[int, int]] = {}
+
+    def add(self, file: str | None, cause: str, step: int, samples: int = 1) -> None:
+        by_step = self._counts.setdefault((file, cause), {})
+        by_step[step] = by_step.get(step, 0) + samples
+
+    def rows(self) -> list[UnreadDump]:
+        return [
+            UnreadDump(file, cause, min(by_step), max(by_step), sum(by_step.values()))
+            for (file, cause), by_step in self._counts.items()
+        ]
+
+
+def search(context: QueryContext, asked: SearchQuery) -> SearchResult:
+    """Goes on until the page is full or the time is up. A first page then still counts the hits."""
+    deadline, unread = time.monotonic() + SEARCH_SECONDS, UnreadDumps()
+    rows: list[HitRow] = []
+    hits: dict[int, StepHits] = {}
+    cursor = None
+    for piece in pieces(stretches := Stretches(context, asked, unread)):
+        excerpts: list[dict[int, str | None]] = [{} for _ in piece]
+        for nth, position, outcome in scan(context, piece):
+            if isinstance(outcome, Unread):
+                unread.add(*outcome, piece[nth].step.record.step)
+            else:
+                excerpts[nth][position] = outcome.excerpt
+        for stretch, matches in zip(piece, excerpts, strict=True):
+            step, size = stretch.step, len(stretch.step.samples)
+            found = np.array(sorted(matches), np.intp) if stretch.filters else stretch.positions
+            counted = hits.setdefault(step.record.step, StepHits(step.record.step, 0, size, 0))
+            counted.hits += len(found)
+            counted.searched += stretch.stop - stretch.start
+            listed = found[: asked.limit - len(rows)].tolist()
+            for position, row in zip(listed, sample_rows(context.links, step, listed), strict=True):
+                rows.append(HitRow(**asdict(row), match=matches.get(position)))
+            if asked.limit and cursor is None and len(listed) < len(found):
+                cursor = _cursor(step, int(found[len(listed)]))
+        if time.monotonic() > deadline or (cursor and asked.cursor):
+            cursor = cursor or stretches.cursor_after(piece[-1])
+            break
+    total = sum(step.hits for step in hits.values())
+    return SearchResult(rows, total, next=cursor, hits=list(hits.values()), unread=unread.rows())
+
+
+def export(
+    context: QueryContext, asked: ExportQuery, unread: UnreadDumps
+) -> Iterator[Iterator[bytes]]:
+    """JSONL, piece by piece. Taking a piece reads the dumps, and taking its chunks does not.
+
+    A sample whose text is gone keeps its line, with the cause under `unread`. If it is not known
+    whether such samples pass the filters, one line at the end stands for each dump instead.
+    """
+    left, undecided = asked.limit, UnreadDumps()
+    for piece in pieces(Stretches(context, asked, unread, undecided), whole=True):
+        piece = list(_first(piece, left))
+        # The worker reads in the order of the files, and must not wait for a slow client.
+        with SpooledTemporaryFile(4 * CHUNK_BYTES) as spool:
+            places: list[tuple[int, int, int, int]] = []
+            for nth, position, outcome in scan(context, piece, whole=True):
+                if isinstance(outcome, Unread):
+                    unread.add(*outcome, piece[nth].step.record.step)
+                    if piece[nth].filters:
+                        undecided.add(*outcome, piece[nth].step.record.step)
+                        continue
+                    rest = _members(dict.fromkeys(Content._fields) | {"unread": outcome.cause})
+                else:
+                    found = _members({"match": outcome.excerpt}) + b"," if asked.q else b""
+                    rest = found + outcome.content[1:-1]
+                places.append((nth, position, spool.tell(), spool.write(rest)))
+            places = sorted(places)[:left]
+            yield _lines(context, piece, places, spool)
+        if left is not None and not (left := left - len(places)):
+            break
+    yield (
+        msgspec.json.encode({"file": dump.file, "step": dump.to_step, "unread": dump.cause}) + b"\n"
+        for dump in undecided.rows()
+    )
+
+
+class Stretches:
+    """The steps of a range from the cursor on, each with its samples that the index lets pass."""
+
+    def __init__(self, context: QueryContext, asked: SpanQuery, *unread: UnreadDumps) -> None:
+        self._context, self._asked, self._unread = context, asked, unread
+        self._first, self._last = step_range(asked)
+
+    def __iter__(self) -> Iterator[Stretch]:
+        last, revision, position = self._last, None, 0
+        if self._asked.cursor:
+            number, revision, position = map(int, self._asked.cursor.split("."))
+            last = number if last is None else min(number, last)
+        for step in self._steps(last):
+            # A step that was rewritten since the cursor was given out is searched from its start.
+            is_resumed = revision == step.record.revision and number == step.record.step
+            start = min(position, len(step.samples)) if is_resumed else 0
+            if start and start == len(step.samples):
+                continue
+            positions, filters = candidates(step, self._asked)
+            yield Stretch(step, positions[positions >= start], filters, start, len(step.samples))
+
+    def cursor_after(self, stretch: Stretch) -> str | None:
+        step = stretch.step
+        is_last = stretch.stop == len(step.samples) and not self._numbers(step.record.step - 1)
+        return None if is_last else _cursor(step, stretch.stop)
+
+    def _steps(self, last: int | None) -> Iterator[OpenStep]:
+        asked = self._asked
+        if asked.step is not None:
+            if last == self._first == asked.step and (named := self._context.step(asked)):
+                yield named
+            return
+        while numbers := self._numbers(last):
+            for number, samples in numbers:
+                if step := open_if_kept(self._context, asked.run or "", asked.split, number):
+                    yield step
+                    continue
+                for unread in self._unread:
+                    unread.add(None, _DROPPED, number, samples)
+            last = numbers[-1][0] - 1
+
+    def _numbers(self, last: int | None) -> list[tuple[int, int]]:
+        """The next few steps from `last` down, each with its size."""
+        asked = self._asked
+        if asked.run is None or (last is not None and last < self._first):
+            return []
+        found = self._context.steps(
+            asked.run, asked.split, self._first, last, superseded=False, highest=PIECE_STEPS
+        )
+        return [(step.step, step.samples) for step in reversed(found)]
+
+
+def _cursor(step: OpenStep, position: int) -> str:
+    return f"{step.record.step}.{step.record.revision}.{position}"
+
+
+def _first(piece: list[Stretch], count: int | None) -> Iterator[Stretch]:
+    """Leaves out the samples that are sure to come after the first `count` lines."""
+    for stretch in piece:
+        if count is not None and (not stretch.filters or not count):
+            stretch = replace(stretch, positions=stretch.positions[:count])
+            count -= len(stretch.positions)
+        yield stretch
+
+
+def _lines(
+    context: QueryContext,
+    piece: list[Stretch],
+    places: list[tuple[int, int, int, int]],
+    spool: IO[bytes],
+) -> Iterator[bytes]:
+    chunk = bytearray()
+    for nth, position, offset, length in places:
+        step = piece[nth].step
+        (row,) = sample_rows(context.links, step, [position])
+        head = _members({"run": step.run, "split": step.record.split})
+        spool.seek(offset)
+        chunk += b"{%b,%b,%b}\n" % (head, _members(row), spool.read(length))
+        if len(chunk) >= CHUNK_BYTES:
+            yield bytes(chunk)
+            chunk.clear()
+    yield bytes(chunk)
+
+
+def _members(value: object) -> bytes:
+    """A JSON object without its braces, so that the server need not decode what a worker made."""
+    return msgspec.json.encode(value)[1:-1]
