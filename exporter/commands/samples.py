@@ -36,7 +36,9 @@ _FLAGS = {
 
 def add_flags(parser: ArgumentParser) -> None:
     add_paths(parser)
-    parser.add_argument("--split", choices=SPLITS, help="default: train, or eval if there is no train")
+    parser.add_argument(
+        "--split", choices=SPLITS, help="default: train, or eval if there is no train"
+    )
     parser.add_argument("--steps", metavar="A:B", help="steps A to B, both included; or A:, :B, A")
     for name, (flag, value, text) in _FLAGS.items():
         parser.add_argument(flag, dest=name, metavar=value, help=text, action="append", default=[])
@@ -72,7 +74,9 @@ def _query(options: Namespace) -> ExportQuery:
         return parse(pairs, ExportQuery)
     except BadParameter as error:
         name, _, complaint = str(error).partition("=")
-        raise UsageError(f"{_FLAGS[name][0] if name in _FLAGS else '--steps'} {complaint}") from None
+        raise UsageError(
+            f"{_FLAGS[name][0] if name in _FLAGS else '--steps'} {complaint}"
+        ) from None
 
 
 def _for_each_run(

@@ -10,6 +10,7 @@ from msgspec import UNSET
 from msgspec.structs import replace
 
 from exporter.index.records import Step
+from exporter.queries import wording
 from exporter.queries.causes import causes_of, error_texts
 from exporter.queries.context import OpenStep, QueryContext
 from exporter.queries.filters import Mask, Positions, has_ending, in_flat_group, open_if_kept
@@ -59,9 +60,17 @@ def explain(context: QueryContext, asked: ExplainQuery) -> Explanation:
         now, before = (Pool(subject.shift, _open(each, opened)) for each in (shifted, earlier))
         comparison = Comparison(context, subject, now, before)
         if comparison.hits.any():
-            rows += [*comparison.causes(), *comparison.leads()]
+            rows += map(_with_words, [*comparison.causes(), *comparison.leads()])
             left_out += comparison.left_out
     return Explanation(rows, len(rows), left_out=list(dict.fromkeys(left_out)) or UNSET)
+
+
+def _with_words(row: ExplanationRow) -> ExplanationRow:
+    shown, lead_in = (wording.percent, "") if row.unit == "ratio" else (wording.number, "mean ")
+    here = "of samples" if row.field == "stop_detail" else "here"
+    rates = {here: row.rate, "elsewhere": row.rest_rate, "before": row.baseline_rate}
+    words = (f"{shown(rate)} {where}" for where, rate in rates.items() if rate is not None)
+    return replace(row, comparison=lead_in + ", ".join(words))
 
 
 def _subjects(context: QueryContext, step: OpenStep, asked: ExplainQuery) -> list[Subject]:
@@ -236,9 +245,10 @@ class Comparison:
         self.filters = filters_of(shift)
         # A number is a hit if it lies beyond the baseline's mean, on the side of the shift.
         level = 0.5
-        if shift.unit != "ratio":
-            reference = self.before.values if len(self.before.values) else values
-            level = float((reference / len(reference)).sum())
+        if shift.unit != "ratio" and len(values):
+            usual = self.before.values if len(self.before.values) else values
+            # Rounding must not put the mean of equal numbers beside them.
+            level = np.clip((usual / len(usual)).sum(), usual.min(), usual.max())
         beyond = np.greater if shift.direction == "up" else np.less
         self.hits: Mask = beyond(values, level)
         self.hits_before: Mask = beyond(self.before.values, level)

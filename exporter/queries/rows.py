@@ -222,6 +222,8 @@ class ExplanationRow(msgspec.Struct, kw_only=True):
     """Set if only the samples of this dataset were compared."""
     from_step: int = 0
     to_step: int = 0
+    comparison: str = ""
+    """The three rates in words."""
     example: str | None = None
     """The whole text of one sample with this cause."""
     example_url: str | None = None

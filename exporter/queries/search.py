@@ -64,7 +64,7 @@ def search(context: QueryContext, asked: SearchQuery) -> SearchResult:
             for position, row in zip(listed, sample_rows(context.links, step, listed), strict=True):
                 rows.append(HitRow(**asdict(row), match=matches.get(position)))
             if asked.limit and cursor is None and len(listed) < len(found):
-                cursor = _cursor(step, int(found[len(listed)]))
+                cursor = cursor_at(step, int(found[len(listed)]))
         if time.monotonic() > deadline or (cursor and asked.cursor):
             cursor = cursor or stretches.cursor_after(piece[-1])
             break
@@ -131,7 +131,7 @@ class Stretches:
     def cursor_after(self, stretch: Stretch) -> str | None:
         step = stretch.step
         is_last = stretch.stop == len(step.samples) and not self._numbers(step.record.step - 1)
-        return None if is_last else _cursor(step, stretch.stop)
+        return None if is_last else cursor_at(step, stretch.stop)
 
     def _steps(self, last: int | None) -> Iterator[OpenStep]:
         asked = self._asked
@@ -159,7 +159,7 @@ class Stretches:
         return [(step.step, step.samples) for step in reversed(found)]
 
 
-def _cursor(step: OpenStep, position: int) -> str:
+def cursor_at(step: OpenStep, position: int) -> str:
     return f"{step.record.step}.{step.record.revision}.{position}"
 
 

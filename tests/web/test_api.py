@@ -6,6 +6,9 @@ ROUTES = (
     "steps",
     "ratios",
     "shifts",
+    "datasets",
+    "compare",
+    "resumes",
     "samples",
     "groups",
     "siblings",
@@ -164,3 +167,109 @@ def test_awkward_values_are_valid_json(rig):
     assert rig.steps()[0]["reward_mean"] is None
     for page in ("/run", "/step", "/sample"):
         assert rig.get(page, run="run", step=0, sample_index=0).status_code == 200
+
+
+def two_datasets(rig, steps=4):
+    for step in range(steps):
+        rows = [sample(n, dataset="a") for n in range(6)]
+        rows += [sample(8, reason, dataset="b", reward=None) for reason in ("env_done", "oom")]
+        write_pt(
+            rig.run / f"{step}.pt", [row | {"remove_sample": row["index"] == 0} for row in rows]
+        )
+    return rig.settle()
+
+
+def test_steps_and_ratios_of_a_range_and_a_dataset(rig, monkeypatch):
+    two_datasets(rig)
+    decoded, summaries = [], rig.context.summaries
+    monkeypatch.setattr(
+        rig.context, "summaries", lambda steps: decoded.extend(steps) or summaries(steps)
+    )
+    assert rig.column("samples", from_step=1, to_step="002", dataset="b") == {1: 2, 2: 2}
+    assert [step.step for step in decoded] == [1, 2]
+    assert rig.column("samples", last=1, dataset="absent") == {3: 0}
+    row = rig.steps(step=0)[0]
+    assert (row["episodes"], row["masked"], row["datasets"]) == (7, 1, {"a": 6, "b": 2})
+    assert (row["abnormal_ratio"], row["unscored_ratio"]) == (0.125, 0.25)
+
+    def ratios(**params):
+        return {row["name"]: row["ratio"] for row in rig.rows("ratios", from_step=3, **params)}
+
+    assert ratios(dataset="b") == {"env_done": 0.5, "oom": 0.5}
+    assert ratios(signal="episode_stop_reason") == {"env_done": 6 / 7, "oom": 1 / 7}
+
+
+def test_the_numbers_of_each_dataset_and_of_several_runs(rig):
+    write_pt(rig.dumps / "other" / "7.pt", samples(2, "oom"))
+    keys = ("step", "dataset", "share", "abnormal_ratio", "reward_mean")
+    assert [tuple(map(row.get, keys)) for row in two_datasets(rig).rows("datasets", last=1)] == [
+        (3, "a", 0.75, 0, 0.5),
+        (3, "b", 0.25, 0.5, None),
+    ]
+    rows = rig.rows("compare", run=["other", "", "absent", "run", "other"], from_step=3)
+    assert [tuple(row.values()) for row in rows] == [
+        ("other", 7, 0.5, 1, 2, 5),
+        ("run", 3, 0.5, 0.125, 2, 5),
+    ]
+
+
+def test_latest_is_the_current_step_also_after_a_resume(rig):
+    assert two_datasets(rig).rows("samples", step="latest")[0]["step"] == 3
+    assert rig.rows("samples", step=["latest", "1", ""])[0]["step"] == 1
+    assert rig.rows("samples", step="latest", split="eval") == []
+    write_pt(rig.run / "1.pt", samples(3, response="again"))
+    assert rig.settle().column("samples", step="latest") == {1: 3}
+    assert [(row["attempt"], row["step"]) for row in rig.rows("resumes")] == [(2, 1)]
+
+
+def test_unknown_parameters_are_listed(sample_runs):
+    assert "ignored" not in sample_runs.api("sample", **LEAF).json()
+    answer = sample_runs.api("sample", **LEAF, reson="oom", blank="").json()
+    assert (answer["total"], answer["ignored"]) == (1, ["reson"])
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "expected"),
+    [
+        ("meta", "host", "key=value"),
+        ("reward_min", "nan", "a number"),
+        ("reward_max", "1e999", "a number"),
+        ("trained", "maybe", "true or false"),
+        ("cursor", "7", "the `next` of an earlier answer"),
+        ("from_step", "1.5", "a whole number"),
+    ],
+)
+def test_a_wrong_filter_says_what_it_expects(sample_runs, name, value, expected):
+    response = sample_runs.api("search", **LEAF, **{name: value})
+    assert response.status_code == 400
+    assert response.json()["error"] == f"{name}={value}: expected {expected}"
+
+
+def test_a_link_carries_the_id_and_opens_that_sample_or_none(rig):
+    rows = [sample(n) | {"index": f"episode-{n}", "group_index": "group-a"} for n in range(3)]
+    write_pt(rig.run / "0.pt", rows)
+    second = rig.settle().rows("samples", step=0)[1]
+    assert (second["sample_id"], second["group_id"]) == ("episode-1", "group-a")
+    assert rig.rows("groups", step=0)[0]["group_id"] == "group-a"
+
+    def opened(row):
+        return rig.get(row["url"].replace("/sample?", "/api/v1/sample?"))
+
+    write_jsonl(rig.dumps / "log" / "0.jsonl", rows)
+    first, second, _ = rig.settle().rows("samples", run="log", step=0)
+    write_jsonl(rig.dumps / "log" / "0.jsonl", [rows[1], rows[0] | {"response": "new"}])
+    rig.settle()
+    assert opened(second).json()["rows"][0]["response"] == "answer 1"
+    assert opened(first).status_code == 410
+
+
+def test_a_run_carries_its_verdict_and_its_worst_shift(rig):
+    for step in range(13):
+        rows = [sample(n, "oom" if step == 12 and n % 2 else "env_done") for n in range(64)]
+        write_pt(rig.run / f"{step}.pt", rows)
+    (run,) = rig.settle().rows("runs")
+    (shift,) = rig.rows("shifts")
+    assert (run["state"], run["severity"], run["shift"]) == ("shifted", "critical", shift)
+    assert shift["summary"] == "stop reason oom rose from 0% to 50% since step 12"
+    filters = {name: value for name, value in shift["filters"].items() if value}
+    assert rig.api("samples", step=shift["detected_step"], **filters).json()["total"] == 32
