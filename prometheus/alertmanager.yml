@@ -1,4 +1,4 @@
-# Turns one incident into one notification. Nothing is sent until the receivers have an
+# Turns each incident into one notification. Nothing is sent until the receivers have an
 # integration: docs/alerts.md has examples.
 receivers:
   - name: page
@@ -7,9 +7,9 @@ receivers:
 
 route:
   receiver: page
-  # A run's alerts travel together. Those about an exporter have no run, and so do too.
-  group_by: [run]
-  # Two rule evaluations, so that a cause can arrive and mute its symptoms.
+  # Each incident is a group. A run's other alerts form one more, and so do those about exporters.
+  group_by: [run, split, incident]
+  # Two rule evaluations, so that an incident's leading shift can arrive and mute the others.
   group_wait: 30s
   group_interval: 5m
   repeat_interval: 12h
@@ -20,15 +20,16 @@ route:
       receiver: nobody
 
 inhibit_rules:
-  # An incident moves the stop reason, the status and the turns, though not always in one step.
-  # The stop reason says most.
-  - source_matchers: [alertname="RolloutStopReasonShift"]
-    target_matchers: [alertname="RolloutStatusShift"]
-    equal: [job, instance, run, split]
+  # An incident moves several signals, and not always in one step. The exporter picks the shift
+  # that speaks for it, so that one which is found later sends no second notification.
+  - source_matchers: [role="lead"]
+    target_matchers: [role="follower"]
+    equal: [job, instance, run, split, incident]
 
-  - source_matchers: [alertname=~"Rollout(StopReasonShift|StatusShift|RunStalled)"]
-    target_matchers: [alertname=~"Rollout(TurnsShift|AbnormalEndingHigh|RunSlowed)"]
-    equal: [job, instance, run, split]
+  # An ending that has shifted need not be reported again for being high.
+  - source_matchers: [incident!="", severity!="info"]
+    target_matchers: [alertname="RolloutAbnormalEndingHigh"]
+    equal: [job, instance, run, split, signal, name]
 
   - source_matchers: [alertname="RolloutStorageUnreachable"]
     target_matchers: [alertname="RolloutDumpUnreadable"]

@@ -66,12 +66,12 @@ def duration(seconds: float) -> str:
 
 def describe_subject(shift: Shift | ShiftRow) -> str:
     """What moved, and where: `stop reason env_error in dataset swe`."""
-    return _subject(shift.signal, shift.name, getattr(shift, "dataset", None))
+    return _subject(shift.signal, shift.name, shift.dataset)
 
 
 def describe_move(shift: Shift | ShiftRow) -> str:
     up = shift.direction == "up"
-    if getattr(shift, "kind", "jump") == "creep":
+    if shift.kind == "creep":
         verb = "crept up" if up else "crept down"
     else:
         verb = "rose" if up else "fell"

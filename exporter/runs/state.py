@@ -9,8 +9,7 @@ from enum import StrEnum
 from statistics import fmean
 from typing import Literal
 
-import msgspec
-
+from exporter.config import AlertSettings
 from exporter.layouts.places import Split
 from exporter.runs.labels import OTHER
 from exporter.runs.roots import PathFault
@@ -37,18 +36,6 @@ _ALERT_OF_JUMP = {
     "length": "RolloutLengthShift",
     "flat_groups": "RolloutFlatGroupsShift",
 }
-
-
-class AlertSettings(msgspec.Struct, frozen=True):
-    """The thresholds behind a run's state."""
-
-    high_ratio: float = 0.35
-    silent_steps: float = 4
-    silent_seconds: float = 600
-    stall_wait_seconds: float = 300
-    slow_factor: float = 2
-    slow_seconds: float = 5
-    unreachable_seconds: float = 300
 
 
 class State(StrEnum):
@@ -132,12 +119,9 @@ class Finding:
     @property
     def alert(self) -> str | None:
         """The alert that it raises, which is also the heading of its section in the runbook."""
-        if self.shift is None:
-            return _ALERT_OF_STATE.get((self.state, self.severity))
-        if self.severity == "info":
-            is_ending = self.shift.signal in ENDING_SIGNALS and not self.shift.retroactive
-            return "RolloutNormalEndingShift" if is_ending else "RolloutHarmlessShift"
-        return "RolloutCreep" if self.shift.kind == "creep" else _ALERT_OF_JUMP[self.shift.signal]
+        if self.shift:
+            return alert_of(self.shift)
+        return _ALERT_OF_STATE.get((self.state, self.severity))
 
 
 @dataclass(frozen=True, slots=True)
@@ -176,13 +160,13 @@ def state_of(
     if run.is_retired(now):
         over = State.FINISHED if run.is_finished else State.RETIRED
         return RunState((Finding(over, "info", since=run.last_dump_at),))
-    findings = list(_blind_spots(store, run, now))
+    findings = list(blind_spots(store, run, now))
     # Silence is the trainer's only if the exporter could have seen a dump.
     can_see = not findings
     if run.unreadable_files:
         findings.append(Finding(State.UNREADABLE, "warning", current=run.unreadable_files))
     for name in run.splits:
-        findings += _split_findings(AlertSettings(), run, name, now, can_see)
+        findings += _split_findings(store.config.alerts, run, name, now, can_see)
     order = list(State)
     findings.sort(key=lambda f: (LEVELS.index(f.level), order.index(f.state), not f.leads))
     whole = RunState(tuple(findings))
@@ -192,19 +176,38 @@ def state_of(
 def path_finding(store: SnapshotStore, path: str, now: float) -> Finding | None:
     """A fault is a warning at once, and critical when it has kept scans from succeeding."""
     health = store.health[path]
-    overdue = now - health.last_scan_at > AlertSettings().unreachable_seconds
+    overdue = now - health.last_scan_at > store.config.alerts.unreachable_seconds
     if not (overdue or health.fault):
         return None
+    runs = [run for run in store.runs.values() if path in run.roots]
+    # A folder may be cleared away once its runs are over.
+    is_over = runs and all(run.is_retired(now) for run in runs)
+    severity: Level = "critical" if overdue else "info" if is_over else "warning"
     return Finding(
-        State.UNREACHABLE,
-        "critical" if overdue else "warning",
-        since=health.last_scan_at,
-        path=path,
-        fault=health.fault,
+        State.UNREACHABLE, severity, since=health.last_scan_at, path=path, fault=health.fault
     )
 
 
-def _blind_spots(store: SnapshotStore, run: RunSnapshot, now: float) -> Iterator[Finding]:
+def alert_of(shift: Shift) -> str:
+    if shift.severity == "info":
+        is_ending = shift.signal in ENDING_SIGNALS and not shift.retroactive
+        return "RolloutNormalEndingShift" if is_ending else "RolloutHarmlessShift"
+    return "RolloutCreep" if shift.kind == "creep" else _ALERT_OF_JUMP[shift.signal]
+
+
+def precedence(shift: Shift) -> tuple[int, int, int, bool, str, str]:
+    """Sorts the shifts of one incident so that the one which speaks for it comes first."""
+    return (
+        LEVELS.index(shift.severity),
+        shift.detected_step,
+        list(_ALERT_OF_JUMP).index(shift.signal),
+        shift.dataset is None,
+        shift.name,
+        shift.dataset or "",
+    )
+
+
+def blind_spots(store: SnapshotStore, run: RunSnapshot, now: float) -> Iterator[Finding]:
     """Why the exporter may not know the run's newest dumps."""
     yield from filter(None, (path_finding(store, path, now) for path in run.roots))
     if not store.index_writable:
@@ -259,23 +262,12 @@ def _shift_findings(split: SplitSnapshot, now: float) -> Iterator[Finding]:
         # The lead is chosen among ended shifts too. Were it replaced because it recovered a step
         # before the others, its successor would be announced as if it were a new incident.
         severities = {shift.severity for shift in reported}
-        lead = min((s for s in members if s.severity in severities), key=_precedence)
-        others = sorted((shift for shift in reported if shift != lead), key=_precedence)
+        lead = min((s for s in members if s.severity in severities), key=precedence)
+        others = sorted((shift for shift in reported if shift != lead), key=precedence)
         followers = tuple(shift for shift in others if shift.end_step is None)
         yield replace(_shift_finding(lead), leads=True, followers=followers)
         yield from map(_shift_finding, others)
     yield from (_shift_finding(s) for s in split.shifts if s.retroactive and s.end_step is None)
-
-
-def _precedence(shift: Shift) -> tuple[int, int, int, bool, str, str]:
-    return (
-        LEVELS.index(shift.severity),
-        shift.detected_step,
-        list(_ALERT_OF_JUMP).index(shift.signal),
-        shift.dataset is None,
-        shift.name,
-        shift.dataset or "",
-    )
 
 
 def _shift_finding(shift: Shift) -> Finding:

@@ -25,25 +25,44 @@ tests:
               summary: a cannot read 1 dump under /d
               runbook_url: https://dumps/a/runbook#rolloutdumpunreadable
 
-  - name: F6, storage blocks before any run has been found
+  - name: storage blocks before any run has been found
     interval: 1m
     input_series:
       - *up
       - series: rollout_exporter_build_info{job="j",instance="a",version="1"}
         values: 1x30
-      - series: rollout_exporter_last_scan_timestamp_seconds{job="j",instance="a",path="/d"}
-        values: 0x30
-      - series: rollout_exporter_last_scan_timestamp_seconds{job="j",instance="a",path="/healthy"}
-        values: 0+60x30
+      - series: rollout_finding{job="j",instance="a",path="/d",key="k",alert="RolloutStorageUnreachable",state="unreachable",severity="critical"}
+        values: _x6 1x20
+      - series: rollout_finding_info{job="j",instance="a",key="k",summary="/d has not answered"}
+        values: _x6 1x20
     alert_rule_test:
       - {eval_time: 5m, alertname: RolloutStorageUnreachable}
       - eval_time: 6m
         alertname: RolloutStorageUnreachable
         exp_alerts:
-          - exp_labels: {severity: critical, job: j, instance: a, url: "http://a", path: /d}
+          - exp_labels: {severity: critical, job: j, instance: a, url: "http://a", path: /d, key: k}
             exp_annotations:
-              summary: The storage under /d has not answered a for 6m 0s; its runs are not being watched
+              summary: "a: /d has not answered"
               runbook_url: http://a/runbook#rolloutstorageunreachable
+
+  - name: a path that the trainer never creates
+    interval: 1m
+    input_series:
+      - *up
+      - *run
+      - series: rollout_finding{job="j",instance="a",path="/typo",key="k",alert="RolloutPathFault",state="unreachable",severity="warning"}
+        values: 1x30
+      - series: rollout_finding_info{job="j",instance="a",key="k",summary="/typo does not exist"}
+        values: 1x30
+    alert_rule_test:
+      - {eval_time: 9m, alertname: RolloutPathFault}
+      - eval_time: 10m
+        alertname: RolloutPathFault
+        exp_alerts:
+          - exp_labels: {severity: warning, job: j, instance: a, url: "https://dumps/a", path: /typo, key: k}
+            exp_annotations:
+              summary: "a: /typo does not exist"
+              runbook_url: https://dumps/a/runbook#rolloutpathfault
 
   - name: the index cannot be written
     interval: 1m

@@ -11,6 +11,7 @@ from tests.support.servers import Server, free_port
 from tests.support.tools import REPO, require
 
 CONFIG = REPO / "prometheus" / "alertmanager.yml"
+GROUP_WAIT = 3
 
 
 class Alertmanager(Server):
@@ -20,7 +21,7 @@ class Alertmanager(Server):
         program, port = require("prometheus-alertmanager", "alertmanager"), free_port()
         config = yaml.safe_load(CONFIG.read_text())
         if webhook_url:
-            config["route"] |= {"group_wait": "3s", "group_interval": "1s"}
+            config["route"] |= {"group_wait": f"{GROUP_WAIT}s", "group_interval": "1s"}
             for receiver in config["receivers"]:
                 if receiver["name"] != "nobody":
                     receiver["webhook_configs"] = [{"url": webhook_url}]
@@ -49,7 +50,7 @@ class Alertmanager(Server):
 
 
 @contextmanager
-def webhook():
+def webhook(port=0):
     """Yields its address and the list of the bodies that it has received."""
     received = []
 
@@ -62,7 +63,7 @@ def webhook():
         def log_message(self, *arguments):
             pass
 
-    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+    with HTTPServer(("127.0.0.1", port), Handler) as server:
         thread = threading.Thread(target=server.serve_forever, args=[0.05])
         thread.start()
         try:

@@ -5,6 +5,8 @@ import yaml
 from tests.support.tools import REPO
 
 RULES_FILE = REPO / "prometheus" / "rules.yml"
+RELEASED_RULES_FILE = REPO / "tests" / "alerts" / "released" / "rules.yml"
+"""The rules of the first release, which people have copied into their own Prometheus."""
 RULES = [
     rule for group in yaml.safe_load(RULES_FILE.read_text())["groups"] for rule in group["rules"]
 ]

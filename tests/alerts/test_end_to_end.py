@@ -1,7 +1,6 @@
 """From dump files through the exporter, Prometheus and Alertmanager to a webhook, and back."""
 
 import html
-import os
 import re
 import time
 from types import SimpleNamespace
@@ -9,50 +8,37 @@ from urllib.parse import parse_qsl, urlsplit
 
 import pytest
 
-from tests.alerts.alertmanager import Alertmanager, webhook
-from tests.alerts.rules import RULES_FILE
-from tests.support.dumps import sample, write, write_pt
+from tests.alerts.alertmanager import GROUP_WAIT, Alertmanager, webhook
+from tests.alerts.rules import RELEASED_RULES_FILE, RULES_FILE
+from tests.alerts.runs import HEALTHY, HOUR, MINUTE, TIMEOUTS, dump, history, rows
+from tests.support.dumps import write
+from tests.support.rig import Rig
 from tests.support.servers import Exporter, Prometheus, eventually
 
-MINUTE, HOUR = 60, 3600
 AWKWARD_RUN = "team a/r&d"
 FAILING = range(0, 80, 7)
 
 
-def rows(reason="env_done", at=(), status="completed", turns=8):
-    """80 samples, of which those `at` these indices end in this way."""
-    return [
-        sample(n, reason, status=status, turns=turns) if n in at else sample(n, turns=turns)
-        for n in range(80)
-    ]
-
-
-def dump(folder, step, content, age=0):
-    path = write_pt(folder / "rollout_data" / f"{step}.pt", content)
-    os.utime(path, (time.time() - age,) * 2)
-
-
-def history(folder, steps, pace, silence=0):
-    for step, content in enumerate(steps):
-        dump(folder, step, content, age=silence + pace * (len(steps) - 1 - step))
-
-
-def write_runs(root):
-    healthy, timeouts = [rows()] * 10, rows("timeout", range(48))
-    history(root / AWKWARD_RUN, healthy, pace=MINUTE, silence=MINUTE)
-    history(root / "healthy", healthy, pace=6 * MINUTE)
-    history(root / "hourly", [*healthy, timeouts], pace=HOUR, silence=50 * MINUTE)
-    history(root / "rapid", [*healthy, timeouts], pace=2)
-    history(root / "truncated", [rows("length", range(37), "truncated")] * 10, pace=MINUTE)
-    history(root / "terse", [*healthy, rows(turns=2)], pace=MINUTE)
-    history(root / "learning", [timeouts] * 10 + [rows()], pace=MINUTE)
-    history(root / "unrecorded", [rows("", range(80))] * 10, pace=MINUTE)
-    history(root / "stalled", healthy, pace=6 * MINUTE, silence=30 * MINUTE)
-    history(root / "finished", healthy, pace=6 * MINUTE, silence=30 * MINUTE)
+def write_runs(root, rig):
+    history(root / "stalled", HEALTHY, pace=6 * MINUTE, silence=30 * MINUTE)
+    history(root / "ended badly", [*HEALTHY, TIMEOUTS], pace=6 * MINUTE, silence=30 * MINUTE)
+    # The exporter saw these two while they were alive.
+    rig.elapsed = -29 * MINUTE
+    rig.start(root).scan().stop()
+    history(root / "over at first sight", HEALTHY, pace=6 * MINUTE, silence=30 * MINUTE)
+    history(root / AWKWARD_RUN, HEALTHY, silence=MINUTE)
+    history(root / "twice", HEALTHY, silence=MINUTE)
+    history(root / "healthy", HEALTHY, pace=6 * MINUTE)
+    history(root / "hourly", [*HEALTHY, TIMEOUTS], pace=HOUR, silence=50 * MINUTE)
+    history(root / "rapid", [*HEALTHY, TIMEOUTS], pace=2)
+    history(root / "truncated", [rows("length", range(37), "truncated")] * 10)
+    history(root / "terse", [*HEALTHY, rows(turns=2)])
+    history(root / "learning", [TIMEOUTS] * 10 + [rows()])
+    history(root / "unrecorded", [rows("", range(80))] * 10)
+    history(root / "finished", HEALTHY, pace=6 * MINUTE, silence=30 * MINUTE)
     write(root / "finished" / "FINISHED", b"")
-    history(root / "dead", healthy, pace=6 * MINUTE, silence=48 * HOUR)
-    history(root / "ended badly", [*healthy, timeouts], pace=6 * MINUTE, silence=30 * MINUTE)
-    history(root / "slowed", healthy, pace=6 * MINUTE, silence=54 * MINUTE)
+    history(root / "dead", HEALTHY, pace=6 * MINUTE, silence=48 * HOUR)
+    history(root / "slowed", HEALTHY, pace=6 * MINUTE, silence=54 * MINUTE)
     for step, age in ((10, 36 * MINUTE), (11, 18 * MINUTE), (12, 0)):
         dump(root / "slowed", step, rows(), age)
 
@@ -60,7 +46,7 @@ def write_runs(root):
 @pytest.fixture(scope="module")
 def stack(tmp_path_factory):
     folder = tmp_path_factory.mktemp("alerts")
-    write_runs(folder / "runs")
+    write_runs(folder / "runs", Rig(folder / "exporter"))
     with (
         webhook() as (webhook_url, received),
         Alertmanager(folder / "alertmanager", webhook_url) as alertmanager,
@@ -70,61 +56,87 @@ def stack(tmp_path_factory):
             [exporter.address],
             rule_files=[str(RULES_FILE)],
             alerting={"alertmanagers": [{"static_configs": [{"targets": [alertmanager.address]}]}]},
-        ) as prometheus,
+        ) as current,
+        Prometheus(
+            folder / "released", [exporter.address], rule_files=[str(RELEASED_RULES_FILE)]
+        ) as released,
     ):
         # A second evaluation has begun, so the first has reached the last rule.
-        eventually(lambda: prometheus.query("count_over_time(rollout:split_live[1m]) > 1"))
+        evaluated = "count_over_time(rollout:run_unretired[1m]) > 1"
+        eventually(lambda: current.query(evaluated) and released.query(evaluated))
         yield SimpleNamespace(
-            runs=folder / "runs", exporter=exporter, prometheus=prometheus, received=received
+            runs=folder / "runs",
+            exporter=exporter,
+            prometheus={"current": current, "released": released},
+            received=received,
         )
 
 
-def alerts_of(stack, run):
-    """Pending ones too: nobody waits five minutes for a stall here."""
-    found = stack.prometheus.query(f'ALERTS{{run="{run}"}}')
+def alerts_of(stack, run, rules="current"):
+    """Pending ones too: nobody waits five minutes here."""
+    found = stack.prometheus[rules].query(f'ALERTS{{run="{run}"}}')
     return sorted((labels["alertname"], labels.get("name")) for labels, _ in found)
 
 
-@pytest.mark.parametrize(
-    ("run", "expected"),
-    [
-        pytest.param("healthy", [], id="healthy"),
-        pytest.param("hourly", [("RolloutStopReasonShift", "timeout")], id="A1 an hour"),
-        pytest.param("rapid", [("RolloutStopReasonShift", "timeout")], id="A1 two seconds"),
-        pytest.param(
-            "truncated",
-            [("RolloutAbnormalEndingHigh", "length"), ("RolloutAbnormalEndingHigh", "truncated")],
-            id="A4",
-        ),
-        pytest.param("terse", [("RolloutTurnsShift", "mean")], id="A5"),
-        pytest.param("stalled", [("RolloutRunStalled", None)], id="A6 stalled"),
-        pytest.param("finished", [], id="A6 finished"),
-        pytest.param("dead", [], id="A6 long dead"),
-        pytest.param("slowed", [("RolloutRunSlowed", None)], id="A7"),
-        pytest.param("ended badly", [("RolloutRunStalled", None)], id="A8"),
-        pytest.param("learning", [("RolloutNormalEndingShift", "env_done")], id="a normal ending"),
-        pytest.param("unrecorded", [], id="all unknown"),
+def notifications_of(stack, run):
+    return [body for body in stack.received if body["groupLabels"].get("run") == run]
+
+
+def parameters(url):
+    return dict(parse_qsl(urlsplit(url).query))
+
+
+ALERTS_OF_RUNS = {
+    "healthy": [],
+    "hourly": [("RolloutStopReasonShift", "timeout")],
+    "rapid": [("RolloutStopReasonShift", "timeout")],
+    "truncated": [
+        ("RolloutAbnormalEndingHigh", "length"),
+        ("RolloutAbnormalEndingHigh", "truncated"),
     ],
-)
-def test_a_run_raises_these_alerts_and_no_others(stack, run, expected):
+    "terse": [("RolloutTurnsShift", "mean")],
+    "stalled": [("RolloutRunStalled", None)],
+    "finished": [],
+    "dead": [],
+    "slowed": [("RolloutRunSlowed", None)],
+    "ended badly": [("RolloutRunStalled", None)],
+    "learning": [("RolloutNormalEndingShift", "env_done")],
+    "unrecorded": [],
+}
+
+
+@pytest.mark.parametrize("rules", ["current", "released"])
+@pytest.mark.parametrize("run", ALERTS_OF_RUNS)
+def test_a_run_raises_these_alerts_and_no_others(stack, run, rules):
     assert stack.exporter.rows("steps", run=run)
-    assert alerts_of(stack, run) == expected
+    assert alerts_of(stack, run, rules) == ALERTS_OF_RUNS[run]
 
 
-def test_a3_a_new_reason_pages_once_and_its_link_leads_to_the_failing_samples(stack):
-    def notifications():
-        return [body for body in stack.received if body["groupLabels"].get("run") == AWKWARD_RUN]
+def test_a_run_that_was_over_when_first_seen_raises_nothing(stack):
+    assert stack.exporter.rows("steps", run="over at first sight")
+    assert alerts_of(stack, "over at first sight") == []
 
+
+def test_a_stall_says_how_to_mark_a_run_as_finished(stack):
+    (alert,) = eventually(lambda: notifications_of(stack, "stalled"))[0]["alerts"]
+    assert re.fullmatch(
+        r"stalled: no train dump for 3\d min, and a step usually takes 6 min; "
+        "if the run has simply finished, create a file named FINISHED in its folder",
+        alert["annotations"]["summary"],
+    )
+
+
+def test_a_new_reason_pages_once_and_its_link_leads_to_the_failing_samples(stack):
     assert alerts_of(stack, AWKWARD_RUN) == []
-    dump(stack.runs / AWKWARD_RUN, 10, rows("sandbox oom&kill", FAILING, "failed", turns=2))
+    dump(stack.runs / AWKWARD_RUN, 10, rows("sandbox oom&kill", FAILING, "failed"))
 
-    (notification,) = eventually(notifications)
-    assert len(alerts_of(stack, AWKWARD_RUN)) == 3, "the reason, the status and the turns"
+    (notification,) = eventually(lambda: notifications_of(stack, AWKWARD_RUN))
+    assert [name for _, name in alerts_of(stack, AWKWARD_RUN)] == ["failed", "sandbox oom&kill"]
     assert notification["receiver"] == "page"
     (alert,) = notification["alerts"]
     notes = alert["annotations"]
     assert notes["summary"] == (
-        "team a/r&d: sandbox oom&kill rose from 0% to 15% of samples since train step 10"
+        "team a/r&d: stop reason sandbox oom&kill rose from 0% to 15% since train step 10"
     )
 
     def follow(url):
@@ -145,12 +157,30 @@ def test_a3_a_new_reason_pages_once_and_its_link_leads_to_the_failing_samples(st
     }
 
 
-def parameters(url):
-    return dict(parse_qsl(urlsplit(url).query))
+def test_a_second_incident_is_a_second_notification_and_a_late_symptom_is_none(stack):
+    def write_step(step, status, aborted=()):
+        content = rows("env_error", range(0, 80, 4), status)
+        for index in aborted:
+            content[index]["status"] = "aborted"
+        dump(stack.runs / "twice", step, content)
+
+    def sent():
+        bodies = notifications_of(stack, "twice")
+        return [[alert["labels"]["name"] for alert in body["alerts"]] for body in bodies]
+
+    write_step(10, "completed")
+    assert eventually(sent) == [["env_error"]]
+    write_step(11, "failed")
+    eventually(lambda: ("RolloutStatusShift", "failed") in alerts_of(stack, "twice"))
+    write_step(12, "failed", aborted=range(1, 71, 2))
+    eventually(lambda: len(sent()) > 1)
+    time.sleep(GROUP_WAIT)
+    assert sent() == [["env_error"], ["aborted"]]
 
 
-def test_every_rule_evaluates_against_the_real_metrics(stack):
-    (group,) = stack.prometheus.get("/api/v1/rules").json()["data"]["groups"]
+@pytest.mark.parametrize("rules", ["current", "released"])
+def test_every_rule_evaluates_against_the_real_metrics(stack, rules):
+    (group,) = stack.prometheus[rules].get("/api/v1/rules").json()["data"]["groups"]
     assert {
         rule["name"]: rule.get("lastError") for rule in group["rules"] if rule["health"] != "ok"
     } == {}

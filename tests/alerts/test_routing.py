@@ -7,57 +7,81 @@ from tests.alerts.rules import ALERTS
 from tests.support.servers import eventually
 
 
-def alert(name, instance="a", **labels):
-    name = f"Rollout{name}"
-    return {"alertname": name, "job": "j", "instance": instance, **ALERTS[name]["labels"], **labels}
+def alert(name, severity, instance="a", /, **labels):
+    assert f"Rollout{name}" in ALERTS
+    return {
+        "alertname": f"Rollout{name}",
+        "job": "j",
+        "instance": instance,
+        "severity": severity,
+        **labels,
+    }
+
+
+def shift(name, role, /, incident="7", severity="critical", **labels):
+    where = {"run": "r", "split": "train"} | labels
+    return alert(name, severity, role=role, incident=incident, **where)
+
+
+def high(name):
+    return alert(
+        "AbnormalEndingHigh", "warning", run="r", split="train", signal="status", name=name
+    )
 
 
 # Muted alerts come first, so that no half-delivered batch looks like the expected outcome.
 INCIDENTS = {
-    "a stop reason with all its symptoms, in both splits": (
+    "an incident with all its symptoms": (
         [
-            alert("AbnormalEndingHigh", run="r", split="train"),
-            alert("RunSlowed", run="r", split="train"),
-            alert("TurnsShift", run="r", split="train"),
-            alert("StatusShift", run="r", split="train"),
-            alert("StopReasonShift", run="r", split="train"),
-            alert("StopReasonShift", run="r", split="eval"),
+            high("failed"),
+            shift("TurnsShift", "follower", severity="warning"),
+            shift("RewardShift", "follower"),
+            shift("StatusShift", "follower", signal="status", name="failed"),
+            shift("StopReasonShift", "lead"),
         ],
-        [("page", ["StopReasonShift", "StopReasonShift"])],
+        [("page", ["StopReasonShift"])],
     ),
-    "a status shift mutes no stall": (
-        [alert("TurnsShift", run="r"), alert("StatusShift", run="r"), alert("RunStalled", run="r")],
-        [("page", ["RunStalled", "StatusShift"])],
-    ),
-    "eval does not mute train": (
+    "two incidents of one run": (
         [
-            alert("StopReasonShift", run="r", split="eval"),
-            alert("StatusShift", run="r", split="train"),
+            shift("RewardShift", "follower", "9"),
+            shift("StatusShift", "lead", "9"),
+            shift("StopReasonShift", "lead", "7"),
         ],
-        [("page", ["StatusShift", "StopReasonShift"])],
+        [("page", ["StatusShift"]), ("page", ["StopReasonShift"])],
     ),
-    "one run mutes no other": (
+    "an incident mutes neither a stall nor another ending's level": (
         [
-            alert("StopReasonShift", run="r"),
-            alert("StatusShift", run="s"),
-            alert("TurnsShift", run="t"),
+            shift("StatusShift", "lead", signal="status", name="failed"),
+            high("truncated"),
+            alert("RunStalled", "critical", run="r", split="train"),
+        ],
+        [("page", ["RunStalled"]), ("page", ["StatusShift"]), ("warn", ["AbnormalEndingHigh"])],
+    ),
+    "the same number in another run or split is another incident": (
+        [
+            shift("StopReasonShift", "lead"),
+            shift("StatusShift", "follower", split="eval"),
+            shift("TurnsShift", "follower", severity="warning", run="s"),
         ],
         [("page", ["StatusShift"]), ("page", ["StopReasonShift"]), ("warn", ["TurnsShift"])],
     ),
     "a normal ending wakes nobody": (
-        [alert("NormalEndingShift", run="r")],
+        [shift("NormalEndingShift", "lead", severity="info")],
         [("nobody", ["NormalEndingShift"])],
     ),
     "one store fails under two exporters": (
         [
-            alert("DumpUnreadable", "a", path="/d"),
-            alert("StorageUnreachable", "a", path="/d"),
-            alert("StorageUnreachable", "b", path="/d"),
+            alert("DumpUnreadable", "warning", "a", path="/d"),
+            alert("StorageUnreachable", "critical", "a", path="/d"),
+            alert("StorageUnreachable", "critical", "b", path="/d"),
         ],
         [("page", ["StorageUnreachable", "StorageUnreachable"])],
     ),
     "one name on two exporters": (
-        [alert("RunNameDuplicated", "a", run="r"), alert("RunNameDuplicated", "b", run="r")],
+        [
+            alert("RunNameDuplicated", "warning", "a", run="r"),
+            alert("RunNameDuplicated", "warning", "b", run="r"),
+        ],
         [("warn", ["RunNameDuplicated", "RunNameDuplicated"])],
     ),
 }

@@ -3,10 +3,12 @@
 import re
 import subprocess
 
+import msgspec
 import pytest
 import yaml
 
-from tests.alerts.rules import ALERTS, RULES, RULES_FILE
+from exporter.config import AlertSettings
+from tests.alerts.rules import ALERTS, RULES_FILE
 from tests.support.tools import REPO, require
 
 SUITES = sorted((REPO / "prometheus" / "tests").glob("*.yml"))
@@ -46,14 +48,25 @@ def test_each_alert_links_to_its_own_section_of_the_runbook():
         assert alert["annotations"]["runbook_url"].endswith(f"/runbook#{name.lower()}")
 
 
-def test_the_manual_states_each_severity_and_threshold():
+def test_the_manual_lists_each_alert_and_threshold():
     manual = (REPO / "docs" / "alerts.md").read_text()
-    for name, alert in ALERTS.items():
-        assert f"| `{name}` | {alert['labels']['severity']} |" in manual
-    thresholds = {
-        rule["record"].removeprefix("rollout:threshold:"): rule["expr"]
-        for rule in RULES
-        if rule.get("record", "").startswith("rollout:threshold:")
-    }
-    stated = re.findall(r"^\| `(\w+)` \| `(vector\(.*?\))` \|", manual, re.MULTILINE)
-    assert dict(stated) == thresholds
+    assert re.findall(r"^\| `(Rollout\w+)` \|", manual, re.MULTILINE) == list(ALERTS)
+    example = re.search(r"```yaml\n(alerts:.*?)```", manual, re.DOTALL)[1]
+    assert yaml.safe_load(example) == {"alerts": msgspec.to_builtins(AlertSettings())}
+
+
+def test_every_alert_that_the_exporter_names_has_a_rule():
+    source = (REPO / "exporter" / "runs" / "state.py").read_text()
+    only_prometheus_knows = {"RolloutExporterDown", "RolloutRunNameDuplicated"}
+    assert set(re.findall(r'"(Rollout\w+)"', source)) == set(ALERTS) - only_prometheus_knows
+
+
+def test_without_grafana_an_alert_has_no_dashboard_link(tmp_path):
+    (tmp_path / "tests").mkdir()
+    rules = RULES_FILE.read_text().replace("url: http://localhost:3000", 'url: ""')
+    (tmp_path / "rules.yml").write_text(rules)
+    suite = (REPO / "prometheus" / "tests" / "findings.yml").read_text()
+    (tmp_path / "tests" / "a.yml").write_text(
+        re.sub("dashboard_url: .*", 'dashboard_url: ""', suite)
+    )
+    promtool("test", "rules", tmp_path / "tests" / "a.yml")

@@ -88,7 +88,7 @@ def test_every_metric_is_documented():
 
 
 @pytest.mark.parametrize(("write", "extension"), [(write_pt, "pt"), (write_jsonl, "jsonl")])
-def test_c1_an_empty_step_is_a_step(rig, write, extension):
+def test_an_empty_step_is_a_step(rig, write, extension):
     for step, size in enumerate((8, 0, 8)):
         write(rig.run / f"{step}.{extension}", samples(size))
     scrape = rig.settle().settle().scrape()
@@ -102,7 +102,7 @@ def test_c1_an_empty_step_is_a_step(rig, write, extension):
         assert rig.get(page, run="run", step=1).status_code == 200
 
 
-def test_c7_a_missing_reason_is_unknown_and_never_a_zero(rig, caplog):
+def test_a_missing_reason_is_unknown_and_never_a_zero(rig, caplog):
     for step in range(3):
         write_jsonl(rig.run / f"{step}.jsonl", samples(4, metadata=None))
         scrape = rig.settle().scrape()
@@ -142,7 +142,7 @@ def test_only_the_most_recently_active_runs_have_step_series(rig):
     [(1, 10_000, 1), (35, 1, 1), (35, 8, 8)],
     ids=["flood", "drip", "by group"],
 )
-def test_c4_one_off_texts_leave_room_for_a_frequent_reason(rig, steps, size, repeats):
+def test_one_off_texts_leave_room_for_a_frequent_reason(rig, steps, size, repeats):
     for step in range(steps):
         noise = [sample(n, f"error {step}-{n // repeats}", group=n // 8) for n in range(size)]
         write_jsonl(
@@ -168,7 +168,7 @@ def test_c4_one_off_texts_leave_room_for_a_frequent_reason(rig, steps, size, rep
     assert rig.api("samples", step=99, reason="__other__").json()["total"] == 70
 
 
-def test_c4_nor_do_texts_that_each_fill_one_large_group(rig):
+def test_texts_that_each_fill_one_group_leave_room_for_a_frequent_reason(rig):
     for step in range(40):
         write_pt(
             rig.run / f"{step}.pt",
