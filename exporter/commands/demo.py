@@ -10,7 +10,7 @@ from collections import deque
 from pathlib import Path
 
 from exporter.commands.demo_run import LIVE_RUN, PAST_STEPS, STEP_SECONDS, write_history, write_step
-from exporter.commands.serve import serve
+from exporter.commands.serve import add_notify_flag, serve
 from exporter.commands.settings import add_reading_flags, add_serving_flags, config_from
 from exporter.logs import log_to
 from exporter.runs.roots import Root
@@ -22,6 +22,7 @@ KEPT_DUMPS = 300
 def add_flags(parser: ArgumentParser) -> None:
     add_reading_flags(parser)
     add_serving_flags(parser)
+    add_notify_flag(parser)
 
 
 def run(options: Namespace) -> int:

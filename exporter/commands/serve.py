@@ -1,6 +1,7 @@
 """`serve`: watch, index and answer until told to stop."""
 
 import logging
+import os
 import signal
 import sys
 import threading
@@ -11,23 +12,46 @@ from pathlib import Path
 import platformdirs
 import uvicorn
 
-from exporter.commands.settings import add_paths, add_reading_flags, add_serving_flags, config_from
+from exporter.commands.settings import (
+    add_paths,
+    add_reading_flags,
+    add_serving_flags,
+    config_from,
+    not_empty,
+)
 from exporter.config import Config
 from exporter.logs import log_to
 from exporter.metrics.exposition import Exposition
+from exporter.notify import Receiver, notifying
+from exporter.queries.links import Links
 from exporter.runs.roots import Root, parse_roots
 from exporter.service import Service
 from exporter.web.address import checked_url, is_loopback, listen, own_url, parse_address
 from exporter.web.app import make_app
-from exporter.web.security import Gate, WebConfig, load_web_config
+from exporter.web.security import WebSecurity
 
 log = logging.getLogger(__name__)
+
+# Other users of a shared node can read a command line, and these URLs hold secrets.
+NOTIFY_VARIABLE = "ROLLOUT_EXPORTER_NOTIFY"
 
 
 def add_flags(parser: ArgumentParser) -> None:
     add_paths(parser)
     add_reading_flags(parser)
     add_serving_flags(parser)
+    add_notify_flag(parser)
+
+
+def add_notify_flag(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--notify",
+        action="append",
+        type=not_empty,
+        metavar="URL",
+        help="send critical alerts to this Apprise URL, with no Prometheus; may be repeated; "
+        f"default: the URLs in ${NOTIFY_VARIABLE}",
+    )
 
 
 def run(options: Namespace) -> int:
@@ -39,16 +63,17 @@ def serve(options: Namespace, config: Config, roots: Sequence[Root]) -> int:
     log_to(logging.StreamHandler(), options.log_level)
     # uvicorn passes the signal on once it has stopped; this makes that an orderly exit too.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-    web = load_web_config(options.web_config_file) if options.web_config_file else WebConfig()
+    security = WebSecurity(options.web_config_file)
     external_url = options.external_url and checked_url(options.external_url)
-    tls = web.tls_server_config
-    with listen(*parse_address(options.address)) as listener:
-        local_url = own_url(listener, tls is not None)
+    urls = dict.fromkeys(options.notify or os.environ.get(NOTIFY_VARIABLE, "").split())
+    receivers = [Receiver(url, position) for position, url in enumerate(urls, 1)]
+    with security, listen(*parse_address(options.address)) as listener:
+        local_url = own_url(listener, security.tls is not None)
         url = external_url or local_url
         state_folder = _state_folder(options.state_dir, listener.getsockname()[1])
         if options.state_dir and any(root.contains(str(state_folder)) for root in roots):
             log.warning("--state-dir is inside a watched path; it is better kept apart from dumps")
-        if not (is_loopback(listener) or web.basic_auth_users or options.metrics_only):
+        if not (is_loopback(listener) or security.config.basic_auth_users or options.metrics_only):
             log.warning(
                 "anyone who can reach %s can read the transcripts; "
                 "set basic_auth_users in --web.config.file, or pass --web.metrics-only",
@@ -60,7 +85,7 @@ def serve(options: Namespace, config: Config, roots: Sequence[Root]) -> int:
             threading.Thread(target=exposition.prepare, daemon=True).start()
             context = service.queries(url)
             settings = uvicorn.Config(
-                make_app(context, exposition, Gate(web.basic_auth_users), options.metrics_only),
+                make_app(context, exposition, security.gate, options.metrics_only),
                 log_config=None,
                 access_log=False,
                 server_header=False,
@@ -68,9 +93,9 @@ def serve(options: Namespace, config: Config, roots: Sequence[Root]) -> int:
                 lifespan="off",
                 ws="none",
                 timeout_graceful_shutdown=1,
-                ssl_certfile=tls.cert_file if tls else None,
-                ssl_keyfile=tls.key_file if tls else None,
             )
+            settings.load()
+            settings.ssl = security.tls
             log.info(
                 "serving %s at %s/ (index in %s)",
                 ", ".join(r.path for r in roots),
@@ -78,7 +103,9 @@ def serve(options: Namespace, config: Config, roots: Sequence[Root]) -> int:
                 state_folder,
             )
             service.start()
-            uvicorn.Server(settings).run([listener])
+            links = Links(None if options.metrics_only else url)
+            with notifying(receivers, service.snapshots, links, state_folder):
+                uvicorn.Server(settings).run([listener])
     return 0
 
 

@@ -103,7 +103,7 @@ def test_no_worker_is_left_behind(tmp_path, how):
         assert "Traceback" not in exporter.log
 
 
-def test_f6_scrapes_and_sigterm_work_while_reading_is_blocked(tmp_path):
+def test_scrapes_and_sigterm_work_while_reading_is_blocked(tmp_path):
     with Exporter(tmp_path / "exporter", tmp_path / "run") as exporter:
         os.kill(children_of(exporter.process)[0], signal.SIGSTOP)
         write_pt(tmp_path / "run" / "0.pt", samples(1))
@@ -112,7 +112,7 @@ def test_f6_scrapes_and_sigterm_work_while_reading_is_blocked(tmp_path):
         assert exporter.stop() == 0
 
 
-def test_f14_a_huge_line_and_a_large_dump_in_little_memory(tmp_path):
+def test_a_huge_line_and_a_large_dump_in_little_memory(tmp_path):
     write_jsonl(tmp_path / "dumps" / "line" / "0.jsonl", [sample(0, response="x" * (20 << 20))] * 3)
     (tmp_path / "dumps" / "large").mkdir()
     with (

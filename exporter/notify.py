@@ -1,0 +1,271 @@
+"""`--notify`: sends each critical finding, and its end, to a chat or a pager through Apprise.
+
+What has been announced and what is still to be sent are kept in one file for each receiver, so
+that neither a restart nor a receiver that is down repeats or loses a message.
+"""
+
+import hashlib
+import logging
+import math
+import os
+import re
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+
+from exporter.errors import UsageError
+from exporter.layouts.places import Split
+from exporter.queries.links import Links
+from exporter.queries.wording import describe, describe_shift, link_to
+from exporter.runs.snapshots import SnapshotStore
+from exporter.runs.state import Finding, State, blind_spots, path_finding, state_of
+from exporter.text import printable
+
+log = logging.getLogger(__name__)
+
+CHECK_SECONDS = 1.0
+FIRST_RETRY_SECONDS, LONGEST_RETRY_SECONDS = 2.0, 60.0
+# Longer than Apprise waits for a receiver, so that a message under way is recorded as sent.
+SECONDS_TO_STOP = 10.0
+INDEX_PATIENCE_SECONDS = 300
+
+# What a chat takes for a mention, a link or emphasis. An underscore inside a word is none of them.
+_MARKUP = re.compile(r"[@#<>\[\]`*~|]|:(?=//)|(?<![^\W_])_|_(?![^\W_])")
+_TO_FULL_WIDTH = 0xFEE0
+
+
+class Message(msgspec.Struct, frozen=True):
+    """One notification."""
+
+    title: str
+    body: str
+    is_end: bool
+
+
+class Receiver:
+    """One --notify URL. The URL is a secret, so only the service's name is ever shown."""
+
+    def __init__(self, url: str, position: int) -> None:
+        try:
+            import apprise
+        except ImportError:
+            raise UsageError(
+                "--notify needs Apprise: pip install 'rollout-exporter[notify]'"
+            ) from None
+        # Their messages can quote the URL.
+        for library in ("apprise", "urllib3"):
+            logging.getLogger(library).setLevel(logging.CRITICAL + 1)
+        service = apprise.Apprise.instantiate(url, apprise.AppriseAsset(async_mode=False))
+        if not service:
+            raise UsageError(
+                f"--notify: URL {position} is not one that Apprise knows; they look like "
+                "slack://TOKEN_A/TOKEN_B/TOKEN_C, ntfys://TOPIC or json://HOST:PORT/PATH"
+            )
+        self.name = f"receiver {position} ({service.service_name})"
+        self.digest = hashlib.sha256(os.fsencode(url)).hexdigest()[:16]
+        self._apprise = apprise.Apprise(service)
+
+    def send(self, message: Message) -> bool:
+        kind = "info" if message.is_end else "failure"
+        return bool(self._apprise.notify(message.body, message.title, kind, body_format="text"))
+
+
+class _Subject(NamedTuple):
+    """What one pair of messages is about: an incident, a stall, a PATH, or else the index."""
+
+    run: str | None = None
+    split: Split | None = None
+    incident: int | None = None
+    path: str | None = None
+
+
+class _Announced(msgspec.Struct):
+    """A finding whose start has been sent, or is in the outbox."""
+
+    subject: _Subject
+    summary: str
+    link: str | None
+    has_ended: bool = False
+
+
+class _Ledger(msgspec.Struct):
+    """The content of a receiver's file."""
+
+    announced: list[_Announced] = []
+    outbox: list[Message] = []
+
+
+class Notifier:
+    """Keeps one receiver informed. It reads only snapshots, so it cannot hold up ingest."""
+
+    def __init__(
+        self, receiver: Receiver, store: SnapshotStore, links: Links, state_folder: Path
+    ) -> None:
+        self._receiver, self._store, self._links = receiver, store, links
+        self._path = state_folder / f"notified-{receiver.digest}.json"
+        self._ledger = _load(self._path)
+        self._saved: bytes | None = msgspec.json.encode(self._ledger)
+        self._retry_at, self._retry_seconds = 0.0, 0.0
+        self._unwritable_since = math.inf
+
+    def run(self, stopping: threading.Event) -> None:
+        while not stopping.wait(CHECK_SECONDS):
+            try:
+                self.check(stopping)
+            except Exception:
+                log.exception("a fault in the exporter's notifications, please report it")
+                stopping.wait(LONGEST_RETRY_SECONDS)
+
+    def check(self, stopping: threading.Event | None = None) -> None:
+        """Queues what has begun or ended since the last call, and sends what is queued."""
+        now = self._store.clock()
+        self._queue(dict(self._critical_findings(now)), now)
+        self._save()
+        while self._ledger.outbox and now >= self._retry_at:
+            if stopping and stopping.is_set():
+                return
+            self._send_next()
+
+    def _critical_findings(self, now: float) -> Iterator[tuple[_Subject, Finding]]:
+        store = self._store
+        for path in store.health:
+            if (finding := path_finding(store, path, now)) and finding.severity == "critical":
+                yield _Subject(path=printable(path)), finding
+        self._unwritable_since = (
+            math.inf if store.index_writable else min(self._unwritable_since, now)
+        )
+        if now - self._unwritable_since >= INDEX_PATIENCE_SECONDS:
+            yield _Subject(), Finding(State.STALE, "critical")
+        for run in store.runs.values():
+            for finding in state_of(store, run, now=now).findings:
+                if finding.severity == "critical" and (
+                    finding.leads or finding.state is State.SILENT
+                ):
+                    incident = finding.shift.incident if finding.shift else None
+                    yield _Subject(run.name, finding.split, incident), finding
+
+    def _queue(self, findings: dict[_Subject, Finding], now: float) -> None:
+        ledger = self._ledger
+        known = {entry.subject: entry for entry in ledger.announced}
+        for subject, finding in findings.items():
+            is_over = finding.state is State.RECOVERED and not any(
+                shift.severity == "critical" for shift in finding.followers
+            )
+            entry = known.get(subject)
+            if entry is None or (entry.has_ended and not is_over):
+                link = link_to(finding, subject.run or "", self._links)
+                entry = known[subject] = _Announced(subject, describe(finding, now), link)
+                ledger.outbox.append(_message(entry, entry.summary, is_end=False))
+            if is_over and not entry.has_ended:
+                entry.has_ended = True
+                ledger.outbox.append(_message(entry, describe(finding, now), is_end=True))
+        for subject in [subject for subject in known if subject not in findings]:
+            if (ending := self._ending(known[subject], now)) is not None:
+                entry = known.pop(subject)
+                if not entry.has_ended:
+                    ledger.outbox.append(_message(entry, ending, is_end=True))
+        ledger.announced = list(known.values())
+
+    def _ending(self, entry: _Announced, now: float) -> str | None:
+        """Why a finding is no longer there, or None if the exporter cannot tell yet."""
+        store, subject = self._store, entry.subject
+        if subject.run is None:
+            return self._ending_of_fault(subject.path, now)
+        run = store.named(subject.run)
+        if run is None or subject.split not in run.splits:
+            return f"no longer watched (it was: {entry.summary})" if store.ready else None
+        if not run.is_retired(now) and any(blind_spots(store, run, now)):
+            return None
+        shifts = [s for s in run.splits[subject.split].shifts if s.incident == subject.incident]
+        critical = [shift for shift in shifts if shift.severity == "critical"]
+        if critical and all(shift.end_step is not None for shift in critical):
+            return describe_shift(critical[0], subject.split)
+        state = state_of(store, run, subject.split, now)
+        return f"{describe(state.worst, now)} (it was: {entry.summary})"
+
+    def _ending_of_fault(self, shown_path: str | None, now: float) -> str | None:
+        store = self._store
+        if shown_path is None:
+            works = store.ready and store.index_writable
+            return "the index can be written again" if works else None
+        path = next((path for path in store.health if printable(path) == shown_path), None)
+        if path is None:
+            return f"{shown_path} is no longer watched"
+        if finding := path_finding(store, path, now):
+            return f"the runs under {path} are over" if finding.severity == "info" else None
+        return f"{path} can be read again" if store.health[path].ready else None
+
+    def _send_next(self) -> None:
+        if self._receiver.send(self._ledger.outbox[0]):
+            log.info("notified %s: %s", self._receiver.name, self._ledger.outbox.pop(0).title)
+            self._retry_seconds = 0.0
+            self._save()
+            return
+        if not self._retry_seconds:
+            log.warning(
+                "cannot notify %s, and will keep trying; `apprise -vv -b test URL` shows the cause",
+                self._receiver.name,
+            )
+        doubled = max(2 * self._retry_seconds, FIRST_RETRY_SECONDS)
+        self._retry_seconds = min(doubled, LONGEST_RETRY_SECONDS)
+        self._retry_at = self._store.clock() + self._retry_seconds
+
+    def _save(self) -> None:
+        """A full disk must not stop a page, so a failure only risks a repeat after a restart."""
+        content = msgspec.json.encode(self._ledger)
+        if content == self._saved:
+            return
+        unfinished = self._path.with_suffix(".tmp")
+        try:
+            unfinished.write_bytes(content)
+            unfinished.replace(self._path)
+        except OSError as error:
+            if self._saved is not None:
+                log.warning("cannot write %s: %s", self._path, error.strerror)
+            self._saved = None
+        else:
+            self._saved = content
+
+
+@contextmanager
+def notifying(
+    receivers: Sequence[Receiver], store: SnapshotStore, links: Links, state_folder: Path
+) -> Iterator[None]:
+    """Runs a thread for each receiver, so that one which hangs delays no other."""
+    stopping = threading.Event()
+    notifiers = [Notifier(receiver, store, links, state_folder) for receiver in receivers]
+    threads = [threading.Thread(target=n.run, args=[stopping], daemon=True) for n in notifiers]
+    for thread in threads:
+        thread.start()
+    try:
+        yield
+    finally:
+        stopping.set()
+        for thread in threads:
+            thread.join(SECONDS_TO_STOP)
+
+
+def _load(path: Path) -> _Ledger:
+    try:
+        return msgspec.json.decode(path.read_bytes(), type=_Ledger)
+    except FileNotFoundError:
+        return _Ledger()
+    except (OSError, msgspec.DecodeError) as error:
+        log.warning("cannot use %s (%s), so active alerts will be sent again", path, error)
+        return _Ledger()
+
+
+def _message(entry: _Announced, sentence: str, is_end: bool) -> Message:
+    about = entry.subject.run or "rollout-exporter"
+    title = _inert(f"{'Alert ended' if is_end else 'Critical'}: {about}")
+    body = "\n".join(filter(None, (_inert(f"{about}: {sentence}"), entry.link)))
+    return Message(title, body, is_end)
+
+
+def _inert(text: str) -> str:
+    """Each service has its own escapes, or none, so markup is replaced by full-width lookalikes."""
+    return _MARKUP.sub(lambda match: chr(ord(match[0]) + _TO_FULL_WIDTH), printable(text))
