@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import signal
 import sqlite3
 import sys
@@ -14,22 +15,31 @@ import msgspec
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from exporter.commands.report_table import RunReport, print_report
+from exporter.commands.report_table import FindingReport, RunReport, print_report
 from exporter.commands.settings import add_paths, add_reading_flags, config_from
 from exporter.errors import StartupError
 from exporter.logs import log_to
 from exporter.queries import runs
-from exporter.queries.context import QueryContext
-from exporter.queries.parameters import Query, StepsQuery
+from exporter.queries.context import Problem, QueryContext
+from exporter.queries.parameters import StepsQuery
+from exporter.queries.wording import describe
 from exporter.runs.roots import parse_roots
+from exporter.runs.state import State, state_of
 from exporter.service import Service
 from exporter.text import encodable, printable
+
+SHIFT_STATUS = 3
 
 
 def add_flags(parser: ArgumentParser) -> None:
     add_paths(parser)
     add_reading_flags(parser)
     parser.add_argument("--format", choices=("table", "json"), default="table")
+    parser.add_argument(
+        "--fail-on-shift",
+        action="store_true",
+        help=f"exit with {SHIFT_STATUS} if a run has an active critical shift and no FINISHED file",
+    )
 
 
 def run(options: Namespace) -> int:
@@ -37,48 +47,34 @@ def run(options: Namespace) -> int:
     roots = parse_roots(options.paths, config.runs)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
     # Held back until the end, where they are seen, and where they do not break the progress bar.
-    warnings = BufferingHandler(sys.maxsize)
-    log_to(warnings, "warn" if options.log_level == "info" else options.log_level, "%(message)s")
-    logging.getLogger(
-        "exporter.runs.snapshots"
-    ).disabled = True  # Its advice is part of the report.
+    held = BufferingHandler(sys.maxsize)
+    log_to(held, "warn" if options.log_level == "info" else options.log_level, "%(message)s")
+    # Its advice is part of the report.
+    logging.getLogger("exporter.runs.snapshots").disabled = True
 
     with (
         tempfile.TemporaryDirectory(prefix="rollout-exporter-") as state,
         Service(roots, config, Path(state)) as service,
     ):
+        # Runs are judged as of when their files are listed, however long the reading takes.
+        listed_at = service.snapshots.clock()
         _read(service)
         context = service.queries(None)
-        reports, files = _reports(context), sorted(context.problems())
+        reports = _reports(context, listed_at)
+        problems = sorted(context.problems(), key=lambda problem: problem.file)
         failed = any(h.unreadable_files or h.fault for h in service.snapshots.health.values())
 
     if options.format == "json":
-        problems = [
-            {
-                "file": encodable(file.file),
-                "condition": file.condition,
-                "bad_rows": file.bad_rows,
-                "cause": encodable(file.cause),
-            }
-            for file in files
-        ]
-        sys.stdout.buffer.write(
-            msgspec.json.encode({"runs": reports, "problems": problems}) + b"\n"
-        )
-        for report in reports:
-            if report.advice:
-                print(
-                    printable(f"run {report.run} records no stop reason: {report.advice}"),
-                    file=sys.stderr,
-                )
+        _print_json(reports, problems)
     else:
         print_report(reports)
     sys.stdout.flush()
-    for record in warnings.buffer:
-        print(warnings.format(record), file=sys.stderr)
-    if not (reports or files):
+    _print_warnings([held.format(record) for record in held.buffer], problems)
+    if not (reports or problems):
         where = ", ".join(root.path for root in roots if os.path.exists(root.path))
         print(printable(f"no dumps were found{where and ' in '}{where}"), file=sys.stderr)
+    if options.fail_on_shift and any(map(_has_critical_shift, reports)):
+        return SHIFT_STATUS
     return int(failed or not reports)
 
 
@@ -99,12 +95,60 @@ def _read(service: Service) -> None:
             ) from None
 
 
-def _reports(context: QueryContext) -> list[RunReport]:
+def _reports(context: QueryContext, now: float) -> list[RunReport]:
     reports = []
-    for row in runs.runs(context, Query()).rows:
-        asked, view = StepsQuery(row.run, row.split), context.snapshots.named(row.run)
-        assert view
-        steps, shifts = runs.steps(context, asked).rows, runs.shifts(context, asked).rows
-        advice = runs.stop_reason_advice(context, view, steps)
-        reports.append(RunReport(row.run, row.split, row.trainer, steps, shifts, advice))
+    for run in sorted(context.snapshots.runs.values(), key=lambda run: run.name):
+        for split in run.splits:
+            asked, state = StepsQuery(run.name, split), state_of(context.snapshots, run, split, now)
+            steps = runs.steps(context, asked).rows
+            findings = [
+                FindingReport(f.state, f.level, describe(f, now))
+                for f in state.findings
+                if f is state.worst or (f.level in ("critical", "warning") and not f.shift)
+            ]
+            report = RunReport(
+                run=run.name,
+                split=split,
+                trainer=run.trainer,
+                steps=steps,
+                shifts=runs.shifts(context, asked).rows,
+                advice=runs.stop_reason_advice(context, run, steps),
+                state=state.state,
+                severity=state.severity,
+                findings=findings,
+                notes=[encodable(note) for note in run.notes],
+            )
+            reports.append(report)
     return reports
+
+
+def _has_critical_shift(report: RunReport) -> bool:
+    """Silence is no excuse here: the file times of a copied run say nothing about its age."""
+    return report.state is not State.FINISHED and any(
+        shift.severity == "critical" and shift.end_step is None for shift in report.shifts
+    )
+
+
+def _print_json(reports: list[RunReport], problems: list[Problem]) -> None:
+    files = [
+        {
+            "file": encodable(problem.file),
+            "condition": problem.condition,
+            "bad_rows": problem.bad_rows,
+            "cause": encodable(problem.cause),
+        }
+        for problem in problems
+    ]
+    sys.stdout.buffer.write(msgspec.json.encode({"runs": reports, "problems": files}) + b"\n")
+    for report in reports:
+        if report.advice:
+            advice = f"run {report.run} records no stop reason: {report.advice}"
+            print(printable(advice), file=sys.stderr)
+
+
+def _print_warnings(logged: list[str], problems: list[Problem]) -> None:
+    """Every problem file is named, whether or not the log has mentioned it."""
+    mentioned = {line[: colon.start()] for line in logged for colon in re.finditer(": ", line)}
+    unmentioned = (p for p in problems if printable(p.file) not in mentioned)
+    for line in (*logged, *(printable(f"{p.file}: {p.cause}") for p in unmentioned)):
+        print(line, file=sys.stderr)

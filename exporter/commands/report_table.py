@@ -2,6 +2,7 @@
 
 import io
 import sys
+from collections.abc import Iterator
 
 import msgspec
 from rich import box
@@ -13,14 +14,26 @@ from exporter.colours import colour_of
 from exporter.queries import wording
 from exporter.queries.rows import ShiftRow, StepRow
 from exporter.queries.runs import covers
+from exporter.runs.state import LEVELS, Level, State
 from exporter.text import counted, printable, shortened
 
 ENDINGS_SHOWN = 4
 LONGEST_ENDING = 40
 WIDTH_OF_A_PIPE = 400
+STYLES = {"critical": "bold red", "warning": "yellow", "info": "", "ok": "green"}
+
+
+class FindingReport(msgspec.Struct):
+    """One line of the verdict."""
+
+    state: State
+    severity: Level
+    summary: str
 
 
 class RunReport(msgspec.Struct):
+    """One split of a run. These are also the keys of `--format json`."""
+
     run: str
     split: str
     trainer: str
@@ -28,6 +41,12 @@ class RunReport(msgspec.Struct):
     shifts: list[ShiftRow]
     advice: str | None
     """What would supply a stop reason, if none is recorded."""
+    state: State
+    severity: Level
+    findings: list[FindingReport]
+    """The reason for the state, and then any other trouble that is not a shift."""
+    notes: list[str]
+    """What was assumed where the run's files could not decide."""
 
 
 def print_report(reports: list[RunReport]) -> None:
@@ -44,16 +63,23 @@ def print_report(reports: list[RunReport]) -> None:
             )
         )
         console.print(_table(report))
-        for shift in report.shifts:
-            words = (
-                wording.describe_subject(shift),
-                wording.describe_move(shift),
-                wording.describe_course(shift),
-            )
-            console.print(Text.assemble(("Shift: ", "bold red"), printable(" ".join(words))))
-        for line in _gaps(report):
-            console.print(Text.assemble(("Not recorded: ", "yellow"), printable(line)))
+        for label, style, line in _remarks(report):
+            console.print(Text.assemble((f"{label}: ", style), printable(line)))
         console.print()
+
+
+def _remarks(report: RunReport) -> Iterator[tuple[str, str, str]]:
+    """The lines under the table, each with its label and style. The verdict comes last."""
+    for shift in sorted(report.shifts, key=lambda shift: shift.incident):
+        line = f"{wording.describe_shift(shift)} ({shift.severity}, incident {shift.incident})"
+        yield "Shift", STYLES[shift.severity], line
+    for line in _gaps(report):
+        yield "Not recorded", "yellow", line
+    for note in report.notes:
+        yield "Note", "yellow", note
+    for position, finding in enumerate(report.findings):
+        line = f"{finding.state} ({finding.severity}): {finding.summary}"
+        yield "Also" if position else "State", STYLES[finding.severity], line
 
 
 def _table(report: RunReport) -> Table:
@@ -69,11 +95,12 @@ def _table(report: RunReport) -> Table:
         table.add_column(heading, justify="left" if is_text else "right", overflow="fold")
     for step in report.steps:
         turns = step.turns if step.recorded.get("turns") else None
-        shifted = any(covers(shift, step.step) for shift in report.shifts)
+        severities = [shift.severity for shift in report.shifts if covers(shift, step.step)]
+        worst = min(severities, key=LEVELS.index, default="info")
         table.add_row(
             Text(
                 f"{'(superseded) ' * step.superseded}{step.step}",
-                "bold red" if shifted and not step.superseded else "",
+                "" if step.superseded else STYLES[worst],
             ),
             f"{step.samples:,}",
             _endings(step, "stop_reason", step.stop_reasons),

@@ -5,6 +5,7 @@ import subprocess
 
 import pytest
 
+from tests.alerts.runs import HEALTHY, HOUR, TIMEOUTS, history, rows
 from tests.support.dumps import (
     expected_steps,
     name_of,
@@ -58,6 +59,37 @@ def test_the_table_has_the_shifts_and_what_is_not_recorded(tmp_path):
     assert "\x1b" not in result.stdout
     with_fallback = report(tmp_path / "dumps" / "b", "--stop-reason.fallback", "status").stdout
     assert (with_fallback.count("completed 100%"), "fallback" in with_fallback) == (2, False)
+
+
+def test_fail_on_shift_exits_3_until_the_shift_is_over_or_the_run_is_finished(tmp_path):
+    def status(*flags):
+        return report(tmp_path, *flags).returncode
+
+    history(tmp_path, [*HEALTHY, rows(turns=2)])
+    assert status("--fail-on-shift") == 0, "a warning is not enough"
+    history(tmp_path, [*HEALTHY, TIMEOUTS], silence=48 * HOUR)
+    assert (status(), status("--fail-on-shift")) == (0, 3)
+    write(tmp_path / "FINISHED", b"")
+    assert status("--fail-on-shift") == 0
+    history(tmp_path / "recovered", [*HEALTHY, TIMEOUTS, *HEALTHY])
+    assert status("--fail-on-shift") == 0
+
+
+def test_the_verdict_and_every_problem_file_are_shown(tmp_path):
+    history(tmp_path, [rows("env_error", range(72))] * 10)
+    write(tmp_path / "rollout_data" / "10.pt", b"not a dump")
+    write(tmp_path / "rollout_data" / "11.jsonl.bz2", b"")
+    result = report(tmp_path, "--log.level=error")
+    assert result.stdout.strip().splitlines()[-2:] == [
+        "State: degraded (warning): stop reason env_error ends 90% of samples in "
+        "recent train steps",
+        "Also: unreadable (warning): 1 dump cannot be read, so some samples are not counted",
+    ]
+    assert [result.stderr.count(name) for name in ("10.pt: ", "11.jsonl.bz2: ")] == [1, 1]
+    result = report(tmp_path, "--format=json")
+    (run,) = json.loads(result.stdout)["runs"]
+    assert (run["state"], run["severity"], len(run["findings"])) == ("degraded", "warning", 2)
+    assert [result.stderr.count(name) for name in ("10.pt: ", "11.jsonl.bz2: ")] == [1, 1]
 
 
 def test_an_unreadable_dump_is_named_and_fails_the_report(tmp_path):
