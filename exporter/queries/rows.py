@@ -180,6 +180,8 @@ class SampleRow(msgspec.Struct, kw_only=True):
     step: int
     task: str | None
     error: str | None
+    detail: str | None
+    """The error, or else the stop detail."""
     trained: bool | None
     characters: int | None
     sample_id: str | None

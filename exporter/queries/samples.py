@@ -127,6 +127,7 @@ def sample_rows(links: Links, step: OpenStep, positions: Iterable[Any]) -> list[
                 url=sample_link(links, step, at),
                 id=samples.id_of(at),
                 step=record.step,
+                detail=coded["error"][at] or coded["stop_detail"][at],
                 **{name: column[at] for name, column in coded.items()},
             )
         )
