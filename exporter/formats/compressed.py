@@ -19,9 +19,9 @@ class Decompressed(io.RawIOBase):
     def __init__(self, file: BinaryIO, progress: Progress) -> None:
         self._file, self._progress = file, progress
         self._stored = size_of(file)
-        self._offset = 0
-        self._pieces: Iterator[bytes] | None = None
+        self._offset = self._piece_start = 0
         self._piece = memoryview(b"")
+        self._pieces: Iterator[bytes] | None = None
 
     @abstractmethod
     def entry_before(self, offset: int) -> tuple[int, Iterator[bytes]]:
@@ -47,8 +47,11 @@ class Decompressed(io.RawIOBase):
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
         offset += self._offset if whence == io.SEEK_CUR else 0
         start, pieces = self.entry_before(offset)
-        if not start <= self._offset <= offset:
-            self._offset, self._pieces, self._piece = start, pieces, memoryview(b"")
+        piece_end = self._piece_start + len(self._piece)
+        if start > piece_end or offset < self._piece_start:
+            self._piece_start = piece_end = start
+            self._piece, self._pieces = memoryview(b""), pieces
+        self._offset = min(offset, piece_end)
         while self._offset < offset and self._take(offset - self._offset):
             pass
         return self._offset
@@ -64,11 +67,12 @@ class Decompressed(io.RawIOBase):
         super().close()
 
     def _take(self, most: int) -> memoryview:
-        if not self._piece:
+        if self._offset == self._piece_start + len(self._piece):
             self._pieces = self._pieces or self.entry_before(0)[1]
-            self._piece = memoryview(next(filter(None, self._pieces), b""))
+            if piece := next(filter(None, self._pieces), None):
+                self._piece_start, self._piece = self._offset, memoryview(piece)
             check_expansion(self._offset, self._stored)
-        data, self._piece = self._piece[:most], self._piece[most:]
+        data = self._piece[self._offset - self._piece_start :][:most]
         self._offset += len(data)
         return data
 

@@ -89,7 +89,7 @@ class GzipText(Decompressed):
                 held.append(piece)
                 since_point += len(piece)
             if not 0 < since_point <= MOST_HELD_BACK:
-                yield from held
+                yield b"".join(held)
                 held.clear()
         self.torn = point.position < self._stored
         if self.torn and (not point.offset or since_point > MOST_HELD_BACK):

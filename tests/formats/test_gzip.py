@@ -51,6 +51,13 @@ def test_a_flushed_file_that_is_still_open_gives_its_rows_so_far(rig):
     assert rig.settle().counters() == {"env_done": 8}
 
 
+def test_looking_at_the_first_rows_decompresses_nothing_twice(path, inflated):
+    write(path, gzip.compress(text := noisy(range(1000))))
+    inflated.clear()
+    followed(path)
+    assert sum(inflated) == len(text)
+
+
 def test_a_new_member_costs_only_its_own_text(path, inflated):
     follower = followed(write(path, gzip.compress(noisy(range(1000)))))
     for start in (1000, 1002):
