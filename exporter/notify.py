@@ -22,7 +22,7 @@ from exporter.layouts.places import Split
 from exporter.queries.links import Links
 from exporter.queries.wording import describe, describe_shift, link_to
 from exporter.runs.snapshots import SnapshotStore
-from exporter.runs.state import Finding, State, blind_spots, path_finding, state_of
+from exporter.runs.state import Finding, State, blind_spots, path_finding, precedence, state_of
 from exporter.text import printable
 
 log = logging.getLogger(__name__)
@@ -180,11 +180,14 @@ class Notifier:
             return f"no longer watched (it was: {entry.summary})" if store.ready else None
         if not run.is_retired(now) and any(blind_spots(store, run, now)):
             return None
-        shifts = [s for s in run.splits[subject.split].shifts if s.incident == subject.incident]
+        split, state = run.splits[subject.split], state_of(store, run, subject.split, now)
+        if subject.incident is None and not run.is_retired(now):
+            is_silent = any(finding.state is State.SILENT for finding in state.findings)
+            return None if is_silent else f"train dumps have resumed, at step {split.current_step}"
+        shifts = [shift for shift in split.shifts if shift.incident == subject.incident]
         critical = [shift for shift in shifts if shift.severity == "critical"]
         if critical and all(shift.end_step is not None for shift in critical):
-            return describe_shift(critical[0], subject.split)
-        state = state_of(store, run, subject.split, now)
+            return describe_shift(min(critical, key=precedence), subject.split)
         return f"{describe(state.worst, now)} (it was: {entry.summary})"
 
     def _ending_of_fault(self, shown_path: str | None, now: float) -> str | None:

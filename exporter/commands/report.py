@@ -3,21 +3,16 @@
 import logging
 import os
 import re
-import signal
-import sqlite3
 import sys
-import tempfile
+import time
 from argparse import ArgumentParser, Namespace
 from logging.handlers import BufferingHandler
-from pathlib import Path
 
 import msgspec
-from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress
 
+from exporter.commands.once import read_once
 from exporter.commands.report_table import FindingReport, RunReport, print_report
 from exporter.commands.settings import add_paths, add_reading_flags, config_from
-from exporter.errors import StartupError
 from exporter.logs import log_to
 from exporter.queries import runs
 from exporter.queries.context import Problem, QueryContext
@@ -25,7 +20,6 @@ from exporter.queries.parameters import StepsQuery
 from exporter.queries.wording import describe
 from exporter.runs.roots import parse_roots
 from exporter.runs.state import State, state_of
-from exporter.service import Service
 from exporter.text import encodable, printable
 
 SHIFT_STATUS = 3
@@ -45,20 +39,15 @@ def add_flags(parser: ArgumentParser) -> None:
 def run(options: Namespace) -> int:
     config = config_from(options)
     roots = parse_roots(options.paths, config.runs)
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
     # Held back until the end, where they are seen, and where they do not break the progress bar.
     held = BufferingHandler(sys.maxsize)
     log_to(held, "warn" if options.log_level == "info" else options.log_level, "%(message)s")
     # Its advice is part of the report.
     logging.getLogger("exporter.runs.snapshots").disabled = True
 
-    with (
-        tempfile.TemporaryDirectory(prefix="rollout-exporter-") as state,
-        Service(roots, config, Path(state)) as service,
-    ):
-        # Runs are judged as of when their files are listed, however long the reading takes.
-        listed_at = service.snapshots.clock()
-        _read(service)
+    # Runs are judged as of when their files are listed, however long the reading takes.
+    listed_at = time.time()
+    with read_once(roots, config) as service:
         context = service.queries(None)
         reports = _reports(context, listed_at)
         problems = sorted(context.problems(), key=lambda problem: problem.file)
@@ -76,23 +65,6 @@ def run(options: Namespace) -> int:
     if options.fail_on_shift and any(map(_has_critical_shift, reports)):
         return SHIFT_STATUS
     return int(failed or not reports)
-
-
-def _read(service: Service) -> None:
-    console = Console(stderr=True)
-    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    with Progress(
-        *columns, console=console, transient=True, disable=not sys.stderr.isatty()
-    ) as progress:
-        bar = progress.add_task("Reading dumps", total=None)
-        try:
-            service.read_everything(
-                lambda done, total: progress.update(bar, completed=done, total=total)
-            )
-        except sqlite3.Error as error:
-            raise StartupError(
-                f"cannot write a temporary index: {error}; set TMPDIR to a folder with room"
-            ) from None
 
 
 def _reports(context: QueryContext, now: float) -> list[RunReport]:

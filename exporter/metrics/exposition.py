@@ -3,12 +3,13 @@
 import threading
 import zlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from prometheus_client.exposition import choose_encoder, gzip_accepted
 
 from exporter.config import Config
+from exporter.layouts.places import Split
 from exporter.metrics.families import FAMILIES, Encoder, Fragments, footer, header
 from exporter.metrics.series import (
     Seen,
@@ -24,22 +25,35 @@ from exporter.queries.links import Links
 from exporter.runs.snapshots import RunSnapshot, SnapshotStore, StepSnapshot
 
 _GZIP = 16 + zlib.MAX_WBITS
+# A backlog can replace a whole window of steps several times a second, far more often than
+# anyone scrapes. So that many new steps are encoded only this often, until it has been read.
+MANY_STEPS = 50
+BACKLOG_SECONDS = 10
+
+_EncodedSteps = dict[tuple[StepSnapshot, Seen], Fragments]
 
 
 class Body(NamedTuple):
+    """The answer to a scrape."""
+
     content: bytes
     headers: dict[str, str]
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class _EncodedRun:
-    view: RunSnapshot
+    """The lines of one snapshot of a run."""
+
+    snapshot: RunSnapshot
     fragments: Fragments
-    steps: dict[tuple[StepSnapshot, Seen], Fragments] | None
+    steps: _EncodedSteps | None
     """None for a run that is not among the most recently active."""
+    steps_encoded_at: float = 0.0
 
 
 class Exposition:
+    """Keeps each run and step encoded, and the last body joined and compressed."""
+
     def __init__(self, snapshots: SnapshotStore, config: Config, url: str) -> None:
         self._snapshots, self._config, self._url = snapshots, config, url
         self._preparing, self._scraping = threading.Lock(), threading.Lock()
@@ -50,15 +64,13 @@ class Exposition:
         self.prepare(with_steps=False)
 
     def prepare(self, with_steps: bool = True) -> None:
-        """Encode what has changed on the snapshots. Scrapes meanwhile get the snapshot before."""
+        """Encodes the snapshots that have changed. Scrapes meanwhile get the earlier ones."""
         with self._preparing:
-            views = sorted(self._snapshots.runs.values(), key=lambda view: -view.last_dump_at)
-            active = set(views[: self._config.max_runs]) if with_steps else set()
-            before = {run.view.id: run for run in self._runs}
-            views.sort(key=lambda view: view.name)
-            self._runs = tuple(
-                self._encode(view, view in active, before.get(view.id)) for view in views
-            )
+            runs = sorted(self._snapshots.runs.values(), key=lambda run: -run.last_dump_at)
+            active = set(runs[: self._config.max_runs]) if with_steps else set()
+            before = {encoded.snapshot.id: encoded for encoded in self._runs}
+            runs.sort(key=lambda run: run.name)
+            self._runs = tuple(self._encode(run, run in active, before.get(run.id)) for run in runs)
 
     def scrape(self, accept: str = "", accept_encoding: str = "") -> Body:
         encoder, content_type = choose_encoder(accept)
@@ -85,24 +97,30 @@ class Exposition:
             headers | {"Content-Encoding": "gzip"},
         )
 
-    def _encode(self, view: RunSnapshot, active: bool, before: _EncodedRun | None) -> _EncodedRun:
-        if before and before.view is view and (before.steps is not None) == active:
+    def _encode(self, run: RunSnapshot, active: bool, before: _EncodedRun | None) -> _EncodedRun:
+        if before and before.snapshot is run and (before.steps is not None) == active:
             return before
-        steps = None
-        if active:
-            known, steps = (before and before.steps) or {}, {}
-            for name, split in view.splits.items():
-                seen = Seen.within(split)
-                for step in split.window:
-                    steps[step, seen] = known.get((step, seen)) or step_series(
-                        view.name, name, step, seen
-                    )
-        return _EncodedRun(view, run_series(view, self._url), steps)
+        fragments, now = run_series(run, self._url), self._snapshots.clock()
+        if not active:
+            return _EncodedRun(run, fragments, None)
+        wanted: dict[tuple[StepSnapshot, Seen], Split] = {}
+        for name, split in run.splits.items():
+            seen = Seen.within(split)
+            wanted |= {(step, seen): name for step in split.window}
+        known = (before and before.steps) or {}
+        can_wait = not run.caught_up and len(wanted.keys() - known.keys()) >= MANY_STEPS
+        if before and known and can_wait and now - before.steps_encoded_at < BACKLOG_SECONDS:
+            return replace(before, snapshot=run, fragments=fragments)
+        steps = {
+            key: known.get(key) or step_series(run.name, split, *key)
+            for key, split in wanted.items()
+        }
+        return _EncodedRun(run, fragments, steps, now)
 
     def _verdicts_now(self, runs: Sequence[_EncodedRun]) -> list[Fragments]:
         store, links, before = self._snapshots, Links(self._url), self._standings
         now = store.clock()
-        standings = (Standing.of(store, run.view, links, now) for run in runs)
+        standings = (Standing.of(store, run.snapshot, links, now) for run in runs)
         self._standings = {each: before.get(each) or standing_series(each) for each in standings}
         return [*self._standings.values(), path_finding_series(path_findings(store, links, now))]
 

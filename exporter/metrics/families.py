@@ -16,6 +16,8 @@ Encoder = Callable[[Collector], bytes]
 
 
 class Family(NamedTuple):
+    """A metric's type and help text."""
+
     type: str
     help: str
 
@@ -125,6 +127,8 @@ def footer(encoder: Encoder) -> bytes:
 
 
 class _Families:
+    """Hands ready samples to the library's encoders, which take only a collector."""
+
     def __init__(self, samples: Iterable[tuple[str, list[Sample]]]) -> None:
         self._samples = samples
 

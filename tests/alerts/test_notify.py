@@ -103,6 +103,17 @@ def test_a_shift_that_goes_silent_is_not_said_to_have_recovered(rig, news):
     assert (title, "marked as finished" in body) == ("Alert ended: run", True)
 
 
+def test_a_stall_ends_with_the_next_dump(rig, news):
+    history(rig.run, HEALTHY)
+    rig.scan().wait(HOUR)
+    assert len(news()) == 1
+    dump(rig.run, 10, rows(), age=-HOUR)
+    rig.scan()
+    assert [body.split("\n")[0] for _, body in news()] == [
+        "run: train dumps have resumed, at step 10"
+    ]
+
+
 def test_a_lost_path_is_sent_once_also_across_a_restart(rig, news):
     history(rig.run, HEALTHY)
     rig.scan()

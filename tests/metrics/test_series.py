@@ -3,6 +3,7 @@ import os
 import re
 import shutil
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -50,8 +51,9 @@ def golden_rig(rig):
             rig.run / f"{step}.pt",
             samples(32, "env_done" if step < 6 else 'a "b"\\\nc', turns=2 if step < 6 else 9),
         )
-    rig.elapsed = 1_700_001_000 - rig.now()
-    for age, path in enumerate(sorted(rig.dumps.rglob("*.pt"))):
+    write_jsonl(rig.dumps / "text" / "0.jsonl", samples(2, response_length=None))
+    rig.elapsed = 1_700_000_300 - rig.now()
+    for age, path in enumerate(sorted(rig.dumps.rglob("*.*"))):
         os.utime(path, (1_700_000_000 + 10 * age,) * 2)
     return rig.start(steps_window=2).settle()
 
@@ -187,7 +189,61 @@ def test_a_reason_that_gets_its_label_late_leaves_its_past_where_it_was(rig):
     assert rig.scrape().by("reason", "rollout_step_stop_reason_total", step=0) == {"__other__": 40}
 
 
-def test_pace(rig):
+def test_datasets_have_counters_and_the_numbers_of_their_last_ten_steps(rig):
+    for step in range(12):
+        a = [sample(n, "oom" if step < 2 else "env_done", dataset="a") for n in range(4)]
+        b = [sample(4, "timeout", dataset="b", turns=9, reward=None if step % 2 else -3.0)]
+        b += [sample(n, dataset="b", turns=1, reward=2.0) for n in (5, 6, 7)]
+        write_pt(
+            rig.run / f"{step}.pt", [*a, *b, sample(8, dataset="c", metadata=None, reward=None)]
+        )
+    scrape = rig.scan().scrape()
+
+    def recent(name, by="dataset", **labels):
+        return pytest.approx(scrape.by(by, f"rollout_dataset_recent_{name}", **labels))
+
+    counters = scrape.by("reason", "rollout_dataset_stop_reason_total", dataset="a")
+    assert counters == {"oom": 8, "env_done": 40}
+    assert scrape.by("dataset", "rollout_dataset_status_total") == {"a": 48, "b": 48, "c": 12}
+    assert recent("samples") == {"a": 40, "b": 40, "c": 10}
+    assert recent("stop_reason_ratio", "reason", dataset="a") == {"oom": 0, "env_done": 1}
+    assert recent("stop_reason_ratio", reason="timeout") == {"b": 0.25}
+    assert recent("reward_mean") == {"a": 0.5, "b": (30 * 2 - 5 * 3) / 35}
+    assert recent("turns_mean") == {"a": 2, "b": 3}
+
+
+def test_the_datasets_beyond_the_cap_are_added_together(rig):
+    for step in range(3):
+        write_pt(rig.run / f"{step}.pt", [sample(n, dataset=f"d{n % 50}") for n in range(200)])
+    scrape = rig.start(max_reason_labels=8).scan().scrape()
+    for name in ("rollout_dataset_recent_samples", "rollout_dataset_status_total"):
+        counts = scrape.by("dataset", name)
+        assert (len(counts) <= 9, "__other__" in counts, sum(counts.values())) == (True, True, 600)
+
+
+def test_a_backlog_is_not_encoded_at_each_of_its_turns(rig):
+    write_pt(rig.run / "0.pt", samples(1))
+    store = rig.scan().service.snapshots
+    (run,) = store.runs.values()
+
+    def exported_after_publishing(steps, caught_up):
+        train = run.splits["train"]
+        window = tuple(replace(train.window[0], step=step) for step in steps)
+        store.runs = {
+            run.id: replace(
+                run, splits={"train": replace(train, window=window)}, caught_up=caught_up
+            )
+        }
+        rig.exposition.prepare()
+        return max(map(int, rig.scrape().by("step", "rollout_step_samples")))
+
+    assert exported_after_publishing(range(100), caught_up=False) == 0
+    rig.elapsed += 10
+    assert exported_after_publishing(range(100, 200), caught_up=False) == 199
+    assert exported_after_publishing(range(200, 300), caught_up=True) == 299
+
+
+def test_the_pace_is_the_last_the_recent_and_the_usual_time_between_dumps(rig):
     for step, age in enumerate((1000, 940, 880, 820, 760, 560, 260)):
         os.utime(write_pt(rig.run / f"{step}.pt", samples(1)), (int(rig.now()) - age,) * 2)
     paces = [
