@@ -72,7 +72,7 @@ def _with_policy(place: Place, file: Candidate) -> Place:
     if (named := _DUMP_OF_POLICY.fullmatch(file.path.name)) is None:
         return place
     rows = [file.first_row] if file.first_row else _rows_of_neighbours(file, named[1])
-    if not any(str(row.get("trainer_model_id")) == named[1] for row in rows):
+    if not any(row.get("trainer_model_id") == named[1] for row in rows):
         return place
     # The id itself may contain `eval` or `step`.
     split: Split = "eval" if file.path.name.startswith("eval_") else "train"

@@ -12,6 +12,7 @@ from exporter.samples.table import MISSING
 
 T = TypeVar("T")
 _NO_ROW: Row = {}
+_LONG_TEXT = 256
 
 
 class Columns:
@@ -91,6 +92,9 @@ class Columns:
 
 
 def map_distinct(function: Callable[[Any], T], values: list[Any]) -> list[T]:
+    # Looking up a long text costs more than converting it again.
+    if values and type(values[0]) is str and len(values[0]) > _LONG_TEXT:
+        return list(map(function, values))
     # Only these types are safe as keys together: True equals 1, and lists have no hash.
     if set(map(type, values)) <= {str, int, type(None)}:
         results = {value: function(value) for value in set(values)}

@@ -1,8 +1,8 @@
 """What counts as a number or a name in a dump. Each function gives None for anything else."""
 
-import json
 import math
 from collections.abc import Iterator, Sequence
+from itertools import islice
 from typing import Any
 
 from xxhash import xxh3_64_hexdigest
@@ -19,6 +19,8 @@ LONGEST_METADATA_VALUE = 80
 _DETAIL_START = 1024
 _LONGEST_LOADED = 16 << 20
 _LONGEST_NUMBER = 40
+_MOST_PIECES = 4096
+_LONGEST_PIECE = 256
 _ERROR_TYPES = ("type", "error", "exception_type", "error_type")
 _ERROR_TEXTS = ("error_chain_str", "message", "error_message", "exception_message", "traceback")
 _INT64 = 2**63
@@ -140,22 +142,31 @@ def identity(value: Any) -> int | str | None:
 
 def digest(value: Any) -> str | None:
     """A hash of a text or of messages, which is the same in every file format."""
-    if type(value) is not str:
-        if isinstance(value, LazyText):
-            value = whole_text(value)
-        elif type(value) is int or (isinstance(value, list | tuple) and value):
-            value = _encoded(value)
-        else:
-            return None
-    return xxh3_64_hexdigest(value.encode(errors="surrogatepass")) if value else None
+    if isinstance(value, LazyText):
+        # The torch reader has hashed it in the same way.
+        return f"{value.hashed:016x}" if value.hashed else digest(whole_text(value))
+    if isinstance(value, list | tuple):
+        value = "\0".join(_pieces_of(value))
+    elif type(value) is int:
+        value = f"{value:x}"
+    if not value or type(value) is not str:
+        return None
+    return xxh3_64_hexdigest(value.encode(errors="surrogatepass"))
 
 
-def _encoded(value: Any) -> str:
-    try:
-        return json.dumps(value, default=whole_text, skipkeys=True)
-    except (ValueError, RecursionError):
-        # A pickled list can contain itself, and an integer can have too many digits.
-        return ""
+def _pieces_of(value: Sequence[Any]) -> Iterator[str]:
+    """Stops early, since a small pickle can hold a list that holds itself."""
+    pending = list(value[:_MOST_PIECES])
+    for item in pending:
+        if isinstance(item, dict | list | tuple):
+            inner = item.values() if isinstance(item, dict) else item
+            pending += islice(inner, _MOST_PIECES - len(pending))
+        elif isinstance(item, LazyText) or type(item) is int:
+            yield digest(item) or ""
+        elif type(item) is str:
+            yield item if len(item) <= _LONGEST_PIECE else digest(item) or ""
+        elif type(item) is float:
+            yield repr(item)
 
 
 def task_id(value: Any) -> str | None:

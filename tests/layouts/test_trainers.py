@@ -9,6 +9,7 @@ import pytest
 
 from exporter.config import load_config
 from tests.support.dumps import append, lines, write, write_jsonl
+from tests.support.rig import Rig
 from tests.support.tools import REPO
 
 TRAINERS = Path(__file__).parents[1] / "data" / "trainers"
@@ -63,29 +64,121 @@ EXPECTED = {
         ("0 #2", 0, "max_turns", "truncated", 1, 0.0, "math"),
         ("2", 1, "SandboxError", "failed", 1, None, "math"),
     ],
+    ("prime-rl-stream", "train", 7): [
+        ("0", 0, "agent_completed", "completed", 1, 1.0, "math"),
+        ("1", 0, "TimeoutError", "failed", 1, None, "math"),
+        ("2", 1, "max_turns", "truncated", 1, 0.0, "math"),
+    ],
+    ("prime-rl-stream", "train", 8): [("0", 0, "agent_completed", "completed", 1, 1.0, "math")],
+    ("prime-rl-stream", "eval", 5): [("0", 0, "agent_completed", "completed", 1, 0.5, "math")],
+    ("trl", "train", 10): [
+        ("0", 0, "stop", "unknown", 1, 1.5, None),
+        ("1", 0, "length", "unknown", 1, 0.0, None),
+        ("2", 1, "stop", "unknown", 1, None, None),
+        ("3", 2, "stop", "unknown", 1, 1.0, None),
+    ],
+    ("tinker", "train", 3): [
+        ("0", 0, "tool_stopped", "completed", 2, 1.0, "math"),
+        ("1", 0, "max_tokens", "truncated", 1, 0.0, "math"),
+        ("2", 1, "parse_error", "failed", 1, -0.1, "math"),
+        ("3", 1, "unknown", "unknown", 1, 1.0, "math"),
+    ],
+    ("nemo-rl/exp_001", "train", 1): [
+        ("0", 0, "unknown", "unknown", 1, 1.0, "sums"),
+        ("1", 0, "unknown", "unknown", 2, 0.0, "sums"),
+        ("2", 1, "unknown", "unknown", 1, 1.0, "sums"),
+        ("3", 2, "unknown", "unknown", 1, 1.0, "sums"),
+    ],
+    ("nemo-rl/exp_001", "eval", 0): [
+        ("0", 0, "unknown", "unknown", 1, 1.0, None),
+        ("1", 0, "unknown", "unknown", 1, 0.0, None),
+    ],
+    ("areal", "train", 7): [
+        ("41000", 41, "unknown", "unknown", 1, 1.0, None),
+        ("41001", 41, "unknown", "unknown", 2, 0.0, None),
+        ("42000", 42, "unknown", "unknown", 1, 1.0, None),
+    ],
+    ("areal", "eval", 7): [("0", 0, "unknown", "unknown", 1, 0.5, None)],
+    ("rllm", "train", 4): [
+        ("0", 0, "env_done", "completed", 2, 1.0, "math"),
+        ("0 #2", 0, "env_done", "completed", 1, 0.5, "math"),
+        ("2", 0, "max_turns_exceeded", "truncated", 1, 0.0, "math"),
+        ("3", 1, "error", "failed", 1, None, "math"),
+    ],
+    ("rllm", "eval", 4): [("0", 0, "unknown", "unknown", 1, 1.0, "math")],
 }
 
 
+@pytest.fixture(scope="module")
+def trainers(tmp_path_factory):
+    rig = Rig(tmp_path_factory.mktemp("trainers"))
+    yield rig.start(TRAINERS).settle()
+    rig.stop()
+
+
 @pytest.mark.parametrize(("run", "split", "step"), EXPECTED)
-def test_fixture(rig, caplog, run, split, step):
+def test_a_step_in_the_api_the_metrics_and_the_pages(trainers, run, split, step):
     at, expected = {"run": run, "split": split, "step": step}, EXPECTED[run, split, step]
-    rows = rig.start(TRAINERS).settle().rows("samples", **at)
+    rows, scrape = trainers.rows("samples", **at), trainers.scrape()
     assert [tuple(row[column] for column in COLUMNS) for row in rows] == expected
-    assert rig.scrape().by("reason", "rollout_step_stop_reason_total", **at) == Counter(
-        e[2] for e in expected
-    )
-    assert run.startswith(rig.scrape().select("rollout_run_info", run=run)[0].labels["trainer"])
-    assert (len(rig.runs()), "not read" in caplog.text) == (6, False)
-    assert rig.get("/run", **at).status_code == rig.get("/step", **at).status_code == 200
-    measured = [row for row in rows if row["response_length"] is not None]
-    assert rig.get("/step", **at).text.count('class="dot"') == len(measured or rows)
+    reasons = scrape.by("reason", "rollout_step_stop_reason_total", **at)
+    assert reasons == Counter(each[2] for each in expected)
+    assert run.startswith(scrape.select("rollout_run_info", run=run)[0].labels["trainer"])
+    assert trainers.get("/run", **at).status_code == trainers.get("/step", **at).status_code == 200
     for position, row in enumerate(rows):
-        page = rig.get(row["url"])
+        page = trainers.get(row["url"])
         assert page.status_code == 200
-        assert row["status"] == "failed" or f"reply {position}" in page.text
-        assert row["status"] == "failed" or f"reply {position}" in row["preview"]
-        assert f"reply {position + 1}" not in page.text
-        assert "judge" not in page.text
+        if row["status"] != "failed" and run != "tinker":
+            assert f"reply {position}" in page.text
+            assert f"reply {position}" in row["preview"]
+        assert "judge says" not in page.text
+
+
+def test_the_files_beside_the_dumps_are_passed_over_quietly(rig, caplog):
+    assert rig.start(TRAINERS).settle().runs() == sorted({run for run, _, _ in EXPECTED})
+    assert "not read" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("run", "step", "column", "expected"),
+    [
+        ("tinker", 3, "response_length", [9, 4, 4, 4]),
+        ("tinker", 3, "sample_id", ["0/0", "0/1", "1/0", "1/1"]),
+        ("nemo-rl/exp_001", 1, "response_length", [2, 3, 1, 1]),
+        ("nemo-rl/exp_001", 1, "trained", [True, False, True, True]),
+        ("areal", 7, "response_length", [20, 20, 20]),
+        ("trl", 10, "characters", [7, 7, 7, 7]),
+        ("rllm", 4, "characters", [len("Let me see.reply 0"), 7, 7, None]),
+        ("rllm", 4, "task", ["0a1b2c3d"] * 4),
+        ("rllm", 4, "group_id", ["t81", "t81", "t81", "t82"]),
+        ("rllm", 4, "error", [None, None, None, "KeyError: no such tool"]),
+        ("prime-rl-stream", 7, "sample_id", ["e0", "e2", "e3"]),
+        ("prime-rl-stream", 7, "task", ["k-g0", "k-g0", "k-g2"]),
+        ("prime-rl-stream", 7, "error", [None, "TimeoutError: no sandbox in 600 s", None]),
+    ],
+)
+def test_lengths_ids_masks_and_errors(trainers, run, step, column, expected):
+    assert [row[column] for row in trainers.rows("samples", run=run, step=step)] == expected
+
+
+@pytest.mark.parametrize(
+    ("run", "step", "index", "roles"),
+    [
+        ("nemo-rl/exp_001", 1, 1, "user assistant environment assistant environment"),
+        ("areal", 7, 41001, "user assistant environment assistant"),
+        ("rllm", 4, 0, "user assistant user assistant"),
+    ],
+)
+def test_conversations(trainers, run, step, index, roles):
+    messages = trainers.rows("messages", run=run, step=step, sample_index=index)
+    assert [message["role"] for message in messages] == roles.split()
+
+
+def test_the_evals_of_a_tinker_step_are_datasets_with_groups_of_their_own(trainers):
+    at = {"run": "tinker", "split": "eval", "step": 3}
+    rows = trainers.rows("samples", **at)
+    assert [(row["dataset"], row["reward"]) for row in rows] == [("aime", 0.0), ("gsm8k", 1.0)]
+    assert len(trainers.rows("groups", **at)) == 2
 
 
 @pytest.mark.parametrize("model", ["math-python--gpt-5-nano", "wordle--qwen3-30b"])

@@ -1,0 +1,112 @@
+"""Runs of the trainers that write many files, as they grow and when they break."""
+
+import json
+import random
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from tests.support.dumps import append, lines, sample, write, write_jsonl
+
+GROUP = 8
+
+
+def write_prime_rl(run, step, rewards):
+    rows = [
+        {
+            "id": f"e{step}-{n}",
+            "group": {"id": f"g{step}-{n // GROUP}"},
+            "run": {"type": "train", "work": {"type": "train", "step": max(step - 1, 0)}},
+            "ok": True,
+            "traces": [{"nodes": [], "rewards": {"r": r}, "info": {"arrival": {"step": step}}}],
+        }
+        for n, r in enumerate(rewards)
+    ]
+    append(run / f"monitors/file/traces/stream/{step // 5:05}.jsonl", lines(rows))
+
+
+def write_trl(run, step, rewards):
+    rows = [
+        {"step": step, "prompt": f"q{step}-{n // GROUP}", "completion": "a", "r": r, "advantage": 0}
+        for n, r in enumerate(rewards)
+    ]
+    (run / "completions").mkdir(parents=True, exist_ok=True)
+    pq.write_table(pa.Table.from_pylist(rows), run / f"completions/completions_{step:05}.parquet")
+
+
+def write_tinker(run, step, rewards):
+    rows = [
+        {"iteration": step, "group_idx": n // GROUP, "traj_idx": n % GROUP, "total_reward": r}
+        for n, r in enumerate(rewards)
+    ]
+    write_jsonl(run / f"iteration_{step:06}" / "train_rollout_summaries.jsonl", rows)
+
+
+def write_nemo_rl(run, step, rewards):
+    rows = [
+        {"content": [[f"q{step}-{n // GROUP}", "a", "ok"]], "rewards": [r], "idx": n}
+        for n, r in enumerate(rewards)
+    ]
+    write_jsonl(run / f"train_data_step{step}.jsonl", rows)
+
+
+def write_areal(run, step, rewards, first=0):
+    for n, reward in enumerate(rewards, first):
+        task = 20 * step + n // GROUP
+        row = {"task_id": task, "sample_idx": n % GROUP, "seqlen": 9, "reward": reward}
+        append(run / f"rollout/{step}/{task}.jsonl", lines([row | {"completion": f"reply {n}."}]))
+
+
+def write_rllm(run, step, rewards, first=0):
+    for n, reward in enumerate(rewards, first):
+        trajectory = {"reward": reward, "steps": [{"model_response": f"reply {n}."}]}
+        episode = {"episode_id": f"t{step}-{n // GROUP}:{n % GROUP}", "trajectories": [trajectory]}
+        path = run / f"episodes/train_step_{step}_epoch_0/episode_hash0_id{n}.json"
+        write(path, json.dumps(episode, indent=2).encode())
+
+
+@pytest.mark.parametrize(
+    "write_step", [write_prime_rl, write_trl, write_tinker, write_nemo_rl, write_areal, write_rllm]
+)
+def test_a_collapse_of_reward_is_a_shift(rig, write_step):
+    chance = random.Random(0)
+    for step in range(16):
+        write_step(rig.run, step, [float(step < 12 and chance.random() < 0.8) for _ in range(32)])
+    assert rig.settle().column("samples") == dict.fromkeys(range(16), 32)
+    shifts = [row for row in rig.rows("shifts") if row["signal"] == "reward"]
+    assert [(row["start_step"], row["severity"]) for row in shifts] == [(12, "critical")]
+    assert (rig.metric("rollout_attempt"), rig.counters()) == (1, {"unknown": 16 * 32})
+
+
+@pytest.mark.parametrize("write_step", [write_areal, write_rllm])
+def test_a_link_opens_its_sample_after_the_step_gains_files_that_sort_first(rig, write_step):
+    write_step(rig.run, 0, [1.0], first=90)
+    (row,) = rig.settle().rows("samples", step=0)
+    write_step(rig.run, 1, [1.0])
+    write_step(rig.run, 0, [0.0] * 4, first=80)
+    assert rig.settle().column("samples") == {0: 5, 1: 1}
+    assert "reply 90." in rig.get(row["url"]).text
+    assert (rig.metric("rollout_attempt"), rig.counters()) == (1, {"unknown": 6})
+
+
+def test_a_relaunch_of_prime_rl_that_appends_earlier_steps_is_a_resume(rig):
+    for step in range(4):
+        write_prime_rl(rig.run, step, [1.0] * GROUP)
+    rig.settle()
+    path = rig.run / "monitors/file/traces/stream/00000.jsonl"
+    again = path.read_bytes().replace(b'"id": "', b'"id": "new-').splitlines(keepends=True)
+    append(path, b"".join(again[2 * GROUP : 3 * GROUP]))
+    assert rig.settle().metric("rollout_attempt") == 2
+    assert len(rig.rows("samples", step=2)) == GROUP
+
+
+def test_naming_a_stop_reason_field_later_moves_no_counter_and_pages_nobody(rig):
+    for step in range(30):
+        rows = [sample(32 * step + n, why="timeout" if step >= 20 else "done") for n in range(32)]
+        write_jsonl(rig.run / f"{step}.jsonl", rows)
+    before = rig.settle().counters()
+    rig.start(stop_reason_field="why").settle()
+    assert {row["stop_reason"] for row in rig.rows("samples", step=29)} == {"timeout"}
+    assert {reason: count for reason, count in rig.counters().items() if count} == before
+    assert not any(series.value for series in rig.scrape().select("rollout_shift_active"))
