@@ -79,6 +79,8 @@ def refusal(
 ) -> DumpError:
     """What to report of a file without rows. That depends on how much it looks like a dump."""
     cause, expected = str(error), _is_expected(layouts, path)
+    if not layouts.by_path(path) and _is_companion(path, {}):
+        return NotADump(cause)
     if isinstance(error, NoRows):
         return (NotADump if usual_place(path).step is None else LooksLikeADump)(cause)
     if isinstance(error, Unfinished):

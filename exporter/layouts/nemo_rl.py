@@ -43,7 +43,7 @@ def _replies(row: Row) -> list[Any]:
 NEMO_RL = Layout(
     name="nemo-rl",
     trainer="nemo-rl",
-    recognises=lambda row: {"idx", "content"} <= row.keys(),
+    recognises=lambda row: "idx" in row and isinstance(row.get("content"), list),
     locate=locate_by(r"(?P<run>.*)/(?P<split>train|val)_data_step(?P<step>[0-9]{1,15})\.[^/]*"),
     known_by_path=True,
     leaves=_unwrapped,

@@ -38,11 +38,17 @@ PRIME_RL_ROLLOUTS = replace(
     group=("group_id", _group_in_environment),
 )
 
+
+def _is_trace(row: Row) -> bool:
+    has_ending = not row.keys().isdisjoint(("ok", "errors", "rewards", "stop_condition"))
+    return has_ending and ("nodes" in row or "traces" in row)
+
+
 PRIME_RL_TRACES = replace(
     VERIFIERS_TRACES,
     name="prime-rl-traces",
     trainer="prime-rl",
-    recognises=lambda row: "nodes" in row or "traces" in row,
+    recognises=_is_trace,
     locate=locate_by(_STEP + r"/all/traces\.[^/]*"),
     known_by_path=True,
     # It repeats the clean part of `all`.

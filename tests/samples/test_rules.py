@@ -247,8 +247,11 @@ def test_a_torch_dump_and_jsonl_give_the_same_columns(tmp_path):
             "response": "问 " * 3000,
             "loss_mask": [0] * 2000 + [n % 2],
             "metadata": {
-                "trace_id": f"t{n}", "host": n % 48, "timing": {"s": n},
-                "stop_reason": f"env_error: {traceback}", "error": traceback,
+                "trace_id": f"t{n}",
+                "host": n % 48,
+                "timing": {"s": n},
+                "stop_reason": f"env_error: {traceback}",
+                "error": traceback,
             },
         }
         for n in range(144)
