@@ -22,7 +22,7 @@ import atheris
 import numpy as np
 
 with atheris.instrument_imports(include=["exporter"]):
-    from exporter.containers.torch import TorchFile, limits, materialise, memo, plain, scan
+    from exporter.containers.torch import TorchFile, bulk, limits, materialise, memo, plain
     from exporter.errors import DumpError
 
 ROOT = Path(__file__).parents[1]
@@ -69,7 +69,7 @@ def read_every_way(path: Path) -> None:
 def check_scans(content: bytes) -> None:
     """What a scan claims to have proved must be what `pickletools` finds there."""
     data = b"(" + content + b"."
-    for items, end, *last_id in (scan.integers(data, 0), scan.strings(data, 0)):
+    for items, end, *last_id in (bulk.scan_integers(data, 0), bulk.scan_strings(data, 0)):
         try:
             walked = [
                 (op.name, argument) for op, argument, _ in pickletools.genops(data[:end] + b".")

@@ -6,7 +6,7 @@ import math
 import numpy as np
 import pytest
 
-from exporter.containers.torch import Placeholder, TorchFile, materialise, plain, render
+from exporter.containers.torch import Placeholder, TorchFile, materialise, plain, values
 from tests.support.dumps import write_torch
 
 
@@ -47,9 +47,9 @@ def test_plain_marks_a_cycle_but_repeats_what_is_only_shared():
 
 
 def test_plain_says_where_it_leaves_things_out(monkeypatch):
-    monkeypatch.setattr(render, "SHOWN_VALUES", 4)
-    monkeypatch.setattr(render, "SHOWN_CHARACTERS", 5)
-    monkeypatch.setattr(render, "SHOWN_DEPTH", 2)
+    monkeypatch.setattr(values, "SHOWN_VALUES", 4)
+    monkeypatch.setattr(values, "SHOWN_CHARACTERS", 5)
+    monkeypatch.setattr(values, "SHOWN_DEPTH", 2)
     assert plain([1, 2, 3, 4, 5]) == [1, 2, 3, "<left out>"]
     assert plain(dict.fromkeys("abcde", 0)) == {"a": 0, "b": 0, "c": 0, "<left out>": "<left out>"}
     assert plain(["too long", "more"]) == ["too long", "<left out>"]

@@ -1,6 +1,8 @@
 """Streaming, digests, fingerprints and reading one sample alone."""
 
+import argparse
 import collections
+import dataclasses
 import os
 import pickle
 import tracemalloc
@@ -8,10 +10,10 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from exporter.containers.torch import TorchFile, materialise, memo
+from exporter.containers.torch import LazyList, TorchFile, limits, materialise, memo
 from exporter.errors import NotADump, Unreadable
 from tests.support.dumps import sample, samples, write_pt, write_torch
-from tests.support.tensors import write_pickle, write_with_tensors
+from tests.support.tensors import Tensor, write_pickle, write_with_tensors
 
 MEGABYTE = 1 << 20
 
@@ -195,3 +197,117 @@ def test_memory_stays_flat_while_shared_values_still_resolve(path, monkeypatch):
         tracemalloc.stop()
     assert matching == 2500
     assert peak < path.stat().st_size / 4
+
+
+@dataclasses.dataclass
+class Sample:
+    index: int
+    reward: float
+    metadata: object
+
+
+@dataclasses.dataclass(slots=True)
+class Details:
+    stop_reason: str
+
+
+def fixed_samples():
+    """Every way in which a value enters the digest."""
+    wrapped = collections.UserDict(stop_reason="timeout", log=collections.UserList([1, [2]]))
+    loop = []
+    loop.append([loop])
+    return [
+        sample(0, tokens=list(range(240, 2000)), loss_mask=[1] * 30, pieces=list("ab" * 200)),
+        sample(1, response="é" * 5000, image=bytes(5000), experts=np.zeros((9, 900), np.int32)),
+        sample(2, metadata=wrapped, error=ValueError("boom"), loop=loop, pair=(1.5, None)),
+        sample(3, messages=[{"role": "user", "content": str(n)} for n in range(1200)]),
+        argparse.Namespace(index=4, reward=0.5),
+    ]
+
+
+def test_digests_are_those_that_released_indexes_hold(path):
+    assert digests(path, fixed_samples()) == [
+        0x8CE3D3DBEE77CEDB,
+        0xDAD24C53FA8FBAB2,
+        0xAB360BB95E55F3DF,
+        0xA9EADD04F5D6B059,
+        0x7AFC28312EE72945,
+    ]
+
+
+def test_a_list_that_is_too_heavy_to_keep_has_the_digest_and_the_items_of_a_kept_one(
+    path, monkeypatch
+):
+    top = [[(-n / 7, n + k, f"t{n}") for k in range(5)] for n in range(6000)]
+    rows = [sample(0, top=top, late=top[5500][0][2]), *samples(15), sample(1, top=top)]
+    kept = digests(path, rows)
+    monkeypatch.setattr(limits, "SAMPLE_WEIGHT", 8 * MEGABYTE)
+    with TorchFile(path) as file:
+        records = list(file.samples())
+        assert [record.digest for record in records] == kept
+    with TorchFile(path) as file:
+        last = file.sample_at(records[-1].offset, walk(path)[1])
+        assert (last.digest, records[0].fields["late"]) == (kept[-1], "t5500")
+        assert isinstance(last.fields["top"], LazyList)
+        assert last.fields["top"].load() == top
+
+
+def test_objects_that_stand_for_a_sample_or_its_metadata_become_dicts(path):
+    nested = collections.UserDict(agent=collections.UserDict(steps=collections.UserList([1])))
+    rows = [Sample(0, 0.5, Details("timeout")), Sample(1, 1.0, nested)] * 2
+    assert [record.fields for record in walk(write_pt(path, rows))[0]] == [
+        {"index": 0, "reward": 0.5, "metadata": {"stop_reason": "timeout"}},
+        {"index": 1, "reward": 1.0, "metadata": {"agent": {"steps": [1]}}},
+    ] * 2
+
+
+def changed(array, position):
+    copy = array.copy()
+    copy[position] += 1
+    return copy
+
+
+@pytest.mark.parametrize(
+    ("write", "convert", "size", "position"),
+    [
+        (write_with_tensors, np.asarray, 200_000, 123_456),
+        (write_torch, np.asarray, 10, 5),
+        (write_torch, np.asarray, 9000, 4567),
+        (write_torch, np.asarray, 200_000, -1),
+        (write_torch, np.ndarray.tolist, 200_000, 123_456),
+    ],
+    ids=["tensor", "small array", "array", "end of a large array", "list"],
+)
+def test_the_bulk_digest_follows_the_bulk_and_not_the_rest_of_the_file(
+    path, write, convert, size, position
+):
+    def last(*arrays):
+        rows = [sample(0, metadata={"bulk": [convert(array)]}) for array in arrays]
+        record = walk(write(path, {"samples": rows}))[0][-1]
+        return record.digest, record.bulk_digest
+
+    array = np.arange(size) % 200
+    digest, bulk_digest = last(array)
+    assert last(array + 1, array) == (digest, bulk_digest)
+    other = last(changed(array, position))
+    assert (other[0], other[1] in (0, bulk_digest)) == (digest, False)
+    assert 0 < bulk_digest < 1 << 32
+
+
+def test_a_view_of_a_shared_storage_counts_by_its_own_items(path):
+    def first(storage):
+        rows = [{"t": Tensor(storage, 0, [4], [1]), "u": Tensor(storage, 0, [2], [2])}]
+        return walk(write_with_tensors(path, {"samples": rows}))[0][0].bulk_digest
+
+    assert first(np.arange(4)) == first(np.arange(8)) != first(changed(np.arange(8), 3))
+
+
+def test_a_sample_without_bulk_has_no_bulk_digest(path):
+    (record,), _ = walk(write_pt(path, [sample(0, tokens=[1] * 30, response="a" * 9000)]))
+    assert (len(record), record.bulk_digest) == (4, 0)
+
+
+@pytest.mark.parametrize("mask", [[1] * 900, [0] * 900, [0] * 900 + [1], [0.0] * 90 + [1.0]])
+def test_a_lazy_mask_tells_whether_any_token_is_trained(path, mask):
+    with TorchFile(write_pt(path, [sample(0, loss_mask=mask)])) as file:
+        assert next(file.samples()).fields["loss_mask"].any() == any(mask)

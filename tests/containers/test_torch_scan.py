@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from exporter.containers.torch import scan
+from exporter.containers.torch import bulk
 
 # Values are made of the bytes that the scans take for opcodes, among a share of harmless ones.
 LOOKALIKES = b"KMJXhjre(\0"
@@ -44,11 +44,11 @@ def test_scans_are_exact_on_values_that_look_like_opcodes(harmless):
     proved = 0
     for _ in range(1500):
         data, ends = batches(rng, integer)
-        items, end = scan.integers(data, 0)
+        items, end = bulk.scan_integers(data, 0)
         assert items == ends[end][0]
         proved += bool(end)
         data, ends = batches(rng, string)
-        items, end, last_id = scan.strings(data, 0)
+        items, end, last_id = bulk.scan_strings(data, 0)
         assert (items, last_id) == ends[end]
         proved += bool(end)
     assert proved > 500
@@ -57,7 +57,7 @@ def test_scans_are_exact_on_values_that_look_like_opcodes(harmless):
 def test_ordinary_token_ids_are_proved_in_one_scan():
     rng = random.Random(0)
     data = pickle.dumps([int(150_000 * rng.random() ** 4) for _ in range(8192)], 2)
-    assert scan.integers(data, data.index(b"(")) == (8192, len(data) - 1)
+    assert bulk.scan_integers(data, data.index(b"(")) == (8192, len(data) - 1)
 
 
 def test_ordinary_token_strings_are_proved_in_one_scan():
@@ -65,5 +65,5 @@ def test_ordinary_token_strings_are_proved_in_one_scan():
     earlier = [str(number) for number in range(300)]
     words = [rng.choice([" the", " high", "j", ".", "问题"]).encode().decode() for _ in range(4000)]
     data = pickle.dumps((earlier, words), 2)
-    items, end, _ = scan.strings(data, data.index(b"e]r") + 7)
+    items, end, _ = bulk.scan_strings(data, data.index(b"e]r") + 7)
     assert (items, data[end : end + 1]) == (4000, pickle.TUPLE2)

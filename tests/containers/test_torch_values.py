@@ -21,9 +21,9 @@ from exporter.containers.torch import (
     LazyText,
     Placeholder,
     TorchFile,
+    archive,
     materialise,
     memo,
-    source,
 )
 from tests.support.tensors import Tensor, bfloat16, write_pickle, write_with_tensors
 
@@ -143,7 +143,7 @@ def test_every_way_of_reading_agrees_with_pickle(path, dump, protocol, in_python
     write_pickle(path, (pickle._dumps if in_python else pickle.dumps)(dump, protocol))
     with pytest.MonkeyPatch.context() as patch, TorchFile(path) as file:
         if cramped:
-            patch.setattr(source, "CHUNK_BYTES", 64)
+            patch.setattr(archive, "CHUNK_BYTES", 64)
             patch.setattr(memo.Memo, "is_full", lambda _: True)
         records = list(file.samples())
         assert same([record.fields for record in records], dump["samples"])
@@ -313,8 +313,8 @@ class Reference(pickle.Unpickler):
     """Real unpickling of the sample dumps, with stand-ins for torch and the trainer's classes."""
 
     def __init__(self, dump):
-        with zipfile.ZipFile(dump) as archive:
-            self.entries = {n.partition("/")[2]: archive.read(n) for n in archive.namelist()}
+        with zipfile.ZipFile(dump) as zipped:
+            self.entries = {n.partition("/")[2]: zipped.read(n) for n in zipped.namelist()}
         super().__init__(io.BytesIO(self.entries["data.pkl"]))
 
     def find_class(self, module, name):

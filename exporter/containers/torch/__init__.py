@@ -1,7 +1,6 @@
 """Reads `torch.save` files without torch, and without running anything that they name."""
 
 from exporter.containers.torch.file import TorchFile
-from exporter.containers.torch.render import materialise, plain
 from exporter.containers.torch.values import (
     Lazy,
     LazyArray,
@@ -10,6 +9,8 @@ from exporter.containers.torch.values import (
     LazyText,
     Placeholder,
     Record,
+    materialise,
+    plain,
 )
 
 __all__ = [

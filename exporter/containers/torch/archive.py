@@ -1,43 +1,132 @@
-"""The zip around the pickle. Unlike `zipfile`, this tells an unfinished file from a damaged one."""
+"""The file and its zip: positioned reads that notice when the writer truncates or rewrites it."""
 
+import errno
+import io
+import os
 import struct
-from collections.abc import Iterator
+import zipfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
 
 import xxhash
 
 from exporter.containers.torch import limits
-from exporter.containers.torch.source import Entry, Source
 from exporter.errors import Incomplete, NotADump, Unreadable
 
 PICKLE = "data.pkl"
+CHUNK_BYTES = 256 * 1024
 
-LOCAL_MAGIC = b"PK\x03\x04"
-MEMBER_MAGIC = b"PK\x01\x02"
-END_MAGIC = b"PK\x05\x06"
-END64_MAGIC = b"PK\x06\x06"
-LOCATOR_MAGIC = b"PK\x06\x07"
-LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
-
-LOCAL = struct.Struct("<4s22xHH")
-MEMBER = struct.Struct("<4s4xHH4xIIIHHH8xI")
-END = struct.Struct("<4s8xIIH")
-END64 = struct.Struct("<4s36xQQ")
-LOCATOR = struct.Struct("<4s4xQ4x")
-EXTRA = struct.Struct("<HH")
-
-LONGEST_COMMENT = 0xFFFF
-ZIP64_EXTRA = 1
-IN_ZIP64_EXTRA = 0xFFFFFFFF
-ENCRYPTED = 1
+_LOCAL_MAGIC, _END_MAGIC = b"PK\x03\x04", b"PK\x05\x06"
+_LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
+_LOCAL_HEADER = struct.Struct("<4s22xHH")
+_END_RECORD_BYTES = 22
+_LONGEST_COMMENT = 0xFFFF
+_ENCRYPTED = 1
 
 
-class Member(NamedTuple):
-    header_offset: int
+class Source:
+    """An open file. It is never mapped: truncation under a mapping kills the process."""
+
+    def __init__(self, path: str | os.PathLike[str], progress: Callable[[], None] | None) -> None:
+        self._file = open(path, "rb", buffering=0)  # noqa: SIM115
+        self._progress = progress
+        try:
+            self._opened_as = self._version()
+        except OSError:
+            self.close()
+            raise
+        self.size = self._opened_as[0]
+
+    def close(self) -> None:
+        self._file.close()
+
+    def fileno(self) -> int:
+        return self._file.fileno()
+
+    def read(self, offset: int, size: int) -> bytes:
+        if offset < 0 or offset + size > self.size:
+            raise Unreadable("the zip directory points outside the file")
+        if self._progress is not None:
+            self._progress()
+        data = os.pread(self._file.fileno(), size, offset)
+        while len(data) < size:  # Network file systems may answer in parts.
+            more = os.pread(self._file.fileno(), size - len(data), offset + len(data))
+            if not more:
+                raise Incomplete("the file shrank while it was read")
+            data += more
+        return data
+
+    @contextmanager
+    def unchanged(self) -> Iterator[None]:
+        """Raises Incomplete in place of a result or an error if the file changed meanwhile."""
+        try:
+            yield
+        except (Unreadable, NotADump):
+            self._check_version()
+            raise
+        self._check_version()
+
+    def _check_version(self) -> None:
+        if self._version() != self._opened_as:
+            raise Incomplete("the file changed while it was read")
+
+    def _version(self) -> tuple[int, int]:
+        status = os.fstat(self._file.fileno())
+        return status.st_size, status.st_mtime_ns
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    """One member of the zip. Offsets count from its first byte."""
+
+    source: Source
+    name: str
+    start: int
     size: int
     crc: int
-    stored: bool
+
+    def read(self, offset: int, size: int) -> bytes:
+        if offset + size > self.size:
+            raise Unreadable(f"{self.name} ends in the middle of a value")
+        return self.source.read(self.start + offset, size)
+
+    def chunks(self, start: int, stop: int) -> Iterator[bytes]:
+        for offset in range(start, stop, CHUNK_BYTES):
+            yield self.read(offset, min(CHUNK_BYTES, stop - offset))
+
+
+class Window:
+    """The part of an entry that is in memory: `data`, which begins at offset `base`."""
+
+    __slots__ = ("base", "data", "entry", "stop", "view")
+
+    def __init__(self, entry: Entry, stop: int) -> None:
+        self.entry = entry
+        self.stop = stop
+        self.base = 0
+        self.data = b""
+        self.view = memoryview(self.data)
+
+    def cover(self, offset: int, size: int) -> int:
+        """Brings in `size` bytes from `offset`, or all up to `stop`. Returns where they begin."""
+        at = offset - self.base
+        held = len(self.data)
+        if at >= 0 and (at + size <= held or self.base + held == self.stop):
+            return at
+        self.data = self.entry.read(offset, max(0, min(max(size, CHUNK_BYTES), self.stop - offset)))
+        self.base, self.view = offset, memoryview(self.data)
+        return 0
+
+    def take(self, offset: int, size: int) -> bytes:
+        self.require(offset + size)
+        at = self.cover(offset, size)
+        return self.data[at : at + size]
+
+    def require(self, end: int) -> None:
+        if end > self.stop:
+            raise Unreadable(f"{self.entry.name} ends in the middle of a value")
 
 
 class Archive:
@@ -46,11 +135,8 @@ class Archive:
     def __init__(self, source: Source) -> None:
         self.source = source
         _check_start(source)
-        try:
-            members = _members(source.read(*_find_directory(source)))
-            self._members = {name.partition("/")[2]: member for name, member in members}
-        except struct.error:
-            raise Unreadable("the zip directory is damaged") from None
+        _check_finished(source)
+        self._members = {info.filename.partition("/")[2]: info for info in _members(source)}
         if PICKLE not in self._members:
             raise NotADump(f"a zip without {PICKLE}, so not a file of torch.save")
 
@@ -58,31 +144,30 @@ class Archive:
         member = self._members.get(name)
         if member is None:
             raise Unreadable(f"the zip has no entry {name!r:.80}")
-        if not member.stored:
+        if member.compress_type != zipfile.ZIP_STORED or member.flag_bits & _ENCRYPTED:
             raise Unreadable(
                 f"the zip entry {name!r:.80} is compressed or encrypted, which torch.save never "
                 "does; unzip the file and pack it again with `zip -0 -r`"
             )
-        magic, name_size, extra_size = LOCAL.unpack(
-            self.source.read(member.header_offset, LOCAL.size)
-        )
-        start = member.header_offset + LOCAL.size + name_size + extra_size
-        if magic != LOCAL_MAGIC or start + member.size > self.source.size:
+        header = self.source.read(member.header_offset, _LOCAL_HEADER.size)
+        magic, name_size, extra_size = _LOCAL_HEADER.unpack(header)
+        start = member.header_offset + len(header) + name_size + extra_size
+        if magic != _LOCAL_MAGIC or start + member.file_size > self.source.size:
             raise Unreadable(f"the zip entry {name!r:.80} is not where the directory says")
-        return Entry(self.source, name, start, member.size, member.crc)
+        return Entry(self.source, name, start, member.file_size, member.CRC)
 
     @cached_property
     def big_endian(self) -> bool:
         return "byteorder" in self._members and self.entry("byteorder").read(0, 3) == b"big"
 
     def fingerprint(self) -> str | None:
-        if self._members[PICKLE].crc == 0:
+        if self._members[PICKLE].CRC == 0:
             return None
         digest = xxhash.xxh3_128()
         for name, member in sorted(self._members.items()):
             # The rest is bookkeeping, among it an id that differs between equal saves.
             if name == PICKLE or name.startswith("data/"):
-                digest.update(f"{name} {member.size} {member.crc}\n".encode())
+                digest.update(f"{name} {member.file_size} {member.CRC}\n".encode())
         return digest.hexdigest()
 
 
@@ -90,9 +175,9 @@ def _check_start(source: Source) -> None:
     start = source.read(0, min(source.size, 32))
     if not start:
         raise Incomplete("the file is empty")
-    if LOCAL_MAGIC.startswith(start[:4]) or start.startswith(END_MAGIC):
+    if _LOCAL_MAGIC.startswith(start[:4]) or start.startswith(_END_MAGIC):
         return
-    if LEGACY_MAGIC in start:
+    if _LEGACY_MAGIC in start:
         raise Unreadable(
             "torch's legacy format, not a zip; save it without _use_new_zipfile_serialization=False"
         )
@@ -103,72 +188,32 @@ def _check_start(source: Source) -> None:
     raise Unreadable(f"not a zip as torch.save writes it: the file starts with {start[:8]!r}")
 
 
-def _find_directory(source: Source) -> tuple[int, int]:
-    end_offset, offset, size = _find_end(source)
-    if end_offset >= LOCATOR.size:
-        magic, end64_offset = LOCATOR.unpack(source.read(end_offset - LOCATOR.size, LOCATOR.size))
-        if magic == LOCATOR_MAGIC:
-            magic, size, offset = END64.unpack(source.read(end64_offset, END64.size))
-            if magic != END64_MAGIC:
-                raise Unreadable("the zip64 directory is damaged")
-    if size > limits.ZIP_DIRECTORY_BYTES:
-        raise Unreadable(f"the zip directory is over {limits.ZIP_DIRECTORY_BYTES:,} bytes")
-    return offset, size
-
-
-def _find_end(source: Source) -> tuple[int, int, int]:
-    """The offset of the end record, and the directory's offset and size as it gives them."""
-    tail_offset = max(0, source.size - END.size - LONGEST_COMMENT)
-    tail = source.read(tail_offset, source.size - tail_offset)
-    at = len(tail)
-    while (at := tail.rfind(END_MAGIC, 0, at)) >= 0:
-        if at + END.size <= len(tail):
-            _, size, offset, comment_size = END.unpack_from(tail, at)
-            # The magic alone can be chance bytes in the data of an unfinished file.
-            if at + END.size + comment_size == len(tail):
-                return tail_offset + at, offset, size
+def _check_finished(source: Source) -> None:
+    """`zipfile` would call an unfinished file damaged, or take chance bytes in it for its end."""
+    size = min(source.size, _END_RECORD_BYTES + _LONGEST_COMMENT)
+    tail = source.read(source.size - size, size)
+    at = size
+    while (at := tail.rfind(_END_MAGIC, 0, at)) >= 0:
+        end = at + _END_RECORD_BYTES
+        if end + int.from_bytes(tail[end - 2 : end], "little") == size:
+            return
     raise Incomplete("the zip has no directory yet")
 
 
-def _members(directory: bytes) -> Iterator[tuple[str, Member]]:
-    at = 0
-    while at < len(directory):
-        (
-            magic,
-            flags,
-            method,
-            crc,
-            packed_size,
-            size,
-            name_size,
-            extra_size,
-            comment_size,
-            offset,
-        ) = MEMBER.unpack_from(directory, at)
-        if magic != MEMBER_MAGIC:
-            raise Unreadable("the zip directory is damaged")
-        name_at = at + MEMBER.size
-        extra_at = name_at + name_size
-        at = extra_at + extra_size + comment_size
-        if IN_ZIP64_EXTRA in (size, packed_size, offset):
-            extra = directory[extra_at : extra_at + extra_size]
-            size, packed_size, offset = _widen(extra, size, packed_size, offset)
-        stored = method == 0 and not flags & ENCRYPTED
-        yield (
-            directory[name_at:extra_at].decode(errors="replace"),
-            Member(offset, size, crc, stored),
-        )
+class _LimitedReader(io.BufferedReader):
+    """`zipfile` reads the directory in one call, whatever size the file claims for it."""
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        if size and size > limits.ZIP_DIRECTORY_BYTES:
+            raise Unreadable(f"the zip directory is over {limits.ZIP_DIRECTORY_BYTES:,} bytes")
+        return super().read(size)
 
 
-def _widen(extra: bytes, *fields: int) -> Iterator[int]:
-    """Fills in the fields that did not fit 32 bits."""
-    at = 0
-    while (header := EXTRA.unpack_from(extra, at))[0] != ZIP64_EXTRA:
-        at += EXTRA.size + header[1]
-    at += EXTRA.size
-    for field in fields:
-        if field == IN_ZIP64_EXTRA:
-            yield struct.unpack_from("<Q", extra, at)[0]
-            at += 8
-        else:
-            yield field
+def _members(source: Source) -> list[zipfile.ZipInfo]:
+    try:
+        with _LimitedReader(io.FileIO(source.fileno(), closefd=False)) as stream:
+            return zipfile.ZipFile(stream).infolist()
+    except (zipfile.BadZipFile, NotImplementedError, ValueError, OverflowError, OSError) as error:
+        if isinstance(error, OSError) and error.errno != errno.EINVAL:  # EINVAL is a wild offset.
+            raise
+        raise Unreadable("the zip directory is damaged") from None

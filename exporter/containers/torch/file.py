@@ -1,19 +1,31 @@
-"""One open `torch.save` file."""
+"""One open `torch.save` file, and the walk through its samples."""
 
 import os
+import zlib
 from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import Any, Self
 
-from exporter.containers.torch import screen
-from exporter.containers.torch.archive import PICKLE, Archive
+from exporter.containers.torch import limits
+from exporter.containers.torch import opcodes as op
+from exporter.containers.torch.archive import PICKLE, Archive, Entry, Source
 from exporter.containers.torch.digest import Digester
-from exporter.containers.torch.directory import Directory, Span
 from exporter.containers.torch.machine import Machine
-from exporter.containers.torch.memo import Memo
-from exporter.containers.torch.source import Source
-from exporter.containers.torch.values import Record
-from exporter.containers.torch.walk import Walk
+from exporter.containers.torch.memo import Directory, Memo, Span
+from exporter.containers.torch.objects import as_row
+from exporter.containers.torch.values import Placeholder, Record
+from exporter.errors import NotADump, Unreadable
+
+SAMPLES = "samples"
+# The key with the end of its length before it, in four bytes or in one.
+_PICKLED_KEYS = (b"\0samples", b"\7samples")
+
+# Pickle is postfix: a value is known to be a sample, and not the first part of one, only when
+# enough others lie on top of it. A filled dict can still become part of a short tuple, and anything
+# else the start of a whole chain of them. If a part is ever let go too early, the opcode that
+# needs it fails: the outcome is a refusal and never a wrong sample.
+_ABOVE_A_DICT = 12
+_ABOVE_ANYTHING = 3 * limits.NESTING
 
 
 class TorchFile:
@@ -32,11 +44,13 @@ class TorchFile:
         self, path: str | os.PathLike[str], progress: Callable[[], None] | None = None
     ) -> None:
         self._source = Source(path, progress)
+        self._last_memo: Memo | None = None
+        self._last_directory = b""
         try:
             with self._source.unchanged():
                 self._archive = Archive(self._source)
                 self._pickle = self._archive.entry(PICKLE)
-                screen.check_protocol(self._pickle)
+                _check_protocol(self._pickle)
         except BaseException:
             self.close()
             raise
@@ -58,26 +72,160 @@ class TorchFile:
     def samples(self) -> Iterator[Record]:
         """Streams the samples. They count only if the iteration ends without an error."""
         with self._source.unchanged():
-            screen.check_mentions_samples(self._pickle)
-            walk = Walk(self._archive, self._pickle)
+            _check_mentions_samples(self._pickle)
+            walk = _Walk(self._archive, self._pickle)
             yield from walk.records()
         self.header = walk.header
         self.directory = walk.directory.to_bytes()
 
     def sample_at(self, offset: int, directory: bytes) -> Record:
         """Reads one sample. Its digest tells whether it is still the one that was there."""
-        memo = Memo(self._pickle, Directory.from_bytes(directory))
+        if self._last_memo is None or self._last_directory != directory:
+            self._last_memo = Memo(self._pickle, Directory.from_bytes(directory))
+            self._last_directory = directory
+        memo = self._last_memo
+        memo.start_again()
         span = memo.directory.sample_at(offset)
         with self._source.unchanged():
-            sample = Machine(self._archive, memo, span).value()
-            return Record(sample, offset, span.stop - offset, Digester().digest(sample))
+            return _record(Machine(self._archive, memo, span).value(), span, Digester())
 
     def load(self) -> Any:
         """The whole saved value, with its bulk left lazy."""
         memo = Memo(self._pickle, Directory())
-        machine = Machine(self._archive, memo, Span(0, self._pickle.size, 0))
+        machine = Machine(self._archive, memo, Span(0, self._pickle.size, 0), drops=False)
         with self._source.unchanged():
             value = machine.value()
             if not machine.stopped:
                 raise machine.damage("it has no end")
         return value
+
+
+class _Walk:
+    """Walks `{..., "samples": [...]}` and hands out each sample as soon as it is whole."""
+
+    def __init__(self, archive: Archive, pickle: Entry) -> None:
+        self.directory = Directory()
+        self.header: dict[Any, Any] = {}
+        self._memo = Memo(pickle, self.directory)
+        self._machine = Machine(archive, self._memo, Span(0, pickle.size, 0))
+        self._digester = Digester()
+
+    def records(self) -> Iterator[Record]:
+        machine, stack = self._machine, self._machine.stack
+        samples: list[Any] | None = None
+        start = first_id = 0
+        while not machine.stopped:
+            opcode = machine.peek()
+            if not self.directory and self._at_samples():
+                samples = stack[-1]
+            if self._is_at_depth(samples, 1):
+                start, first_id = machine.offset, machine.next_id
+            if opcode == op.MARK and self._is_at_depth(samples, 1):
+                yield from self._batch()
+            elif opcode == op.APPEND and self._is_at_depth(samples, 2):
+                yield self._record(stack.pop(), Span(start, machine.offset, first_id))
+                machine.offset += 1
+            elif opcode == op.MARK and len(stack) == 1 and not machine.marks:
+                machine.open_mark()
+            else:
+                machine.run(len(machine.marks))
+        self._finish(samples)
+
+    def _is_at_depth(self, samples: list[Any] | None, depth: int) -> bool:
+        stack = self._machine.stack
+        return samples is not None and len(stack) >= depth and stack[-depth] is samples
+
+    def _at_samples(self) -> bool:
+        """Whether the stack is the top dict, whole pairs, the key and a list not yet filled."""
+        stack = self._machine.stack
+        return (
+            len(stack) >= 3
+            and len(stack) % 2 == 1
+            and isinstance(stack[0], dict | Placeholder)
+            and type(stack[-1]) is list
+            and not stack[-1]
+            and type(stack[-2]) is str
+            and stack[-2] == SAMPLES
+        )
+
+    def _batch(self) -> Iterator[Record]:
+        machine, stack, marks = self._machine, self._machine.stack, self._machine.marks
+        machine.open_mark()
+        bottom, level = len(stack), len(marks)
+        # Value n of the batch lies between bounds n and n + 1, each an offset and a memo id.
+        bounds = [(machine.offset, machine.next_id)]
+        while machine.peek() != op.APPENDS:
+            machine.run(level)
+            held = len(stack) - bottom
+            if held < 0 or len(marks) != level or machine.stopped:
+                raise machine.damage("the list of samples has no end")
+            if held:
+                bounds[held:] = [(machine.offset, machine.next_id)]
+            for _ in range(self._whole_samples(held)):
+                yield self._release(bottom, bounds)
+        while len(stack) > bottom:
+            yield self._release(bottom, bounds)
+        marks.pop()
+        machine.offset += 1
+
+    def _whole_samples(self, held: int) -> int:
+        """How many values at the bottom of the batch can be handed out."""
+        stack = self._machine.stack
+        # Large samples cannot wait for so many others: the start of the next dict has to do.
+        above = 1 if self._memo.sample_is_large() and type(stack[-1]) is dict else _ABOVE_A_DICT
+        if held > above:
+            below = stack[-above - 1]
+            if (type(below) is dict and below) or (type(below) is Placeholder and below.state):
+                return held - above
+        return held - _ABOVE_ANYTHING
+
+    def _release(self, bottom: int, bounds: list[tuple[int, int]]) -> Record:
+        (start, first_id), (stop, next_id) = bounds.pop(0), bounds[0]
+        record = self._record(self._machine.stack.pop(bottom), Span(start, stop, first_id))
+        if self._memo.is_full():
+            self._machine.forget_below(next_id)
+            self._digester = Digester()
+        return record
+
+    def _record(self, sample: Any, span: Span) -> Record:
+        self.directory.add(span)
+        self._memo.sample_weight = 0
+        return _record(sample, span, self._digester)
+
+    def _finish(self, samples: list[Any] | None) -> None:
+        top = self._machine.value()
+        if type(top) is not dict or SAMPLES not in top:
+            raise NotADump(f'no "{SAMPLES}" at the top of the file')
+        if type(top[SAMPLES]) is not list:
+            raise NotADump(f'"{SAMPLES}" is not a list')
+        if top[SAMPLES] is not samples or samples:
+            raise Unreadable(
+                f'the list of "{SAMPLES}" cannot be told from another list in the file'
+            )
+        self.header = {key: value for key, value in top.items() if key != SAMPLES}
+
+
+def _record(sample: Any, span: Span, digester: Digester) -> Record:
+    digest, bulk_digest = digester.digests(sample)
+    record = Record(as_row(sample), span.start, span.stop - span.start, digest)
+    record.bulk_digest = bulk_digest
+    return record
+
+
+def _check_protocol(pickle: Entry) -> None:
+    opcode, version = pickle.read(0, 2)
+    if opcode != op.PROTO or not 2 <= version <= 5:
+        raise Unreadable(f"{pickle.name} is not a pickle of protocol 2 to 5 (torch.save uses 2)")
+
+
+def _check_mentions_samples(pickle: Entry) -> None:
+    """A dump passes on its first chunk, and a checkpoint fails at the speed of a search."""
+    crc, carried = 0, b""
+    for chunk in pickle.chunks(0, pickle.size):
+        text = carried + chunk
+        if any(key in text for key in _PICKLED_KEYS):
+            return
+        crc, carried = zlib.crc32(chunk, crc), text[-len(_PICKLED_KEYS[0]) :]
+    if pickle.crc not in (0, crc):
+        raise Unreadable(f"{pickle.name} is damaged: it does not match its checksum")
+    raise NotADump('no "samples" at the top of the file')

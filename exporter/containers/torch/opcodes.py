@@ -4,7 +4,7 @@ import struct
 from typing import Any
 
 from exporter.containers.torch import limits
-from exporter.containers.torch.source import Window
+from exporter.containers.torch.archive import Window
 from exporter.errors import Unreadable
 
 PROTO, FRAME, STOP = b"\x80\x95."
@@ -22,6 +22,7 @@ GLOBAL, STACK_GLOBAL, REDUCE, NEWOBJ, NEWOBJ_EX, BUILD, BINPERSID = b"c\x93R\x81
 
 U8, U16, U32, U64, I32, F64 = map(struct.Struct, ("<B", "<H", "<I", "<Q", "<i", ">d"))
 
+CONSTANTS = {NEWTRUE: True, NEWFALSE: False, EMPTY_TUPLE: ()}
 NUMBERS = {BININT1: U8, BININT2: U16, BININT: I32, BINFLOAT: F64}
 GETS = {BINGET: U8, LONG_BINGET: U32}
 PUTS = {BINPUT: U8, LONG_BINPUT: U32}
