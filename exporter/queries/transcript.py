@@ -1,15 +1,12 @@
 """One sample in full. A worker reads it from the dumps, so these answers can be slow or fail."""
 
-import dataclasses
 import json
-from collections.abc import Iterator
 from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
 from msgspec.structs import asdict, replace
 
-from exporter.layouts.registry import Layouts
 from exporter.queries.context import OpenSample, QueryContext
 from exporter.queries.parameters import StepQuery, TextQuery, TokensQuery
 from exporter.queries.rows import Rows, SampleRow, all_of
@@ -18,13 +15,20 @@ from exporter.samples import values
 from exporter.samples.table import MISSING
 from exporter.text import encodable, shortened
 from exporter.transcripts.content import Reading, Wanted, read_sample
-from exporter.transcripts.messages import Message, as_text
+from exporter.transcripts.messages import Message, as_text, messages_of
 from exporter.transcripts.tokens import Token, TokenWindow
 from exporter.transcripts.train import TrainRow
 from exporter.transcripts.trajectory import Episode, trajectory_file
 
 _SAMPLE_TEXTS = ("prompt", "prompt_text", "response", "metadata", "metadata_text", "fields")
 _MESSAGE_TEXTS = ("content", "reasoning", "tool_calls", "tool_calls_text")
+
+
+class MessagesQuery(TextQuery, frozen=True):
+    """Asks for a sample's conversation."""
+
+    fallback: bool = False
+    """Where none was recorded, answer with two messages of the roles `prompt` and `response`."""
 
 
 class SampleText(SampleRow, kw_only=True):
@@ -69,11 +73,15 @@ def sample(context: QueryContext, asked: TextQuery) -> Rows[SampleText]:
     return all_of([_capped(text, _SAMPLE_TEXTS, asked.max_chars)])
 
 
-def messages(context: QueryContext, asked: TextQuery) -> Rows[Message]:
+def messages(context: QueryContext, asked: MessagesQuery) -> Rows[Message]:
     if (found := context.sample(asked)) is None:
         return all_of([])
-    conversation = _read(context, found, Wanted(train=False)).conversation
-    return all_of([_capped(m, _MESSAGE_TEXTS, asked.max_chars) for m in conversation.messages])
+    content, conversation, *_ = _read(context, found, Wanted(train=False))
+    shown = conversation.messages
+    if asked.fallback and not shown:
+        texts = {"prompt": as_text(content.prompt), "response": content.response}
+        shown = messages_of([{"role": role, "content": text} for role, text in texts.items()])
+    return all_of([_capped(message, _MESSAGE_TEXTS, asked.max_chars) for message in shown])
 
 
 def tokens(context: QueryContext, asked: TokensQuery) -> Rows[Token]:
@@ -85,21 +93,8 @@ def tokens(context: QueryContext, asked: TokensQuery) -> Rows[Token]:
 
 
 def _read(context: QueryContext, found: OpenSample, wanted: Wanted) -> Reading:
-    episode = _episode_of(context, found)
-    named = episode.leaf.layout.name, context.config.layouts
-    (reading,) = context.workers.stream(_read_named, _with_layout(episode, None), wanted, *named)
+    (reading,) = context.workers.stream(read_sample, _episode_of(context, found), wanted)
     return reading
-
-
-def _with_layout(episode: Episode, layout: Any) -> Episode:  # Until layouts can be pickled.
-    leaves = [dataclasses.replace(leaf, layout=layout) for leaf in episode.leaves]
-    return dataclasses.replace(episode, leaves=leaves)
-
-
-def _read_named(
-    episode: Episode, wanted: Wanted, name: str, custom: Any, progress: Any
-) -> Iterator[Reading]:
-    return read_sample(_with_layout(episode, Layouts(custom).named(name)), wanted, progress)
 
 
 def _episode_of(context: QueryContext, found: OpenSample) -> Episode:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from exporter.containers.torch import LazyList, plain
 from exporter.formats.format import Row
 from exporter.layouts.layout import Layout
-from exporter.transcripts.leaf import Leaf, shown
+from exporter.transcripts.leaf import Leaf, Leaves, shown
 from exporter.transcripts.messages import Message, as_text, messages_of
 from exporter.transcripts.tokens import TokenWindow, token_window
 from exporter.transcripts.train import TrainRow, train_row
@@ -64,7 +64,7 @@ def read_sample(
     yield Reading(content, conversation, train, tokens)
 
 
-def sample_content(leaf: Leaf, row: Row) -> Content:
+def sample_content(leaf: Leaf | Leaves, row: Row) -> Content:
     layout = leaf.layout
     rest = _without_text(row, layout)
     fields = {key: _brief(value) for key, value in rest.items() if key not in _PER_TOKEN_FIELDS}

@@ -16,7 +16,7 @@ from typing import NamedTuple
 from exporter.containers.torch import plain
 from exporter.errors import DumpError
 from exporter.formats.format import Row
-from exporter.formats.jsonl import BadLine, RowDecoder
+from exporter.formats.json_text import BadLine, RowDecoder
 from exporter.formats.lines import LineReader, open_lines
 from exporter.layouts.places import Split, stem_of
 from exporter.reading.job import Signature

@@ -141,6 +141,15 @@ def test_a_file_rewritten_without_its_dump_has_a_note(rig, seconds_later):
     assert "another attempt" in rig.rows("sample", step=0, sample_index=7)[0]["conversation_note"]
 
 
+def test_prompt_and_response_can_stand_in_for_a_conversation(rig):
+    dump(rig, [leaf("x")], None)
+    rows = rig.rows("messages", step=0, sample_index=7, fallback="true")
+    assert [(row["role"], row["content"]) for row in rows] == [
+        ("prompt", "task 7"),
+        ("response", "<think>hm</think> x"),
+    ]
+
+
 def test_shapes_of_messages():
     arguments = json.dumps({"cmd": "if x:\n    y", "n": 1})
     call = json.dumps({"function": {"name": "bash", "arguments": arguments}})
