@@ -1,6 +1,10 @@
 """One colour for each stop reason or status, shared by the pages and the dashboards."""
 
+import colorsys
+import math
 import zlib
+from collections.abc import Container, Iterable, Iterator
+from itertools import count
 
 # Greens and teals are normal endings, ambers and purples limits, reds failures, greys no record.
 KNOWN_COLOURS = {
@@ -32,15 +36,56 @@ _SPARE_COLOURS = (
     "#3fb0d4",
     "#ef7b8a",
     "#8a7bea",
-    "#c4a03d",
-    "#d9773f",
-    "#5f7fb0",
-    "#a9699b",
+    "#8c6d4f",
+    "#f0a878",
+    "#3d5fa8",
+    "#8f4a8a",
     "#e05a9c",
-    "#2f7fc1",
+    "#a9b4ea",
 )
+_SPARE_GREENS = ("#3a9d6b", "#8bbf5a", "#2a7a62", "#6cc7b0")
+# As a distance in RGB. Closer colours are hard to tell apart in a legend.
+_LEAST_DISTANCE = 40
 
 
 def colour_of(name: str) -> str:
-    spare = zlib.crc32(name.encode(errors="replace")) % len(_SPARE_COLOURS)
-    return KNOWN_COLOURS.get(name, _SPARE_COLOURS[spare])
+    """The colour of a name that is shown by itself."""
+    return Palette()[name]
+
+
+class Palette(dict[str, str]):
+    """Colours for names that are shown together: each keeps its usual one, unless that is taken."""
+
+    def __init__(self, names: Iterable[str] = (), normal: Container[str] = ()) -> None:
+        """`normal` are the normal endings, which are green."""
+        self._normal = normal
+        super().__init__({name: KNOWN_COLOURS[name] for name in names if name in KNOWN_COLOURS})
+
+    def __missing__(self, name: str) -> str:
+        spares = (
+            *_rotated(_SPARE_GREENS, name) * (name in self._normal),
+            *_rotated(_SPARE_COLOURS, name),
+        )
+        taken = set(self.values())
+        colour = KNOWN_COLOURS.get(name)
+        if colour is None or colour in taken:
+            colour = next((spare for spare in spares if _stands_out(spare, taken)), None)
+        self[name] = colour or next(hue for hue in _hues(len(self)) if hue not in taken)
+        return self[name]
+
+
+def _rotated(colours: tuple[str, ...], name: str) -> tuple[str, ...]:
+    first = zlib.crc32(name.encode(errors="replace")) % len(colours)
+    return colours[first:] + colours[:first]
+
+
+def _stands_out(colour: str, others: set[str]) -> bool:
+    own = bytes.fromhex(colour[1:])
+    return all(math.dist(own, bytes.fromhex(other[1:])) >= _LEAST_DISTANCE for other in others)
+
+
+def _hues(first: int) -> Iterator[str]:
+    """Steps by the golden ratio, which keeps any run of them far apart."""
+    for n in count(first):
+        channels = colorsys.hls_to_rgb(n * 0.618034 % 1, 0.4 + n * 0.414214 % 1 * 0.3, 0.55)
+        yield "#" + bytes(round(255 * channel) for channel in channels).hex()

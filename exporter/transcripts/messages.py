@@ -18,8 +18,7 @@ _CALL_TYPES = ("function_call", "custom_tool_call", "tool_use", "tool_call")
 _RESULT_TYPES = ("function_call_output", "custom_tool_call_output", "tool_result")
 _CALL_IDS = ("tool_call_id", "call_id", "tool_use_id")
 _MEDIA_TYPES = ("image", "audio", "video", "input_", "file")
-# A message with no text and no value under another key is empty, not of an unknown shape.
-_ENVELOPE = {"role", "from", "content", "name", "type", "id", "trainable", *_CALL_IDS}
+_ENVELOPE = {"role", "content", "name", "type", "id", *_CALL_IDS}
 
 
 class ToolCall(msgspec.Struct):
@@ -44,6 +43,8 @@ class Message(msgspec.Struct):
     """For a tool's result: the tool that gave it."""
     tool_call_id: str | None = None
     """For a tool's result: the call that it answers."""
+    text: str = ""
+    """The reasoning, the content and the calls together, with a blank line between them."""
 
 
 def messages_of(value: Any) -> list[Message]:
@@ -125,9 +126,9 @@ def _message(position: int, recorded: Any) -> Message:
     text = None if content is None else _joined(content)
     if item.get("refusal"):
         text = "\n".join(filter(None, (text, _refusal(item))))
-    is_unknown = "role" not in item or any(item[key] for key in item.keys() - _ENVELOPE)
-    if is_unknown and not (text or reasoning or calls):
+    if not (text or reasoning or calls) and _is_unknown(item):
         text = _json(recorded)
+    reasoning = _json(reasoning) if reasoning else None
     described = [
         f"{call.name}\n{textwrap.indent(call.arguments, '  ')}".rstrip()
         for call in map(tool_call, calls)
@@ -136,12 +137,21 @@ def _message(position: int, recorded: Any) -> Message:
         position=position,
         role=str(item.get("role") or "unknown"),
         content=text,
-        reasoning=_json(reasoning) if reasoning else None,
+        reasoning=reasoning,
         tool_calls=calls or None,
         tool_calls_text="\n".join(described) or None,
         tool_name=_text(first_present(result, ("name", "tool_name", "function"))),
         tool_call_id=_text(first_present(result, _CALL_IDS)),
+        text="\n\n".join(filter(None, (reasoning, text, *described))),
     )
+
+
+def _is_unknown(item: dict[str, Any]) -> bool:
+    """Whether a message that gave no text may hold some elsewhere, rather than being empty."""
+    others = [value for key, value in item.items() if value and key not in _ENVELOPE]
+    if "content" in item:
+        return any(isinstance(value, dict | list) for value in others)
+    return "role" not in item or bool(others)
 
 
 def _name_results(messages: list[Message]) -> None:

@@ -1,95 +1,212 @@
-"""A run: its endings and turns, step by step."""
+"""A run, step by step: its overview, and the page about what it was trained on."""
 
-from collections.abc import Callable
-from typing import Annotated, Any
+from collections.abc import Callable, Container, Iterable
+from operator import attrgetter
+from typing import Any, Literal, NamedTuple
 
-from msgspec import Meta
-
+from exporter.colours import Palette
 from exporter.queries import runs
 from exporter.queries.context import QueryContext
-from exporter.queries.parameters import Natural, RunQuery, StepsQuery
-from exporter.queries.rows import StepRow
-from exporter.queries.wording import recorded_shares
-from exporter.web import charts
+from exporter.runs.state import Finding, RunState, precedence, state_of
+from exporter.samples.stats import Spread, Stats
+from exporter.shifts import Shift
+from exporter.web.charts import AMBER, BLUE, LINE_COLOURS, PURPLE, TEAL, Chart, Series
+from exporter.web.pages.timeline import (
+    Timeline,
+    TimelineQuery,
+    around_resume,
+    around_shift,
+    of_dataset,
+    turns_of,
+)
 
-SPANS = (100, 300, 1000)
-WIDE, NARROW = 1120, 540
-_QUANTILE_COLOURS = {"p50": "#3b82d6", "p90": "#8a6fe0", "p95": "#c75fd1", "p99": "#e0803a"}
+HEAT_ROWS_OF_OVERVIEW, MOST_HEAT_ROWS = 12, 48
+MOST_EVENTS = 200
+NO_DATASET = "no dataset"
+_QUANTILE_COLOURS = {"p50": BLUE, "p90": TEAL, "p95": PURPLE, "p99": AMBER}
 
 
-class RunPageQuery(RunQuery, frozen=True):
-    until: Natural | None = None
-    span: Annotated[int, Meta(ge=1, le=SPANS[-1])] = SPANS[0]
+class RunPageQuery(TimelineQuery, frozen=True):
+    """Also chooses what the heat map shows."""
+
+    heat: Literal["endings", "reward", "unscored"] | None = None
+
+
+class Event(NamedTuple):
+    """An entry of a run's history: the shifts of one incident, or else a resume."""
+
+    step: int
+    steps_url: str | None
+    shifts: list[Shift]
+    attempt: int | None = None
 
 
 def run_page(context: QueryContext, asked: RunPageQuery) -> dict[str, Any] | None:
     if asked.run is None:
         return None
-    everything, shifts = (
-        runs.steps(context, StepsQuery(asked.run, asked.split)).rows,
-        runs.shifts(context, asked).rows,
-    )
-    current = [step for step in everything if not step.superseded]
-    end = sum(asked.until is None or step.step <= asked.until for step in current)
-    start = max(end - asked.span, 0)
-    steps, view = current[start:end], context.snapshots.named(asked.run)
-    states = {
-        row.split: row.state for row in runs.runs(context, asked).rows if row.run == asked.run
+    timeline, normal = Timeline(context, "run", asked), runs.normal_endings(context, asked.run)
+    colours = Palette([*timeline.total.stop_reasons, *timeline.total.statuses], normal)
+    view = context.snapshot(asked.run)
+    findings = happened(state_of(context.snapshots, view)) if view else []
+    shown = {
+        "timeline": timeline,
+        "colours": colours,
+        "findings": [
+            finding
+            for finding in findings
+            if (finding.split in (None, asked.split) and (finding.level != "ok" or finding.shift))
+            or finding.level in ("critical", "warning")
+        ],
+        "history": _history(context, asked.run, asked),
+        "superseded": context.superseded_steps(asked.run, asked.split),
     }
-    return {
-        "view": view,
-        "split": view and view.splits.get(asked.split),
-        "state": states.get(asked.split),
-        "steps": steps,
-        "step_count": len(current),
-        "superseded": [step for step in everything if step.superseded],
-        "earlier": current[start - 1].step if start else None,
-        "later": current[min(end + asked.span, len(current)) - 1].step
-        if end < len(current)
-        else None,
-        "spans": SPANS,
-        "shifts": sorted(shifts, key=lambda shift: -shift.detected_step),
-        "recorded": recorded_shares(steps),
-        "advice": view and runs.stop_reason_advice(context, view, steps),
-        "charts": _charts(context, asked, steps, shifts) if steps else {},
-    }
+    if not timeline.total.samples:
+        return shown
 
-
-def _charts(
-    context: QueryContext, asked: RunQuery, steps: list[StepRow], shifts: list[Any]
-) -> dict[str, charts.Chart | None]:
-    normal = context.catalog.config.normal_endings
-
-    def shifted(signal: str) -> set[int]:
-        own = [shift for shift in shifts if shift.signal == signal]
-        return {step.step for step in steps if any(runs.covers(shift, step.step) for shift in own)}
-
-    def narrowed(parameter: str) -> Callable[[StepRow, str | None], str | None]:
-        return lambda step, name: context.links.to(
-            "step", run=asked.run, split=asked.split, step=step.step, **{parameter: name}
+    def endings(signal: str, parameter: str, counts_of: Callable[[Stats], Any]) -> Chart | None:
+        if not timeline.total.recorded[signal]:
+            return None
+        return timeline.axis.stacked(
+            timeline.each(counts_of),
+            lambda span, name: timeline.link(span, **{parameter: name}),
+            colours,
+            normal,
+            timeline.marks(signal),
         )
 
-    def quantiles(spread_of: Callable[[StepRow], object]) -> dict[str, Any]:
-        return {
-            name: (colour, lambda step, name=name: getattr(spread_of(step), name, None))
+    def quantiles(signal: str, spread_of: Callable[[Stats], Spread | None]) -> Chart | None:
+        spreads = timeline.each(spread_of)
+        series = [
+            Series(name, colour, [getattr(spread, name, None) for spread in spreads])
             for name, colour in _QUANTILE_COLOURS.items()
-        }
+        ]
+        return timeline.axis.lines(series, timeline.marks(signal))
 
-    turns = quantiles(lambda step: step.turns if step.recorded.get("turns") else None)
-    reward = {"mean": (_QUANTILE_COLOURS["p50"], lambda step: step.reward_mean)}
-    return {
-        "reasons": charts.stacked(
-            steps,
-            lambda s: s.stop_reasons,
-            narrowed("reason"),
-            normal,
-            shifted("stop_reason"),
-            WIDE,
+    unit = "tokens" if timeline.total.response_tokens else "characters"
+    reward = Series("mean", BLUE, timeline.each(attrgetter("reward_mean")))
+    no_signal = [
+        Series("flat groups", BLUE, timeline.each(attrgetter("flat_group_ratio"))),
+        Series("unscored samples", AMBER, timeline.each(unscored_ratio)),
+    ]
+    return shown | {
+        "reasons": endings("stop_reason", "reason", attrgetter("stop_reasons")),
+        "statuses": endings("status", "status", attrgetter("statuses")),
+        "turns": quantiles("turns", turns_of),
+        "lengths": quantiles("length", attrgetter(f"response_{unit}")),
+        "unit": unit,
+        "reward": timeline.axis.lines([reward], timeline.marks("reward")),
+        "no_signal": timeline.axis.lines(
+            no_signal, timeline.marks("flat_groups", "unscored"), as_percent=True
         ),
-        "statuses": charts.stacked(
-            steps, lambda s: s.statuses, narrowed("status"), normal, shifted("status"), NARROW
-        ),
-        "turns": charts.lines(steps, turns, shifted("turns"), NARROW),
-        "tokens": charts.lines(steps, quantiles(lambda step: step.response_tokens), (), NARROW),
-        "reward": charts.lines(steps, reward, (), NARROW),
+        **_heat_map(timeline, asked, normal, HEAT_ROWS_OF_OVERVIEW),
     }
+
+
+def datasets_page(context: QueryContext, asked: RunPageQuery) -> dict[str, Any] | None:
+    if asked.run is None:
+        return None
+    timeline, normal = Timeline(context, "datasets", asked), runs.normal_endings(context, asked.run)
+    shown = {"timeline": timeline, "colours": Palette(timeline.total.stop_reasons, normal)}
+    if not timeline.total.samples:
+        return shown
+    mixes = [
+        {name: own.samples for name, own in column.whole.datasets.items()}
+        for column in timeline.columns
+    ]
+    for mix, column in zip(mixes, timeline.columns, strict=True):
+        mix[NO_DATASET] = column.whole.samples - sum(mix.values())
+    mix_colours = Palette()
+    mix_colours.update(zip(sorted(timeline.datasets), LINE_COLOURS, strict=False))
+    mix_chart = timeline.axis.stacked(
+        mixes,
+        lambda span, name: timeline.link(span, dataset=None if name == NO_DATASET else name),
+        mix_colours,
+        marks=timeline.marks(),
+    )
+    masked = Series("masked samples", AMBER, timeline.each(masked_ratio))
+    largest_first = sorted(timeline.datasets.items(), key=lambda item: -item[1].samples)
+    return shown | {
+        "mix": mix_chart if timeline.datasets else None,
+        "masked": timeline.axis.lines([masked], timeline.marks(), as_percent=True),
+        "table": [
+            (name, stats, runs.abnormal_ratio(stats, normal), masked_ratio(stats))
+            for name, stats in largest_first
+            if asked.dataset in (None, name)
+        ],
+        "all_samples": sum(column.whole.samples for column in timeline.columns),
+        **_heat_map(timeline, asked, normal, MOST_HEAT_ROWS),
+    }
+
+
+def happened(state: RunState) -> list[Finding]:
+    """The findings worth a line: of an incident, only the shift that speaks for it."""
+    return [f for f in state.findings if f.leads or not f.shift or f.shift.retroactive]
+
+
+def incidents(shifts: Iterable[Shift], dataset: str | None) -> list[list[Shift]]:
+    """The shifts of each incident that bear on this dataset, the most telling first."""
+    members: dict[int, list[Shift]] = {}
+    for shift in sorted(shifts, key=precedence):
+        if dataset in (None, shift.dataset or dataset):
+            members.setdefault(shift.incident, []).append(shift)
+    return list(members.values())
+
+
+def unscored_ratio(stats: Stats) -> float | None:
+    return 1 - stats.recorded["reward"] if stats.samples else None
+
+
+def masked_ratio(stats: Stats) -> float | None:
+    return None if stats.masked is None else stats.masked / stats.samples
+
+
+def _heat_map(
+    timeline: Timeline, asked: RunPageQuery, normal: Container[str], most: int
+) -> dict[str, Any]:
+    """Where there are too many datasets, the worst ones are shown."""
+    has_endings = runs.abnormal_ratio(timeline.total, normal) is not None
+    heat = asked.heat or ("endings" if has_endings else "reward")
+    measures: dict[str, tuple[Callable[[Stats], float | None], tuple[str, ...]]] = {
+        "endings": (lambda stats: runs.abnormal_ratio(stats, normal), ("stop_reason", "status")),
+        "reward": (attrgetter("reward_mean"), ("reward",)),
+        "unscored": (unscored_ratio, ("unscored",)),
+    }
+    (value_of, signals), is_share = measures[heat], heat != "reward"
+
+    def cell(stats: Stats) -> tuple[float | None, int]:
+        return value_of(stats), stats.samples
+
+    rows = {
+        name: [cell(of_dataset(column.whole, name)) for column in timeline.columns]
+        for name in timeline.datasets
+        if asked.dataset in (None, name)
+    }
+
+    def badness(name: str) -> float:
+        """Over its worst few columns, so that an incident counts as much as a lasting level."""
+        values = sorted(v if is_share else -v for v, _ in rows[name] if v is not None)[-5:]
+        return sum(values) / len(values) if values else float("-inf")
+
+    worst = sorted(rows, key=badness, reverse=True)[:most]
+    return {
+        "heat_of": heat,
+        "heat_map": timeline.axis.heat_map(
+            {name: rows[name] for name in sorted(worst)},
+            lambda span, name: timeline.link(span, dataset=name),
+            is_share,
+            timeline.marks(*signals),
+        ),
+    }
+
+
+def _history(context: QueryContext, run: str, asked: RunPageQuery) -> list[Event]:
+    """Newest first."""
+    links, shifts = context.links, runs.shifts_of(context, run, asked.split)
+    events = [
+        Event(resume.step, around_resume(links, run, resume.step), [], resume.attempt)
+        for resume in context.resumes(run)
+    ] + [
+        Event(own[0].start_step, around_shift(links, run, asked.split, own[0]), own)
+        for own in incidents(shifts, asked.dataset)
+    ]
+    return sorted(events, key=lambda event: -event.step)[:MOST_EVENTS]

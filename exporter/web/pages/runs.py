@@ -1,29 +1,35 @@
-"""The first page: every run, and whatever keeps dumps from being read."""
+"""The first page: the runs, the worst first, and whatever keeps dumps from being read."""
 
 from typing import Any
 
-from exporter.queries import runs
 from exporter.queries.context import QueryContext
 from exporter.queries.parameters import Query
+from exporter.runs.state import Finding, RunState, path_finding, state_of
+from exporter.web.pages.run import happened
 
 MOST_PROBLEMS = 50
+MOST_FINDINGS = 3
 
 
 def runs_page(context: QueryContext, asked: Query) -> dict[str, Any]:
-    views = {view.name: view for view in context.snapshots.runs.values()}
-    rows = [row for row in runs.runs(context, asked).rows if row.run in views]
-    rows.sort(key=lambda row: (row.state not in ("shifted", "silent"), row.state != "active"))
-    problems = [
-        (problem.file, problem.condition, problem.cause)
-        for problem in context.problems()
-        if problem.condition not in ("gone", "pending")
-    ]
+    store, now = context.snapshots, context.snapshots.clock()
+    runs = [(view, state_of(store, view, now=now)) for view in store.runs.values()]
+    problems = [p for p in context.problems() if p.condition not in ("gone", "pending")]
+    problems.sort(key=lambda problem: (problem.condition != "unreadable", not problem.bad_rows))
     return {
-        "runs": [(row, views[row.run].splits.get(row.split)) for row in rows],
-        "health": context.snapshots.health,
-        "ready": context.snapshots.ready,
-        "problems": sorted(problems, key=lambda problem: problem[1] != "unreadable")[
-            :MOST_PROBLEMS
+        "runs": sorted(runs, key=lambda pair: (pair[1].rank, pair[0].name)),
+        "happened": _worth_saying,
+        "paths": [
+            (path, health, path_finding(store, path, now)) for path, health in store.health.items()
         ],
+        "ready": store.ready,
+        "unreadable": sum(problem.condition == "unreadable" for problem in problems),
+        "bad_rows": sum(problem.bad_rows for problem in problems),
+        "problems": problems[:MOST_PROBLEMS],
         "problem_count": len(problems),
     }
+
+
+def _worth_saying(state: RunState) -> list[Finding]:
+    troubles = [finding for finding in happened(state) if finding.level in ("critical", "warning")]
+    return troubles[:MOST_FINDINGS] or [state.worst]

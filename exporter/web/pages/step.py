@@ -1,91 +1,110 @@
-"""A step: how its samples ended, where a rise is concentrated, and the samples themselves."""
+"""A step: how its samples ended, where a shift is concentrated, and the samples themselves."""
 
-import math
-from itertools import groupby, islice
+from itertools import groupby
 from operator import attrgetter
-from typing import Annotated, Any
+from typing import Any
 
-from msgspec import Meta
-from msgspec.structs import asdict
+import numpy as np
+from msgspec.structs import replace
 
+from exporter.colours import Palette
 from exporter.queries import runs
-from exporter.queries.context import QueryContext
-from exporter.queries.explain import explain_step
-from exporter.queries.parameters import LARGEST_PAGE, SamplesQuery
+from exporter.queries.context import OpenStep, QueryContext
+from exporter.queries.explain import explain
+from exporter.queries.filters import Positions, candidates
+from exporter.queries.parameters import ExplainQuery, FilterQuery
 from exporter.queries.rows import ExplanationRow
-from exporter.queries.samples import group_rows, sample_rows, select
+from exporter.queries.samples import group_rows, sample_rows, selection
 from exporter.web import charts
+from exporter.web.pages.navigation import StepPageQuery, with_way_back
+from exporter.web.pages.run import incidents
+from exporter.web.pages.timeline import of_dataset
 
-PAGE_SIZE = 100
-MOST_DOTS = 2000
-MOST_GROUPS = 1024
-MOST_ENDINGS = 12
-
-
-class StepPageQuery(SamplesQuery, frozen=True):
-    limit: Annotated[int, Meta(ge=1, le=LARGEST_PAGE)] = PAGE_SIZE
+MOST_DOTS = 1000
+MOST_GROUPS = 256
+# Several trainers record no token counts, and some no text. A row's size is the last resort.
+_LENGTHS = {"tokens": "response_length", "characters": "characters", "bytes": "length"}
 
 
 def step_page(context: QueryContext, asked: StepPageQuery) -> dict[str, Any] | None:
+    if asked.run and asked.step is None:
+        newest = context.steps(asked.run, asked.split, superseded=False, highest=1)
+        asked = replace(asked, step=newest[0].step) if newest else asked
     if (step := context.step(asked)) is None:
         return None
-    links, number = context.links, step.record.step
-    before = context.steps(step.run, asked.split, last=number - 1, highest=1)
-    after = context.steps(step.run, asked.split, first=number + 1, lowest=1)
-    previous, following = (found[0].step if found else None for found in (before, after))
+    run, number, stats = step.run, step.record.step, of_dataset(step.summary.stats, asked.dataset)
+    before = context.steps(run, asked.split, last=number - 1, highest=1) if number else []
+    after = context.steps(run, asked.split, first=number + 1, lowest=1)
+    normal = runs.normal_endings(context, run)
+    colours = Palette([*stats.stop_reasons, *stats.statuses], normal)
 
-    def changed(**changes: object) -> str | None:
-        """This page with other filters, from its first row."""
-        limit = None if asked.limit == PAGE_SIZE else asked.limit
-        return links.to(
-            "step", **{**asdict(asked), "offset": None, "revision": None, "limit": limit, **changes}
-        )
-
-    chosen, row = select(step, asked), runs.step_row(links, step.run, step.record, step.summary)
-    # Several trainers record no token counts. The size of a sample's row is the next best length.
-    unit = "tokens" if row.response_tokens else "bytes"
-    lengths = step.samples.table.numbers["response_length" if row.response_tokens else "length"]
-    plotted = chosen[lengths[chosen] >= 0]
-    every = max(math.ceil(len(plotted) / MOST_DOTS), 1)
-    measured = zip(
-        sample_rows(links, step, plotted[::every]), lengths[plotted[::every]].tolist(), strict=True
-    )
-    normal = context.catalog.config.normal_endings
     shifts = [
-        s for s in runs.shifts(context, asked).rows if runs.covers(s, number) and not row.superseded
+        shift
+        for shift in runs.shifts_of(context, run, asked.split)
+        if runs.covers(shift, number) and not step.record.superseded
     ]
-    subject = (
-        ("stop_reason", asked.reason)
-        if asked.reason
-        else ("status", asked.status)
-        if asked.status
-        else (None, None)
-    )
-    groups = group_rows(step.samples)
+    chosen = selection(context, step, asked)
+    listed = sample_rows(context.links, step, chosen[asked.offset :][: asked.limit])
+    with_way_back(listed, asked)
+    explanation = explain(context, _subject(asked))
+    grouped = step.samples
+    if asked.dataset is not None:
+        grouped = grouped.take(candidates(step, FilterQuery(dataset=asked.dataset))[0])
     return {
-        "step": row,
-        "previous": previous,
-        "following": following,
-        "changed": changed,
-        "shifts": shifts,
-        "reasons": dict(islice(row.stop_reasons.items(), MOST_ENDINGS)),
-        "statuses": dict(islice(row.statuses.items(), MOST_ENDINGS)),
-        "explanation": _said_once(explain_step(context, step, *subject)),
+        "asked": asked,
+        "colours": colours,
+        "step": step.record,
+        "stats": stats,
+        "whole": step.summary.stats,
+        "abnormal_ratio": lambda own: runs.abnormal_ratio(own, normal),
+        "previous": before[0].step if before else None,
+        "following": after[0].step if after else None,
+        "incidents": [(own[0], own[1:]) for own in incidents(shifts, asked.dataset)],
+        "explanations": _said_once(explanation.rows),
+        "left_out": explanation.left_out or [],
         "total": len(chosen),
-        "samples": sample_rows(links, step, chosen[asked.offset :][: asked.limit]),
-        "scatter": charts.scatter(list(measured), unit, normal, 1120),
-        "unit": unit,
-        "unmeasured": len(chosen) - len(plotted),
-        "every": every,
-        "groups": groups[:MOST_GROUPS],
-        "group_count": len(groups),
+        "samples": listed,
+        "groups": group_rows(grouped, MOST_GROUPS),
+        "group_count": sum(name is not None for name in grouped.groups.names),
+        **_scatter(context, step, asked, chosen, colours),
     }
 
 
-def _said_once(explanation: list[ExplanationRow]) -> list[ExplanationRow]:
+def _subject(asked: StepPageQuery) -> ExplainQuery:
+    """The ending that the table is narrowed to, or else every shift that covers the step."""
+    of_step = ExplainQuery(asked.run, asked.split, asked.step, dataset=asked.dataset)
+    if asked.reason:
+        return replace(of_step, signal="stop_reason", name=asked.reason)
+    return replace(of_step, signal="status", name=asked.status) if asked.status else of_step
+
+
+def _said_once(explanation: list[ExplanationRow]) -> list[list[ExplanationRow]]:
     """A reason and the status that goes with it often have the very same explanation."""
     by_findings: dict[tuple[object, ...], list[ExplanationRow]] = {}
-    for _, group in groupby(explanation, key=attrgetter("signal", "name")):
+    for _, group in groupby(explanation, key=attrgetter("signal", "name", "dataset")):
         rows = list(group)
         by_findings.setdefault(tuple((row.field, row.value, row.count) for row in rows), rows)
-    return [row for rows in by_findings.values() for row in rows]
+    return list(by_findings.values())
+
+
+def _scatter(
+    context: QueryContext, step: OpenStep, asked: StepPageQuery, chosen: Positions, colours: Palette
+) -> dict[str, Any]:
+    numbers = step.samples.table.numbers
+    unit = next((unit for unit, key in _LENGTHS.items() if (numbers[key] >= 0).any()), "bytes")
+    lengths = numbers[_LENGTHS[unit]]
+    plotted = _rare_endings_first(step, chosen[lengths[chosen] >= 0])[:MOST_DOTS]
+    rows = sample_rows(context.links, step, plotted)
+    with_way_back(rows, asked)
+    measured = list(zip(rows, lengths[plotted].tolist(), strict=True))
+    return {"scatter": charts.scatter(measured, unit, colours), "unit": unit}
+
+
+def _rare_endings_first(step: OpenStep, positions: Positions) -> Positions:
+    """One sample of each ending in turn, so that thinning takes from the commonest endings only."""
+    # Trainers write the samples of a dataset together, so the first ones are no fair sample.
+    shuffled = np.random.default_rng(0).permutation(positions)
+    endings = step.samples.stop_reasons.codes[shuffled]
+    order = np.argsort(endings, kind="stable")
+    turn = np.arange(len(order)) - np.searchsorted(endings[order], endings[order])
+    return shuffled[order[np.argsort(turn, kind="stable")]]

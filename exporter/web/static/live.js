@@ -6,6 +6,8 @@ const LEAST_PAUSE_MS = 5000;
 // A page that is costly to make is asked for less often.
 const PAUSE_PER_FETCH_TIME = 10;
 const TIMEOUT_MS = 20000;
+// A search is too costly to repeat. Its page names a lighter one, which has the same heading.
+const TITLE_FROM = document.currentScript.dataset.titleFrom;
 
 function sameKind(shown, fresh) {
   return shown.nodeName === fresh.nodeName && shown.id === fresh.id;
@@ -63,13 +65,17 @@ function updateChildren(shown, fresh) {
 
 async function refresh() {
   try {
-    const response = await fetch(location.origin + location.pathname + location.search, {
-      signal: AbortSignal.timeout(TIMEOUT_MS),
-    });
+    // Browsers refuse to fetch an address with a password in it, which the origin leaves out.
+    const address = location.origin + (TITLE_FROM ?? location.pathname + location.search);
+    const response = await fetch(address, { signal: AbortSignal.timeout(TIMEOUT_MS) });
     if (!response.ok) throw new Error(`status ${response.status}`);
     const fresh = new DOMParser().parseFromString(await response.text(), "text/html");
-    document.title = fresh.title;
-    update(document.body, fresh.body);
+    if (TITLE_FROM) {
+      update(document.querySelector("h1"), fresh.querySelector("h1"));
+    } else {
+      document.title = fresh.title;
+      update(document.body, fresh.body);
+    }
     document.documentElement.classList.remove("stale");
   } catch {
     document.documentElement.classList.add("stale");
@@ -92,4 +98,4 @@ document.addEventListener("visibilitychange", () => {
   if (!document.hidden && timer !== null) refreshAndRepeat();
 });
 document.addEventListener("input", (event) => (event.target.edited = true));
-document.documentElement.classList.add("live");
+document.documentElement.classList.toggle("live", !TITLE_FROM);

@@ -1,0 +1,140 @@
+"""Questions across steps: where else samples occur, and how each task has gone."""
+
+import re
+from typing import Any
+
+from markupsafe import Markup, escape
+from msgspec.structs import replace
+
+from exporter.colours import Palette
+from exporter.queries import runs
+from exporter.queries.context import QueryContext
+from exporter.queries.parameters import StepsQuery, TaskQuery, TasksQuery, step_range
+from exporter.queries.rows import StepHits
+from exporter.queries.search import search
+from exporter.queries.tasks import task, tasks
+from exporter.samples.stats import Stats
+from exporter.web.charts import BLUE, Chart, Series, Span, StepAxis
+from exporter.web.pages import timeline
+from exporter.web.pages.navigation import (
+    PAGE_SIZE,
+    Limit,
+    SearchPageQuery,
+    changed,
+    filters_in,
+    with_way_back,
+)
+
+_CHARACTERS_BEFORE_MATCH = 24
+
+
+class TasksPageQuery(TasksQuery, frozen=True):
+    """Chooses one page of the table of tasks."""
+
+    limit: Limit = PAGE_SIZE
+
+
+def search_page(context: QueryContext, asked: SearchPageQuery) -> dict[str, Any] | None:
+    if asked.run is None:
+        return None
+    known = _recent(context, asked)
+    is_asked = filters_in(asked) or {asked.step, asked.from_step, asked.to_step} != {None}
+    shown = {"known": known, "result": None}
+    if not is_asked:
+        return shown
+    result = search(context, asked)
+    with_way_back(result.rows, asked)
+    endings = [row.stop_reason for row in result.rows]
+    return shown | {
+        "result": result,
+        "colours": Palette(endings, runs.normal_endings(context, asked.run)),
+        "hits": _hits_by_step(context, asked, result.hits[::-1]) if result.total else None,
+        "older": _unsearched(context, asked, result.hits) if not asked.cursor else None,
+        "hit_steps": [step.step for step in result.hits if step.hits],
+    }
+
+
+def tasks_page(context: QueryContext, asked: TasksPageQuery) -> dict[str, Any] | None:
+    if asked.run is None:
+        return None
+    return {"tasks": tasks(context, asked), "known": _recent(context, asked)}
+
+
+def task_page(context: QueryContext, asked: TaskQuery) -> dict[str, Any] | None:
+    if asked.run is None or asked.task is None:
+        return None
+    history = task(context, asked)
+    shown = {"history": history, "reasons": None}
+    if not history.rows:
+        return shown
+    visits = [
+        (
+            row.step,
+            Stats(
+                samples=row.samples,
+                stop_reasons=row.stop_reasons,
+                reward_mean=row.reward_mean,
+                recorded=dict.fromkeys(("stop_reason", "status", "turns", "reward"), 1),
+            ),
+        )
+        for row in history.rows
+    ]
+    columns = timeline.in_columns(visits, lambda visit: visit[0]).values()
+    pools = [timeline.pooled([stats for _, stats in column]) for column in columns]
+
+    def link(span: Span, reason: str | None = None) -> str | None:
+        own = SearchPageQuery(asked.run, asked.split, dataset=asked.dataset, task=asked.task)
+        return _samples_of(context, replace(own, reason=reason), span)
+
+    spans = [Span(column[0][0], column[-1][0], None) for column in columns]
+    axis = StepAxis([span._replace(url=link(span)) for span in spans])
+    normal, total = runs.normal_endings(context, asked.run), timeline.pooled(pools)
+    colours = Palette(total.stop_reasons, normal)
+    return shown | {
+        "colours": colours,
+        "reasons": axis.stacked([pool.stop_reasons for pool in pools], link, colours, normal),
+        "reward": axis.lines([Series("mean", BLUE, [pool.reward_mean for pool in pools])]),
+    }
+
+
+def marked(excerpt: str, wanted: str) -> Markup:
+    """The text around a match, starting close enough to it that a narrow cell still shows it."""
+    found = re.search(re.escape(wanted), excerpt, re.IGNORECASE)
+    if not found:
+        return escape(excerpt)
+    start = max(found.start() - _CHARACTERS_BEFORE_MATCH, 0)
+    before = ("…" if start else "") + excerpt[start : found.start()]
+    return Markup("{}<mark>{}</mark>{}").format(before, found[0], excerpt[found.end() :])
+
+
+def _recent(context: QueryContext, asked: StepsQuery | SearchPageQuery) -> Stats:
+    """The endings and datasets to offer in a form."""
+    steps = context.steps(asked.run or "", asked.split, highest=timeline.USUAL_STEPS)
+    return timeline.read_pooled(context, steps, 1)
+
+
+def _unsearched(context: QueryContext, asked: SearchPageQuery, hits: list[StepHits]) -> int | None:
+    """The highest step of the range that the search ran out of time for."""
+    if not hits:
+        return None
+    lowest, first = hits[-1], step_range(asked)[0]
+    if lowest.searched < lowest.samples:
+        return lowest.step if len(hits) > 1 else None
+    older = context.steps(
+        asked.run or "", asked.split, first, lowest.step - 1, superseded=False, highest=1
+    )
+    return older[0].step if older else None
+
+
+def _hits_by_step(context: QueryContext, asked: SearchPageQuery, hits: list[StepHits]) -> Chart:
+    columns = timeline.in_columns(hits, lambda step: step.step).values()
+    spans = [Span(column[0].step, column[-1].step, None) for column in columns]
+    axis = StepAxis([span._replace(url=_samples_of(context, asked, span)) for span in spans])
+    return axis.bars([sum(step.hits for step in column) for column in columns], BLUE)
+
+
+def _samples_of(context: QueryContext, asked: SearchPageQuery, span: Span) -> str | None:
+    if span.first < span.last:
+        return changed(context.links, "search", asked, from_step=span.first, to_step=span.last)
+    place = {"run": asked.run, "split": asked.split, "step": span.first}
+    return f"{context.links.to('step', **place, **filters_in(asked))}#samples"

@@ -1,0 +1,248 @@
+"""The steps that a page draws, pooled into few enough columns for a chart."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import groupby
+from operator import attrgetter
+from typing import Any, NamedTuple, TypeVar
+
+from exporter.index.records import Step
+from exporter.queries import runs, wording
+from exporter.queries.context import QueryContext
+from exporter.queries.links import Links
+from exporter.queries.parameters import Natural, Positive, StepsQuery, step_range
+from exporter.samples.stats import Spread, Stats
+from exporter.shifts import Shift
+from exporter.web.charts import Mark, Span, StepAxis, round_up
+from exporter.web.pages.navigation import changed
+
+T = TypeVar("T")
+
+USUAL_STEPS = 100
+MOST_COLUMNS = 125
+# Beyond this, a column is drawn from an even sample of its steps.
+MOST_STEPS_READ = 1000
+_RESUME_MARGIN = 25
+
+
+class TimelineQuery(StepsQuery, frozen=True):
+    """Chooses the steps of a page. Without `from_step` these are the last hundred."""
+
+    until: Natural | None = None
+    """Another name for `to_step`,"""
+    span: Positive | None = None
+    """and for `last`."""
+
+
+NO_RANGE = dict.fromkeys(("step", "from_step", "to_step", "last", "until", "span"))
+
+
+class Column(NamedTuple):
+    """The numbers of one step, or of several that are pooled."""
+
+    span: Span
+    newest: Step
+    stats: Stats
+    """Of the chosen dataset, if there is one."""
+    whole: Stats
+
+
+class Timeline:
+    """The current steps of one run that a query asks for."""
+
+    def __init__(self, context: QueryContext, page: str, asked: TimelineQuery) -> None:
+        self._context, self._page, self._asked = context, page, asked
+        self._run = asked.run or ""
+        first, last = step_range(asked)
+        newest = asked.last or asked.span or (USUAL_STEPS if asked.from_step is None else None)
+        self.steps = self._steps(first, asked.until if last is None else last, highest=newest)
+        self.every = reading_interval(self.steps)
+        """One in so many steps was read."""
+        self.size = column_size(step.step for step in self.steps)
+        """How many step numbers a column covers."""
+        self.columns = list(map(self._column, in_columns(self.steps, attrgetter("step")).values()))
+        self.axis = StepAxis([column.span for column in self.columns])
+        self.total = pooled([column.stats for column in self.columns])
+        self.datasets = pooled([column.whole for column in self.columns]).datasets
+
+    def each(self, value_of: Callable[[Stats], T]) -> list[T]:
+        return [value_of(column.stats) for column in self.columns]
+
+    def link(self, span: Span, **filters: Any) -> str | None:
+        """To the samples of a step, or to a closer view of several steps."""
+        asked, links = self._asked, self._context.links
+        filters = {"dataset": asked.dataset} | filters
+        if span.first == span.last:
+            return links.to("step", run=asked.run, split=asked.split, step=span.first, **filters)
+        return self.show(from_step=span.first, to_step=span.last, dataset=filters["dataset"])
+
+    def show(self, **changes: object) -> str | None:
+        """This page with other steps."""
+        return changed(self._context.links, self._page, self._asked, **NO_RANGE | changes)
+
+    def earlier(self) -> str | None:
+        before = self._steps(last=self.steps[0].step - 1, highest=1) if self.steps[0].step else []
+        return self.show(to_step=before[0].step, last=self._width()) if before else None
+
+    def later(self) -> str | None:
+        """The last page has no end, so that it follows the run."""
+        count = self._width() or USUAL_STEPS
+        after = self._steps(self.steps[-1].step + 1, lowest=count + 1)
+        end = after[count - 1].step if len(after) > count else None
+        return self.show(to_step=end, last=self._width()) if after else None
+
+    def marks(self, *signals: str) -> list[Mark]:
+        """The resumes, and the shifts of these signals, the most severe last."""
+        asked, links = self._asked, self._context.links
+        shifts = [
+            Mark(
+                shift.start_step,
+                math.inf if shift.end_step is None else shift.end_step - 1,
+                shift.severity,
+                wording.describe_shift(shift),
+                around_shift(links, self._run, asked.split, shift),
+            )
+            for shift in runs.shifts_of(self._context, self._run, asked.split)
+            if shift.signal in signals and asked.dataset in (None, shift.dataset or asked.dataset)
+        ]
+        resumes = [
+            Mark(
+                resume.step,
+                math.inf,
+                "resume",
+                f"attempt {resume.attempt} resumed at step {resume.step}",
+                around_resume(links, self._run, resume.step),
+            )
+            for resume in self._context.resumes(self._run)
+            if resume.step >= self.steps[0].step
+        ]
+        return sorted(shifts, key=lambda mark: (mark.kind == "critical", mark.kind)) + resumes
+
+    def _width(self) -> int | None:
+        asked = self._asked
+        return len(self.steps) if asked.from_step is not None else asked.last or asked.span
+
+    def _steps(self, first: int | None = None, last: int | None = None, **ends: Any) -> list[Step]:
+        return self._context.steps(
+            self._run, self._asked.split, first, last, superseded=False, **ends
+        )
+
+    def _column(self, steps: list[Step]) -> Column:
+        span = Span(steps[0].step, steps[-1].step, None, not steps[-1].settled)
+        whole = read_pooled(self._context, steps, self.every)
+        own = of_dataset(whole, self._asked.dataset)
+        return Column(span._replace(url=self.link(span)), steps[-1], own, whole)
+
+
+def around_shift(links: Links, run: str, split: str, shift: Shift) -> str | None:
+    """The run's page, with the shift and as many steps on each side as its baseline has."""
+    margin = max(shift.start_step - shift.baseline_from, 1)
+    end = None if shift.end_step is None else shift.end_step + margin
+    return links.to(
+        "run",
+        run=run,
+        split=split,
+        from_step=shift.baseline_from,
+        to_step=end,
+        dataset=shift.dataset,
+    )
+
+
+def around_resume(links: Links, run: str, step: int) -> str | None:
+    first, last = max(step - _RESUME_MARGIN, 0), step + _RESUME_MARGIN
+    return links.to("run", run=run, split="train", from_step=first, to_step=last)
+
+
+def column_size(numbers: Iterable[int]) -> int:
+    """Columns start at round step numbers, so that they stay in place while a run goes on."""
+    distinct = set(numbers)
+    if len(distinct) <= MOST_COLUMNS:
+        return 1
+    return int(round_up((max(distinct) - min(distinct)) / (MOST_COLUMNS - 1)))
+
+
+def in_columns(
+    items: Sequence[T], step_of: Callable[[T], int], size: int | None = None
+) -> dict[int, list[T]]:
+    """`items` are in the order of their steps."""
+    width = size or column_size(map(step_of, items))
+    return {nth: list(some) for nth, some in groupby(items, lambda item: step_of(item) // width)}
+
+
+def reading_interval(steps: Sequence[Step]) -> int:
+    return max(math.ceil(len(steps) / MOST_STEPS_READ), 1)
+
+
+def read_pooled(context: QueryContext, steps: Sequence[Step], every: int) -> Stats:
+    """From the newest of these steps, and one in `every` before it."""
+    return pooled([summary.stats for summary in context.summaries(steps[::-every])])
+
+
+def of_dataset(stats: Stats, dataset: str | None) -> Stats:
+    return stats if dataset is None else stats.datasets.get(dataset, Stats())
+
+
+def turns_of(stats: Stats) -> Spread | None:
+    """Where no sample records its turns, the default of one turn says nothing."""
+    return stats.turns if stats.recorded.get("turns") else None
+
+
+def pooled(parts: Sequence[Stats]) -> Stats:
+    """Counts add up and means are weighted. A quantile is the mean of the parts' quantiles."""
+    parts = [part for part in parts if part.samples]
+    if len(parts) <= 1:
+        return parts[0] if parts else Stats()
+    samples = sum(part.samples for part in parts)
+    by_dataset: dict[str, list[Stats]] = {}
+    for part in parts:
+        for name, stats in part.datasets.items():
+            by_dataset.setdefault(name, []).append(stats)
+    return Stats(
+        samples=samples,
+        stop_reasons=_added(part.stop_reasons for part in parts),
+        statuses=_added(part.statuses for part in parts),
+        turns=_spread((turns_of(p), p.samples) for p in parts),
+        response_tokens=_spread((p.response_tokens, p.samples) for p in parts),
+        response_characters=_spread((p.response_characters, p.samples) for p in parts),
+        reward_mean=_mean((p.reward_mean, p.samples * p.recorded["reward"]) for p in parts),
+        flat_group_ratio=_mean((p.flat_group_ratio, p.samples) for p in parts),
+        recorded={
+            field: sum(round(p.recorded[field] * p.samples) for p in parts) / samples
+            for field in wording.FIELD_NAMES
+        },
+        episodes=_sum(part.episodes for part in parts),
+        episode_stop_reasons=_added(part.episode_stop_reasons for part in parts),
+        masked=_sum(part.masked for part in parts),
+        datasets={name: pooled(own) for name, own in by_dataset.items()},
+    )
+
+
+def _added(counts: Iterable[Mapping[str, int]]) -> dict[str, int]:
+    total: Counter[str] = Counter()
+    for each in counts:
+        total.update(each)
+    return dict(total.most_common())
+
+
+def _sum(counts: Iterable[int | None]) -> int | None:
+    known = [count for count in counts if count is not None]
+    return sum(known) if known else None
+
+
+def _mean(weighted: Iterable[tuple[float | None, float]]) -> float | None:
+    known = [(value, weight) for value, weight in weighted if value is not None]
+    total = sum(weight for _, weight in known)
+    return sum(value * (weight / total) for value, weight in known) if known else None
+
+
+def _spread(weighted: Iterable[tuple[Spread | None, int]]) -> Spread | None:
+    known = [(spread, weight) for spread, weight in weighted if spread]
+    if not known:
+        return None
+    total = sum(weight for _, weight in known)
+    means = {
+        name: sum(getattr(spread, name) * weight for spread, weight in known) / total
+        for name in ("mean", "p50", "p90", "p95", "p99")
+    }
+    return Spread(min=min(s.min for s, _ in known), max=max(s.max for s, _ in known), **means)
