@@ -18,7 +18,7 @@ from exporter.runs.labels import OTHER
 from exporter.text import counted
 
 MOST_STACKED = 10
-MOST_TICKS = 10
+MOST_TICKS = 12
 # A few steps are drawn as bars at the left, not as blocks that fill the chart.
 FEWEST_COLUMNS = 12
 ALL_OTHERS = "all others"
@@ -286,7 +286,7 @@ class StepAxis:
         """At round step numbers, where the steps allow it."""
         longest = len(str(self.spans[-1].last))
         most = MOST_TICKS if longest <= 6 else 4
-        every = int(round_up(max(100 / self._width / most, 1)))
+        every = int(round_up(max(len(self.spans), FEWEST_COLUMNS) / most))
         size = max(self.spans[-1].first - self.spans[0].first, 1) / max(len(self.spans) - 1, 1)
         unit = max(round(size), 1) * every
         first = next((n for n, s in enumerate(self.spans[:every]) if s.first % unit == 0), 0)

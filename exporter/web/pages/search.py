@@ -1,19 +1,33 @@
 """Questions across steps: where else samples occur, and how each task has gone."""
 
 import re
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from functools import partial
+from operator import attrgetter
 from typing import Any
 
 from markupsafe import Markup, escape
 from msgspec.structs import replace
 
 from exporter.colours import Palette
-from exporter.queries import runs
+from exporter.errors import Gone
+from exporter.queries import runs, transcript
 from exporter.queries.context import QueryContext
-from exporter.queries.parameters import StepsQuery, TaskQuery, TasksQuery, step_range
-from exporter.queries.rows import StepHits
+from exporter.queries.parameters import (
+    SamplesQuery,
+    StepsQuery,
+    TaskQuery,
+    TasksQuery,
+    TextQuery,
+    step_range,
+)
+from exporter.queries.rows import StepHits, TaskStepRow
+from exporter.queries.samples import samples
 from exporter.queries.search import search
 from exporter.queries.tasks import task, tasks
 from exporter.samples.stats import Stats
+from exporter.samples.step import UNKNOWN
 from exporter.web.charts import BLUE, Chart, Series, Span, StepAxis
 from exporter.web.pages import timeline
 from exporter.web.pages.navigation import (
@@ -26,6 +40,7 @@ from exporter.web.pages.navigation import (
 )
 
 _CHARACTERS_BEFORE_MATCH = 24
+_LONGEST_PROMPT = 20_000
 
 
 class TasksPageQuery(TasksQuery, frozen=True):
@@ -64,36 +79,30 @@ def task_page(context: QueryContext, asked: TaskQuery) -> dict[str, Any] | None:
     if asked.run is None or asked.task is None:
         return None
     history = task(context, asked)
-    shown = {"history": history, "reasons": None}
+    shown = {"history": history}
     if not history.rows:
         return shown
-    visits = [
-        (
-            row.step,
-            Stats(
-                samples=row.samples,
-                stop_reasons=row.stop_reasons,
-                reward_mean=row.reward_mean,
-                recorded=dict.fromkeys(("stop_reason", "status", "turns", "reward"), 1),
-            ),
-        )
-        for row in history.rows
+    columns = timeline.in_columns(history.rows, attrgetter("step")).values()
+    counts = [timeline.added(row.stop_reasons for row in column) for column in columns]
+    rewards = [
+        timeline.weighted_mean((row.reward_mean, row.samples) for row in column)
+        for column in columns
     ]
-    columns = timeline.in_columns(visits, lambda visit: visit[0]).values()
-    pools = [timeline.pooled([stats for _, stats in column]) for column in columns]
+    own = SearchPageQuery(asked.run, asked.split, dataset=asked.dataset, task=asked.task)
 
     def link(span: Span, reason: str | None = None) -> str | None:
-        own = SearchPageQuery(asked.run, asked.split, dataset=asked.dataset, task=asked.task)
         return _samples_of(context, replace(own, reason=reason), span)
 
-    spans = [Span(column[0][0], column[-1][0], None) for column in columns]
-    axis = StepAxis([span._replace(url=link(span)) for span in spans])
-    normal, total = runs.normal_endings(context, asked.run), timeline.pooled(pools)
-    colours = Palette(total.stop_reasons, normal)
+    axis = _axis(columns, link)
+    normal, endings = runs.normal_endings(context, asked.run), timeline.added(counts)
+    colours = Palette(endings, normal)
     return shown | {
         "colours": colours,
-        "reasons": axis.stacked([pool.stop_reasons for pool in pools], link, colours, normal),
-        "reward": axis.lines([Series("mean", BLUE, [pool.reward_mean for pool in pools])]),
+        "prompt": _prompt(context, own, history.rows[-1].step),
+        "reasons": axis.stacked(counts, link, colours, normal)
+        if set(endings) - {UNKNOWN}
+        else None,
+        "reward": axis.lines([Series("mean", BLUE, rewards)]),
     }
 
 
@@ -126,11 +135,27 @@ def _unsearched(context: QueryContext, asked: SearchPageQuery, hits: list[StepHi
     return older[0].step if older else None
 
 
+def _prompt(context: QueryContext, own: SearchPageQuery, step: int) -> str | None:
+    """A task's name is often only a hash, so its page shows what it asks."""
+    of_step = SamplesQuery(own.run, own.split, step, dataset=own.dataset, task=own.task, limit=1)
+    with suppress(Gone):
+        for row in samples(context, of_step).rows:
+            one = TextQuery(own.run, own.split, step, id=row.id, max_chars=_LONGEST_PROMPT)
+            return transcript.sample(context, one).rows[0].prompt_text
+    return None
+
+
 def _hits_by_step(context: QueryContext, asked: SearchPageQuery, hits: list[StepHits]) -> Chart:
-    columns = timeline.in_columns(hits, lambda step: step.step).values()
-    spans = [Span(column[0].step, column[-1].step, None) for column in columns]
-    axis = StepAxis([span._replace(url=_samples_of(context, asked, span)) for span in spans])
+    columns = timeline.in_columns(hits, attrgetter("step")).values()
+    axis = _axis(columns, partial(_samples_of, context, asked))
     return axis.bars([sum(step.hits for step in column) for column in columns], BLUE)
+
+
+def _axis(
+    columns: Iterable[Sequence[StepHits | TaskStepRow]], link: Callable[[Span], str | None]
+) -> StepAxis:
+    spans = [Span(column[0].step, column[-1].step, None) for column in columns]
+    return StepAxis([span._replace(url=link(span)) for span in spans])
 
 
 def _samples_of(context: QueryContext, asked: SearchPageQuery, span: Span) -> str | None:

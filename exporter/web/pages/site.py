@@ -49,7 +49,7 @@ PAGES = (
     Page("/compare", "compare.html", compare_page),
     Page("/search", "search.html", search_page),
     Page("/tasks", "tasks.html", tasks_page),
-    Page("/task", "task.html", task_page),
+    Page("/task", "task.html", task_page, reads_dumps=True),
     Page("/step", "step.html", step_page),
     Page("/sample", "sample.html", sample_page, reads_dumps=True),
     Page("/runbook", "runbook.html", runbook_page, is_private=False),

@@ -22,8 +22,6 @@ from exporter.web.pages.timeline import of_dataset
 
 MOST_DOTS = 1000
 MOST_GROUPS = 256
-# Several trainers record no token counts, and some no text. A row's size is the last resort.
-_LENGTHS = {"tokens": "response_length", "characters": "characters", "bytes": "length"}
 
 
 def step_page(context: QueryContext, asked: StepPageQuery) -> dict[str, Any] | None:
@@ -91,13 +89,23 @@ def _scatter(
     context: QueryContext, step: OpenStep, asked: StepPageQuery, chosen: Positions, colours: Palette
 ) -> dict[str, Any]:
     numbers = step.samples.table.numbers
-    unit = next((unit for unit, key in _LENGTHS.items() if (numbers[key] >= 0).any()), "bytes")
-    lengths = numbers[_LENGTHS[unit]]
-    plotted = _rare_endings_first(step, chosen[lengths[chosen] >= 0])[:MOST_DOTS]
+    # Several trainers record no token counts, and a failed sample may have no text either.
+    if (numbers["response_length"] >= 0).any():
+        unit, lengths = "tokens", numbers["response_length"]
+    elif (numbers["characters"] >= 0).all():
+        unit, lengths = "characters", numbers["characters"]
+    else:
+        unit, lengths = "bytes", numbers["length"]
+    with_length = chosen[lengths[chosen] >= 0]
+    plotted = _rare_endings_first(step, with_length)[:MOST_DOTS]
     rows = sample_rows(context.links, step, plotted)
     with_way_back(rows, asked)
     measured = list(zip(rows, lengths[plotted].tolist(), strict=True))
-    return {"scatter": charts.scatter(measured, unit, colours), "unit": unit}
+    return {
+        "scatter": charts.scatter(measured, unit, colours),
+        "unit": unit,
+        "measured": len(with_length),
+    }
 
 
 def _rare_endings_first(step: OpenStep, positions: Positions) -> Positions:

@@ -200,25 +200,25 @@ def pooled(parts: Sequence[Stats]) -> Stats:
             by_dataset.setdefault(name, []).append(stats)
     return Stats(
         samples=samples,
-        stop_reasons=_added(part.stop_reasons for part in parts),
-        statuses=_added(part.statuses for part in parts),
+        stop_reasons=added(part.stop_reasons for part in parts),
+        statuses=added(part.statuses for part in parts),
         turns=_spread((turns_of(p), p.samples) for p in parts),
         response_tokens=_spread((p.response_tokens, p.samples) for p in parts),
         response_characters=_spread((p.response_characters, p.samples) for p in parts),
-        reward_mean=_mean((p.reward_mean, p.samples * p.recorded["reward"]) for p in parts),
-        flat_group_ratio=_mean((p.flat_group_ratio, p.samples) for p in parts),
+        reward_mean=weighted_mean((p.reward_mean, p.samples * p.recorded["reward"]) for p in parts),
+        flat_group_ratio=weighted_mean((p.flat_group_ratio, p.samples) for p in parts),
         recorded={
             field: sum(round(p.recorded[field] * p.samples) for p in parts) / samples
             for field in wording.FIELD_NAMES
         },
         episodes=_sum(part.episodes for part in parts),
-        episode_stop_reasons=_added(part.episode_stop_reasons for part in parts),
+        episode_stop_reasons=added(part.episode_stop_reasons for part in parts),
         masked=_sum(part.masked for part in parts),
         datasets={name: pooled(own) for name, own in by_dataset.items()},
     )
 
 
-def _added(counts: Iterable[Mapping[str, int]]) -> dict[str, int]:
+def added(counts: Iterable[Mapping[str, int]]) -> dict[str, int]:
     total: Counter[str] = Counter()
     for each in counts:
         total.update(each)
@@ -230,7 +230,7 @@ def _sum(counts: Iterable[int | None]) -> int | None:
     return sum(known) if known else None
 
 
-def _mean(weighted: Iterable[tuple[float | None, float]]) -> float | None:
+def weighted_mean(weighted: Iterable[tuple[float | None, float]]) -> float | None:
     known = [(value, weight) for value, weight in weighted if value is not None]
     total = sum(weight for _, weight in known)
     return sum(value * (weight / total) for value, weight in known) if known else None
