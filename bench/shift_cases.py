@@ -1,12 +1,18 @@
 """The runs and incidents of the quality benchmark, with their targets."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from statistics import fmean
+from typing import Literal
 
-from bench.shift_model import Model
-from exporter.shifts.detector import TURNS_STATISTIC
+from bench.shift_curves import Means
+from bench.shift_model import SMALL_DATASET, Model
+from exporter.shifts import Shift
+from exporter.shifts.shift import CRITICAL_SIGNALS, MEAN
 
-MOST_FALSE_SHIFTS = 1
-"""In 10,000 steps of each of `HEALTHY`, all signals together."""
+# In 10,000 steps, all signals together.
+MOST_REAL_CRITICAL, MOST_REAL_WARNINGS = 0.5, 2
+MOST_SIMULATED_CRITICAL = 1
 
 HEALTHY = {
     f"{groups} groups, {share:.0%}": Model(groups=groups, prompt_bound=share)
@@ -15,6 +21,7 @@ HEALTHY = {
 }
 
 _MIDDLE = Model(prompt_bound=0.15)
+HEALTHY_DATASETS = {f"{n} datasets": replace(_MIDDLE, datasets=n) for n in (10, 30)}
 HEALTHY_VARIATIONS = {
     "128 groups of 2": replace(_MIDDLE, groups=128, group_size=2),
     "16 groups of 32": replace(_MIDDLE, groups=16, group_size=32),
@@ -45,6 +52,12 @@ class Incident:
     target: float | None = None
     ramp: int = 1
     """The number of steps that the change takes."""
+    dataset: str | None = None
+
+    def is_shown_by(self, shift: Shift) -> bool:
+        signals = ("turns",) if self.before.turns != self.after.turns else CRITICAL_SIGNALS
+        is_ours = (shift.name, shift.dataset, shift.kind) == (self.name, self.dataset, "jump")
+        return is_ours and shift.signal in signals and shift.severity != "info"
 
 
 def _prompt_bound(before: Model, share: float, within: int = 3, ramp: int = 1) -> Incident:
@@ -56,8 +69,21 @@ def _independent(before: Model, share: float, within: int) -> Incident:
 
 
 def _turns(median: float, within: int) -> Incident:
-    return Incident(TURNS_STATISTIC, Model(), Model(turns=median), within)
+    return Incident(MEAN, Model(), Model(turns=median), within)
 
+
+def _small_dataset(name: str, how: Literal["errors", "no reward"], within: int) -> Incident:
+    before = Model(datasets=10)
+    after = replace(before, small_dataset=how)
+    return Incident(name, before, after, within, dataset=SMALL_DATASET)
+
+
+SMALL_DATASET_FAILS = {
+    "a dataset of 3% ends in errors": replace(
+        _small_dataset("env_error", "errors", 10), target=0.95
+    ),
+    "a dataset of 3% only loses its reward": _small_dataset(MEAN, "no reward", 30),
+}
 
 INCIDENTS = {
     "prompt-bound 5% to 20%": replace(_prompt_bound(Model(), 0.2), target=0.95),
@@ -79,4 +105,81 @@ INCIDENT_VARIATIONS = {
     "5% to 30%, eval every 20 steps": _prompt_bound(Model(stride=20), 0.3, within=2),
     "median turns 8 to 2": _turns(2, within=1),
     "median turns 8 to 12": _turns(12, within=3),
+}
+
+
+Stretch = Sequence[Means]
+
+
+@dataclass(frozen=True)
+class AddedIncident:
+    """One that is added to stretches of the real, healthy runs."""
+
+    suits: Callable[[Stretch, Stretch], bool]
+    """From the 30 steps before it and its own steps."""
+    change: Callable[[Means, int], Means]
+    """Of the step that is so many steps into it, from 1."""
+    is_shown_by: Callable[[Shift], bool]
+    within: int
+    target: float | None = None
+    spacing: int = 40
+    """Steps from the start of one trial to that of the next."""
+
+
+def _mean(steps: Stretch, key: str) -> float:
+    """NaN, which fails every comparison, if the run did not log it."""
+    values = [getattr(means, key) for means in steps]
+    return float("nan") if None in values else fmean(values)
+
+
+def _reward_times(factor: float, least: float, within: int, target: float) -> AddedIncident:
+    return AddedIncident(
+        lambda before, _: _mean(before, "reward") >= least,
+        lambda means, _: replace(means, reward=factor * (means.reward or 0)),
+        lambda shift: (shift.signal, shift.severity) == ("reward", "critical"),
+        within,
+        target,
+    )
+
+
+def _truncation_plus(means: Means, points: float) -> Means:
+    return replace(means, truncated=min((means.truncated or 0) + points / 100, 1))
+
+
+def _truncation_jump(low: float, high: float, points: int, within: int) -> AddedIncident:
+    return AddedIncident(
+        lambda before, _: low <= _mean(before, "truncated") <= high,
+        lambda means, _: _truncation_plus(means, points),
+        lambda shift: (shift.name, shift.severity) == ("max_tokens", "critical"),
+        within,
+        spacing=20,
+    )
+
+
+ADDED_INCIDENTS = {
+    "reward falls to 0, from 0.3 or more": _reward_times(0, 0.3, within=3, target=0.95),
+    "reward halves, from 0.5 or more": _reward_times(0.5, 0.5, within=10, target=0.9),
+    "length doubles, with no gain in reward": AddedIncident(
+        lambda before, own: (
+            _mean(before, "length") > 0 and _mean(own, "reward") <= _mean(before, "reward")
+        ),
+        lambda means, _: replace(means, length=2 * (means.length or 0)),
+        lambda shift: (
+            (shift.signal, shift.direction, shift.severity) == ("length", "up", "warning")
+        ),
+        within=10,
+        target=0.9,
+        spacing=20,
+    ),
+    "truncation creeps up 27 points over 300 steps": AddedIncident(
+        lambda before, _: _mean(before, "truncated") >= 0,
+        lambda means, steps: _truncation_plus(means, 27 * steps / 300),
+        lambda shift: shift.name == "max_tokens" and shift.severity != "info",
+        within=300 * 20 // 27,
+        target=0.9,
+        spacing=160,
+    ),
+    "truncation jumps 15 points, from 2 to 6%": _truncation_jump(0.02, 0.06, 15, within=3),
+    "the same, given longer": _truncation_jump(0.02, 0.06, 15, within=10),
+    "truncation jumps 30 points, from 2 to 30%": _truncation_jump(0.02, 0.3, 30, within=3),
 }

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from math import exp, log, pi, sin, sqrt
+from math import log, pi, sin, sqrt
 from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 from exporter.shifts import Evidence, gather_evidence
+from exporter.shifts.evidence import Floats, Integers
 
 NORMAL, PROMPT_BOUND, INDEPENDENT = range(3)
 REASONS = ("env_done", "max_turns", "env_error")
@@ -18,6 +19,11 @@ DRIFT_PERIOD = 1000
 TURN_LIMIT = 24
 # Standard deviations of log(turns), and the amplitude of its drift.
 TURNS_BY_PROMPT, TURNS_BY_EPISODE, TURNS_BY_STEP, TURNS_DRIFT = 0.4, 0.3, 0.03, 0.3
+TOKENS_PER_TURN, TOKENS_BY_EPISODE = 150, 0.3
+REWARD_CORRELATION = 0.5
+# How far datasets lie apart: on the logit of `prompt_bound` and of `solved`, and in log(turns).
+DATASET_SPREAD = (0.7, 0.7, 0.3)
+SMALL_DATASET, SMALL_SHARE = "0", 0.03
 
 
 @dataclass(frozen=True)
@@ -41,6 +47,12 @@ class Model:
     mean_leaves: float = 1.0
     identity: Literal["groups", "indices", "none"] = "groups"
     """What the dump tells of prompts: group ids, only consecutive indices, or nothing."""
+    solved: float = 0.5
+    """The share of the episodes that end normally that get a reward of 1. The rest get 0."""
+    datasets: int = 1
+    """Each prompt is drawn from them: 3% from the first, and from the others as 1 : 1/2 : 1/3..."""
+    small_dataset: Literal["healthy", "errors", "no reward"] = "healthy"
+    """Whether every episode of the first dataset ends in `env_error`, or just gets a 0."""
     stride: int = 1
     """Train steps from one dump to the next. Above 1, the dumps are eval steps."""
 
@@ -59,6 +71,11 @@ class Run:
         self._drift_sign = random.choice((-1, 1))
         self._noise_size = random.uniform(*model.step_noise)
         self._noise = random.normal()
+        self._offsets = random.normal(0, DATASET_SPREAD, (model.datasets, 3)) * (model.datasets > 1)
+        others = 1 / np.arange(1, model.datasets)
+        self._mix = (
+            [SMALL_SHARE, *others / others.sum() * (1 - SMALL_SHARE)] if len(others) else [1]
+        )
 
     def steps(self, count: int) -> Iterator[Evidence]:
         return (self._step() for _ in range(count))
@@ -69,8 +86,16 @@ class Run:
         self._since_level += model.stride
         batch = round(model.groups * (1 + model.batch_spread * random.uniform(-1, 1)))
         groups = np.repeat(np.arange(batch), model.group_size)
-        endings = self._endings(groups, wave)
-        turns = np.where(endings == PROMPT_BOUND, TURN_LIMIT, self._turns(groups, wave))
+        datasets = random.choice(model.datasets, batch, p=self._mix)
+        hardness, ease, slowness = self._offsets[datasets].T
+        endings = self._endings(groups, wave, hardness)
+        is_solved = self._coins(_logit(model.solved) + ease, REWARD_CORRELATION, groups)
+        if model.small_dataset != "healthy":
+            is_solved[datasets[groups] == 0] = False
+        if model.small_dataset == "errors":
+            endings[datasets[groups] == 0] = INDEPENDENT
+        turns = np.where(endings == PROMPT_BOUND, TURN_LIMIT, self._turns(groups, wave, slowness))
+        tokens = turns * TOKENS_PER_TURN * random.lognormal(0, TOKENS_BY_EPISODE, len(groups))
 
         episodes = np.arange(len(groups))
         leaves = np.repeat(episodes, random.geometric(1 / model.mean_leaves, len(groups)))
@@ -81,24 +106,35 @@ class Run:
             stop_reasons=(endings[leaves], REASONS),
             statuses=(endings[leaves], STATUSES),
             turns=turns[leaves],
+            rewards=(is_solved & (endings == NORMAL)).astype(np.float64)[leaves],
+            tokens=tokens.astype(np.int64)[leaves],
+            datasets=(datasets[groups][leaves], list(map(str, range(model.datasets)))),
         )
 
-    def _endings(self, groups: NDArray[np.int64], wave: float) -> NDArray[np.int64]:
+    def _endings(self, groups: Integers, wave: float, offsets: Floats) -> Integers:
         model, random = self.model, self._random
         memory = model.noise_memory
         self._noise = memory * self._noise + sqrt(1 - memory**2) * random.normal()
-        logit = log(model.prompt_bound / (1 - model.prompt_bound))
-        share = 1 / (1 + exp(-logit - model.drift * wave - self._noise_size * self._noise))
-        weight = 1 / model.correlation - 1
-        by_prompt = random.beta(share * weight, (1 - share) * weight, groups[-1] + 1)
-        endings = np.where(random.random(len(groups)) < by_prompt[groups], PROMPT_BOUND, NORMAL)
+        logit = _logit(model.prompt_bound) + model.drift * wave + self._noise_size * self._noise
+        is_bound = self._coins(logit + offsets, model.correlation, groups)
+        endings = np.where(is_bound, PROMPT_BOUND, NORMAL)
         return np.where(random.random(len(groups)) < model.independent, INDEPENDENT, endings)
 
-    def _turns(self, groups: NDArray[np.int64], wave: float) -> NDArray[np.int64]:
+    def _coins(self, logits: Floats, correlation: float, groups: Integers) -> NDArray[np.bool_]:
+        """A coin for each episode, from a logit for each prompt."""
+        shares, weight = 1 / (1 + np.exp(-logits)), 1 / correlation - 1
+        by_prompt = self._random.beta(shares * weight, (1 - shares) * weight)
+        return np.asarray(self._random.random(len(groups)) < by_prompt[groups])
+
+    def _turns(self, groups: Integers, wave: float, offsets: Floats) -> Integers:
         random = self._random
         logs = (
             random.normal(log(self.model.turns) + TURNS_DRIFT * wave, TURNS_BY_STEP)
-            + random.normal(0, TURNS_BY_PROMPT, groups[-1] + 1)[groups]
+            + random.normal(offsets, TURNS_BY_PROMPT)[groups]
             + random.normal(0, TURNS_BY_EPISODE, len(groups))
         )
         return np.asarray(np.rint(np.exp(logs)).clip(1, TURN_LIMIT), dtype=np.int64)
+
+
+def _logit(share: float) -> float:
+    return log(share / (1 - share))

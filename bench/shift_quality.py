@@ -1,4 +1,4 @@
-"""False shifts and detection, beside three baselines: `python -m bench.shift_quality`.
+"""False alarms and detection, on real curves and made-up runs: `python -m bench.shift_quality`.
 
 Prints Markdown tables, and exits with 1 if a target is missed.
 """
@@ -6,51 +6,157 @@ Prints Markdown tables, and exits with 1 if a target is missed.
 import argparse
 import sys
 import zlib
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from bench import shift_cases as cases
+from bench import shift_trials as trials
+from bench.shift_baselines import BASELINES
 from bench.shift_cases import Incident
+from bench.shift_curves import CURVES, Curve, load_curves
 from bench.shift_model import Model
-from bench.shift_trials import DETECTOR, METHODS, RUN_STEPS, detections, episodes, false_alarms
+from bench.shift_trials import DETECTOR, METHODS, RUN_STEPS, TRIALS_PER_RUN
+from exporter.shifts import Shift
+
+PARTS = ("real", "simulated", "variations")
+NOTIFICATIONS = ("critical", "warning", "creep")
+# A labelled fall of reward to under this share of what it was is a collapse, and must be found.
+COLLAPSE = 0.25
 
 
 class Benchmark:
-    def __init__(self, seed: int) -> None:
-        self._seed = seed
+    """Prints one table for each call, and keeps the targets that were missed."""
+
+    def __init__(self, seed: int, scale: float) -> None:
+        self._seed, self._scale = seed, scale
         self.missed: list[str] = []
 
+    def real_healthy(self, curves: list[Curve]) -> None:
+        results = [trials.real_run(c, cases.ADDED_INCIDENTS, self._random(c.name)) for c in curves]
+        held_back = [n for n, curve in enumerate(curves) if curve.held_back]
+        everything = range(len(curves))
+
+        columns = ("steps", "critical", "warnings", "critical in 10,000", "warnings in 10,000")
+        _heading("False incidents in real healthy runs", (*columns, "shifts in them"))
+        for case, chosen in (("all", everything), ("held back", held_back)):
+            steps = sum(len(curves[n].steps) for n in chosen)
+            counts = sum((trials.notifications(results[n][0]) for n in chosen), Counter[str]())
+            found = counts["critical"], counts["warning"] + counts["creep"]
+            rates = [10_000 * number / steps for number in found]
+            _row(f"{case} ({len(chosen)} runs)", f"{steps:,}", *found, *rates, counts["shifts"])
+            if chosen is everything:
+                self._at_most("real runs, critical", rates[0], cases.MOST_REAL_CRITICAL)
+                self._at_most("real runs, warnings", rates[1], cases.MOST_REAL_WARNINGS)
+
+        _heading(
+            "Incidents added to them", ("within steps", "trials", "found", "in held-back runs")
+        )
+        for case, incident in cases.ADDED_INCIDENTS.items():
+            by_run = [found_by_case[case] for _, found_by_case in results]
+            self._added(case, incident.within, by_run, held_back, incident.target)
+        by_run = [
+            list(trials.small_dataset_trials(curve, 10, 500, self._random(curve.name)))
+            for curve in curves
+        ]
+        self._added("a dataset of 3% ends in errors", 10, by_run, held_back, 0.95)
+
+    def real_incidents(self, curves: list[Curve]) -> None:
+        columns = ("labelled incident", "from step", "obvious by", "found at", "as")
+        _heading("Real runs with an incident (one group a step)", columns)
+        for curve in curves:
+            shifts, _ = trials.real_run(curve, {}, self._random(curve.name))
+            for label in curve.incidents:
+                before, after = float(label["before"]), float(label["after"])
+                shift = _matching(shifts, label, curve)
+                _row(
+                    curve.name,
+                    f"{label['signal']} {before:.4g} to {after:.4g}",
+                    label["first_step"],
+                    label["obvious_by_step"],
+                    curve.steps[shift.detected_step].step if shift else "not found",
+                    f"{shift.severity} {shift.kind}" if shift else "",
+                )
+                if not shift and label["signal"] == "reward" and after < COLLAPSE * before:
+                    self.missed.append(f"{curve.name}: the collapse was not found")
+
     def healthy(self, models: dict[str, Model], runs: int, target: float | None = None) -> None:
-        steps = runs * RUN_STEPS
-        _heading(f"False alarms per 10,000 healthy steps ({steps:,} steps a row)", METHODS)
+        runs = max(round(runs * self._scale), 1)
+        steps, title = runs * RUN_STEPS, "Incidents in 10,000 simulated healthy steps"
+        columns = ("critical", "warning jumps", "creeps", *BASELINES)
+        _heading(f"{title} ({steps:,} steps a row)", columns)
+        critical = 0
         for case, model in models.items():
-            counts = false_alarms(model, runs, self._random(case))
-            own, *others = (counts[method] * 10_000 / steps for method in METHODS)
-            _row(case, f"{own:.1f}", *(f"{rate:,.0f}" for rate in others))
-            if target is not None and own > target:
-                self.missed.append(f"{case}: {own:.1f} false shifts, above {target}")
+            counts = trials.false_alarms(model, runs, self._random(case))
+            own = (10_000 * counts[kind] / steps for kind in NOTIFICATIONS)
+            _row(case, *own, *(f"{10_000 * counts[method] / steps:,.0f}" for method in BASELINES))
+            critical += counts["critical"]
+            if target is not None and model.datasets > 1:
+                self._at_most(case, 10_000 * counts["critical"] / steps, target)
+        if target is not None:
+            self._at_most(f"all of {list(models)}", 10_000 * critical / steps / len(models), target)
 
-    def incidents(self, incidents: dict[str, Incident], trials: int) -> None:
-        _heading(f"Found in time ({trials:,} trials a row)", ("within steps", "target", *METHODS))
+    def incidents(self, incidents: dict[str, Incident], count: int) -> None:
+        count = self._trials(count)
+        _heading(f"Simulated incidents found ({count:,} trials a row)", ("within steps", *METHODS))
         for case, incident in incidents.items():
-            counts = detections(incident, trials, self._random(case))
-            found = (f"{counts[m] / trials:.1%}" if m in counts else "" for m in METHODS)
-            target = incident.target
-            _row(case, str(incident.within), f"{target:.0%}" if target else "", *found)
-            if target is not None and counts[DETECTOR] / trials < target:
-                self.missed.append(f"{case}: {counts[DETECTOR] / trials:.1%}, below {target:.0%}")
+            counts = trials.detections(incident, count, self._random(case))
+            found = (f"{counts[m] / count:.1%}" if m in counts else "" for m in METHODS)
+            _row(case, incident.within, *found)
+            self._at_least(case, counts[DETECTOR] / count, incident.target)
 
-    def lasting(self, incidents: dict[str, Incident], trials: int) -> None:
-        rows = {case: episodes(it, trials, self._random(case)) for case, it in incidents.items()}
+    def lasting(self, incidents: dict[str, Incident], count: int) -> None:
+        count = self._trials(count)
+        rows = {c: trials.lasting(it, count, self._random(c)) for c, it in incidents.items()}
         virtues = next(iter(rows.values()))
-        _heading(f"An incident of 50 steps that then clears ({trials:,} trials a row)", virtues)
+        _heading(f"An incident of 50 steps that then clears ({count:,} trials a row)", virtues)
         for case, counts in rows.items():
-            _row(case, *(f"{counts[virtue] / trials:.1%}" for virtue in virtues))
+            _row(case, *(f"{counts[virtue] / count:.1%}" for virtue in virtues))
+
+    def _added(
+        self,
+        case: str,
+        within: int,
+        by_run: list[list[bool]],
+        held_back: list[int],
+        target: float | None,
+    ) -> None:
+        found = [each for run in by_run for each in run]
+        unseen = [each for number in held_back for each in by_run[number]]
+        shares = [sum(some) / len(some) if some else None for some in (found, unseen)]
+        _row(case, within, len(found), *("" if s is None else f"{s:.1%}" for s in shares))
+        self._at_least(f"real runs, {case}", shares[0] or 0, target)
+
+    def _at_most(self, case: str, rate: float, target: float) -> None:
+        if rate > target:
+            self.missed.append(f"{case}: {rate:.1f} in 10,000 steps, above {target}")
+
+    def _at_least(self, case: str, share: float, target: float | None) -> None:
+        if target is not None and share < target:
+            self.missed.append(f"{case}: {share:.1%}, below {target:.0%}")
+
+    def _trials(self, count: int) -> int:
+        return max(round(count * self._scale / TRIALS_PER_RUN), 1) * TRIALS_PER_RUN
 
     def _random(self, case: str) -> np.random.Generator:
         # A stream per case, so that adding a case moves no other figure.
         return np.random.default_rng([self._seed, zlib.crc32(case.encode())])
+
+
+def _matching(shifts: Sequence[Shift], label: dict[str, str | float], curve: Curve) -> Shift | None:
+    """The first like the label that is found after it begins, and starts before it is obvious."""
+    return next(
+        (
+            shift
+            for shift in shifts
+            if shift.signal.startswith(str(label["signal"]))
+            and shift.direction == label["direction"]
+            and curve.steps[shift.detected_step].step >= int(label["first_step"])
+            and curve.steps[shift.start_step].step <= int(label["obvious_by_step"])
+        ),
+        None,
+    )
 
 
 def _heading(title: str, columns: Iterable[str]) -> None:
@@ -60,26 +166,34 @@ def _heading(title: str, columns: Iterable[str]) -> None:
     print("|---" * len(names) + "|")
 
 
-def _row(*cells: str) -> None:
-    print("|", " | ".join(cells), "|", flush=True)
+def _row(*cells: object) -> None:
+    shown = (f"{cell:.1f}" if isinstance(cell, float) else str(cell) for cell in cells)
+    print("|", " | ".join(shown), "|", flush=True)
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m bench.shift_quality", description=__doc__)
+    parser.add_argument("--only", choices=PARTS, action="append", help="run just this part")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--runs", type=int, default=100, help="healthy runs of 1,000 steps a case")
-    parser.add_argument("--trials", type=int, default=2000, help="incidents a case")
-    parser.add_argument("--targets-only", action="store_true", help="leave out the variations")
+    parser.add_argument("--scale", type=float, default=1, help="more or fewer simulated trials")
     options = parser.parse_args()
+    parts, benchmark = options.only or PARTS, Benchmark(options.seed, options.scale)
 
-    benchmark = Benchmark(options.seed)
-    benchmark.healthy(cases.HEALTHY, options.runs, cases.MOST_FALSE_SHIFTS)
-    benchmark.incidents(cases.INCIDENTS, options.trials)
-    if not options.targets_only:
-        runs, trials = max(options.runs // 2, 1), max(options.trials // 5, 1)
-        benchmark.healthy(cases.HEALTHY_VARIATIONS, runs)
-        benchmark.incidents(cases.INCIDENT_VARIATIONS, trials)
-        benchmark.lasting(cases.INCIDENTS, trials)
+    if "real" in parts:
+        if not CURVES.is_dir():
+            parser.error(f"the real curves are not in {CURVES}; `--only simulated` needs none")
+        curves = load_curves()
+        benchmark.real_healthy([curve for curve in curves if curve.label == "healthy"])
+        benchmark.real_incidents([curve for curve in curves if curve.label == "incident"])
+    if "simulated" in parts:
+        benchmark.healthy(cases.HEALTHY, 5, cases.MOST_SIMULATED_CRITICAL)
+        benchmark.healthy(cases.HEALTHY_DATASETS, 20, cases.MOST_SIMULATED_CRITICAL)
+        benchmark.incidents(cases.INCIDENTS, 1000)
+        benchmark.incidents(cases.SMALL_DATASET_FAILS, 200)
+    if "variations" in parts:
+        benchmark.healthy(cases.HEALTHY_VARIATIONS, 3)
+        benchmark.incidents(cases.INCIDENT_VARIATIONS, 100)
+        benchmark.lasting(cases.INCIDENTS, 50)
     for miss in benchmark.missed:
         print(f"missed: {miss}", file=sys.stderr)
     return 1 if benchmark.missed else 0

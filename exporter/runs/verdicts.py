@@ -1,12 +1,15 @@
-"""Keeps the detector's verdicts on one split up to date, without replaying the run at each step."""
+"""Decides which steps the detector sees, and keeps its verdicts without replaying the run."""
 
 import logging
 import math
+from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
+from typing import NamedTuple
 
+import msgspec
 import numpy as np
+from msgspec.structs import replace
 
 from exporter.config import Config
 from exporter.index.records import Step
@@ -14,17 +17,46 @@ from exporter.layouts.places import Split
 from exporter.layouts.registry import Layouts
 from exporter.runs.run import Run
 from exporter.samples.step import StepSamples
-from exporter.samples.table import MISSING
 from exporter.shifts import Detector, Evidence, Shift, gather_evidence
-
-# The newest steps can still grow, so the kept detector stays this far behind and a copy takes them.
-LAG = 4
-SIZE_HISTORY = 20
-HOLD_SECONDS = 300
-LIVE_SECONDS = 900
-LEAST_WAIT_IN_SETTLES = 6
+from exporter.shifts.shift import FAILURE_SIGNALS
 
 log = logging.getLogger(__name__)
+
+HOLD_SECONDS = 300
+# A step whose dump was older than this when it was read is history, and its shifts are not held.
+LIVE_SECONDS = 900
+
+# Only the newest few steps are taken to be still in progress.
+OPEN_STEPS = 8
+SIZE_HISTORY = 20
+# A step in progress counts at this many times the usual size, or the usual time.
+OVERSIZE, OVERTIME = 1.5, 2
+# Where the pace is unknown or absurdly quick, as in a run that was copied in.
+LEAST_WAIT_IN_SETTLES = 6
+
+# A checkpoint is made every so many steps, and the latest so many of each kind are kept.
+CHECKPOINTS = ((1, 2), (8, 3), (256, 2))
+# Reading old steps again gives no news, so a long replay for that waits until the reading pauses.
+LONG_REPLAY, REREAD_PAUSE = 500, 30
+
+# An eval's only step is cut into slices, and the later ones are compared with the earlier ones.
+LEAST_SLICE, MOST_SLICES = 32, 64
+OUTAGE_SHARE, OUTAGE_SLICES = 0.8, 2
+
+
+def evidence_of(samples: StepSamples) -> Evidence:
+    numbers, datasets = samples.table.numbers, samples.table.column("dataset")
+    return gather_evidence(
+        groups=samples.group_codes,
+        indices=samples.indices,
+        stop_reasons=(samples.stop_reasons.codes, samples.stop_reasons.names),
+        statuses=(samples.statuses.codes, samples.statuses.names),
+        turns=numbers["turns"],
+        rewards=samples.rewards,
+        tokens=numbers["response_length"],
+        characters=numbers["characters"],
+        datasets=(datasets.codes, datasets.names),
+    )
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,26 +85,52 @@ class Verdict:
         return [shift for shift, until in self.recent if now < until]
 
 
-def evidence_of(samples: StepSamples) -> Evidence:
-    turns = samples.table.numbers["turns"]
-    return gather_evidence(
-        groups=samples.group_codes,
-        indices=samples.indices,
-        stop_reasons=(samples.stop_reasons.codes, samples.stop_reasons.names),
-        statuses=(samples.statuses.codes, samples.statuses.names),
-        turns=np.where(turns == MISSING, -1, turns),
-    )
+class Reported(msgspec.Struct, frozen=True):
+    """The shifts as they stood just before an upgrade or new settings had the dumps read again."""
+
+    cause: tuple[str, int]
+    """The new reading, and the run's `reread_through`."""
+    through: int
+    attempt: int
+    shifts: list[Shift]
+
+    def covers(self, step: Step) -> bool:
+        return step.step <= self.through and step.attempt <= self.attempt
+
+    def as_of(self, step: int) -> list[Shift]:
+        """A resume takes back whatever was found in the steps that it replaces."""
+        return [
+            replace(shift, end_step=None, outcome=None) if (shift.end_step or 0) > step else shift
+            for shift in self.shifts
+            if shift.detected_step <= step
+        ]
+
+
+class Checkpoint(NamedTuple):
+    """The detector after `step`, which is the split's `number`th."""
+
+    step: int
+    number: int
+    detector: Detector
+    has_adopted: bool
 
 
 class Verdicts:
+    """One split's verdict, kept up to date at a cost that follows what has changed."""
+
     def __init__(self, config: Config, split: Split, reading: str = "") -> None:
         self._config, self._split, self._reading = config, split, reading
         self._layouts = Layouts(config.layouts)
-        self._new_detector = partial(Detector, config.shifts, split, config.normal_endings)
-        self._kept = self._new_detector()
-        self._observed = 0
-        self._versions: list[tuple[int, int]] = []
-        self.shifts: list[Shift] = []
+        self._normal_endings: frozenset[str] = frozenset()
+        self._reported: Reported | None = None
+        self._checkpoints: list[Checkpoint] = []
+        self._changed_from: float = -math.inf
+        self._postponed: tuple[float, float] = (math.inf, math.inf)
+        """The lowest old step that was read again, and when to replay from it."""
+        self._exceptions: set[int] = set()
+        """The open steps that count although they have not settled, or the reverse."""
+        self._shifts: tuple[Shift, ...] = ()
+        self._steps_needed = self._new_detector().steps_needed()
 
     def decide(
         self,
@@ -85,60 +143,207 @@ class Verdicts:
         live: bool = True,
         final: bool = False,
     ) -> Verdict:
-        """Without `judge` the shifts stay as they are. `live` says that the backlog was read."""
+        """Without `judge` the shifts stay as they are. `live` says that the backlog was read.
+
+        The first call must come before any dump is read with new settings.
+        """
         steps = run.current_steps(self._split)
-        ripe = settled = [step for step in steps if step.settled]
-        due_at = math.inf if judge else now
-        if settled and settled[-1] is steps[-1] and not final:
-            wait = max(usual_seconds or 0, LEAST_WAIT_IN_SETTLES * self._config.settle)
-            if (at := ripe_at(run, settled, wait)) > now:
-                ripe, due_at = settled[:-1], min(at, due_at)
-        record = run.record
-        if judge:
-            known = set(map(self._key, self.shifts))
-            self.update(run, [step for step in ripe if step.reading in ("", self._reading)])
-            for shift in self.shifts if live else ():
-                dumped_at = run.steps[self._split][shift.detected_step].dumped_at
-                if self._key(shift) not in known and now - dumped_at < LIVE_SECONDS:
-                    held = {key: at for key, at in record.held_shifts.items() if at > now}
-                    record.held_shifts = {**held, self._key(shift): now + HOLD_SECONDS}
-                    run.index.save(record)
-        trainers = getattr(self._layouts.named(record.layout), "normal_endings", ())
+        exceptions, due_at = (set(), math.inf) if final else self._open(steps, usual_seconds, now)
+        self._note_changes(run, steps, exceptions, lowest_change, now, final)
+        self._keep_reported(run, steps)
+        if judge and self._changed_from < math.inf:
+            known = set(map(self._key, self._shifts))
+            self._judge(run, steps)
+            for shift in self._shifts if live else ():
+                if not shift.retroactive and self._key(shift) not in known:
+                    self._hold(run, shift, now)
+
+        held = run.record.held_shifts
+        recent = (
+            (shift, math.inf if shift.end_step is None else held.get(self._key(shift), 0))
+            for shift in self._shifts
+            if not shift.retroactive
+        )
         return Verdict(
-            shifts=tuple(self.shifts),
-            recent=tuple(
-                (s, math.inf if s.end_step is None else record.held_shifts.get(self._key(s), 0))
-                for s in self.shifts
-            ),
-            steps_needed=max((6 if self._split == "train" else 3) - len(self._versions), 0),
-            latest=settled[-1] if settled else None,
-            due_at=due_at,
-            normal_endings=frozenset((*self._config.normal_endings, *trainers)),
+            shifts=self._shifts,
+            recent=tuple((shift, until) for shift, until in recent if now < until),
+            steps_needed=self._steps_needed,
+            latest=next((s for s in reversed(steps) if s.settled or s.step in exceptions), None),
+            due_at=min(due_at, self._postponed[1]) if judge else now,
+            normal_endings=self._normal_endings,
+        )
+
+    def _open(
+        self, steps: Sequence[Step], usual_seconds: float | None, now: float
+    ) -> tuple[set[int], float]:
+        """Which steps are exceptions to "settled steps count", and when that changes by itself."""
+        wait = max(usual_seconds or 0, LEAST_WAIT_IN_SETTLES * self._config.settle)
+        latest = steps[-OPEN_STEPS - SIZE_HISTORY :]
+        exceptions, due_at = set(), math.inf
+        for place, step in list(enumerate(latest))[-OPEN_STEPS:]:
+            if step.settled and not (step is latest[-1] and step.can_grow):
+                continue
+            earlier = latest[:place][-SIZE_HISTORY:]
+            sizes = sorted(each.samples for each in earlier if each.samples and each.settled)
+            overdue_at = (step.started_at or step.gained_at) + OVERTIME * wait
+            if not sizes:
+                is_only_eval = self._split == "eval" and len(steps) == 1
+                counts_at = 0.0 if step.settled or is_only_eval else math.inf
+            elif step.settled:
+                # Short episodes finish first, so a short step that has only paused would mislead.
+                is_short = step.samples < sizes[len(sizes) // 4]
+                counts_at = min(step.gained_at + wait, overdue_at) if is_short else 0.0
+            else:
+                is_oversize = step.samples >= OVERSIZE * sizes[len(sizes) * 3 // 4]
+                counts_at = 0.0 if is_oversize else overdue_at
+            if counts_at > now:
+                due_at = min(due_at, counts_at)
+            if step.settled != (counts_at <= now):
+                exceptions.add(step.step)
+        return exceptions, due_at
+
+    def _note_changes(
+        self,
+        run: Run,
+        steps: Sequence[Step],
+        exceptions: set[int],
+        lowest: int | None,
+        now: float,
+        final: bool,
+    ) -> None:
+        changes: list[float] = [self._changed_from, *(exceptions ^ self._exceptions)]
+        self._exceptions = exceptions
+        own = self._layouts.named(run.record.layout).normal_endings
+        if (normal := frozenset((*self._config.normal_endings, *own))) != self._normal_endings:
+            self._normal_endings = normal
+            changes.append(-math.inf)
+        if lowest is not None:
+            reported = self._reported
+            is_deep = len(steps) > LONG_REPLAY and lowest < steps[-LONG_REPLAY].step
+            if is_deep and reported and lowest <= reported.through:
+                self._postponed = min(self._postponed[0], lowest), now + REREAD_PAUSE
+                lowest = steps[-OPEN_STEPS].step
+            changes.append(lowest)
+        if final or now >= self._postponed[1]:
+            changes.append(self._postponed[0])
+            self._postponed = math.inf, math.inf
+        self._changed_from = min(changes)
+
+    def _keep_reported(self, run: Run, steps: Sequence[Step]) -> None:
+        record = run.record
+        if self._split not in record.reread_through:
+            return
+        cause, stored = (self._reading, record.reread_through[self._split]), record.verdicts
+        if self._reported and self._reported.cause == cause and self._split in stored:
+            return
+        self._changed_from = -math.inf
+        self._reported = msgspec.convert(stored.get(self._split), Reported | None)
+        if self._reported is None or self._reported.cause != cause:
+            shifts = self._replay(run, steps).shifts()
+            through = max((step.step for step in steps if self._counts(step)), default=-1)
+            self._reported = Reported(cause, through, record.attempt, shifts)
+            record.verdicts = {**stored, self._split: msgspec.to_builtins(self._reported)}
+            run.index.save(record)
+
+    def _judge(self, run: Run, steps: Sequence[Step]) -> None:
+        detector = self._replay(run, steps)
+        self._changed_from, self._steps_needed = math.inf, detector.steps_needed()
+        self._shifts = tuple(detector.shifts())
+        if self._split == "eval" and len(steps) == 1 and self._was_seen_to_grow(steps[0]):
+            self._shifts = _outages(
+                run.samples(steps[0]), steps[0].step, self._config, self._normal_endings
+            )
+
+    def _replay(self, run: Run, steps: Sequence[Step]) -> Detector:
+        """From the latest checkpoint below the lowest change."""
+        checkpoints = [each for each in self._checkpoints if each.step < self._changed_from]
+        last = checkpoints[-1] if checkpoints else Checkpoint(-1, 0, self._new_detector(), False)
+        detector, has_adopted, previous = last.detector.copy(), last.has_adopted, last.step
+        first = bisect_right(steps, last.step, key=lambda step: step.step) if checkpoints else 0
+        reported = self._reported
+
+        for number, step in enumerate(steps[first:], first + 1):
+            if reported and not has_adopted and not reported.covers(step):
+                detector.adopt(reported.as_of(previous))
+                has_adopted = True
+            if self._counts(step):
+                evidence = run.index.summary(step).evidence
+                detector.observe(step.step, evidence, step.reading or self._reading)
+            previous = step.step
+            if _is_kept(number, len(steps)):
+                checkpoints.append(Checkpoint(step.step, number, detector.copy(), has_adopted))
+        if reported and not has_adopted:
+            detector.adopt(reported.as_of(previous))
+        self._checkpoints = [each for each in checkpoints if _is_kept(each.number, len(steps))]
+        return detector
+
+    def _counts(self, step: Step) -> bool:
+        return step.settled != (step.step in self._exceptions)
+
+    def _was_seen_to_grow(self, step: Step) -> bool:
+        """Only then are its rows known to be in order of time."""
+        return 0 < step.started_at < step.gained_at - self._config.settle
+
+    def _new_detector(self) -> Detector:
+        return Detector(self._config.shifts, self._split, self._normal_endings)
+
+    def _hold(self, run: Run, shift: Shift, now: float) -> None:
+        """A shift that is over between two scrapes must still reach Prometheus."""
+        record, step = run.record, run.steps[self._split][shift.detected_step]
+        is_reported = self._reported and self._reported.covers(step)
+        if is_reported or now - step.dumped_at >= LIVE_SECONDS:
+            return
+        held = {key: until for key, until in record.held_shifts.items() if until > now}
+        record.held_shifts = {**held, self._key(shift): now + HOLD_SECONDS}
+        run.index.save(record)
+        log.info(
+            "run %s, %s%s: %s %s went %s from %.3g to %.3g at step %d (%s %s)",
+            *(record.name, self._split, f", dataset {shift.dataset}" if shift.dataset else ""),
+            *(shift.signal, shift.name, shift.direction, shift.baseline, shift.current),
+            *(shift.start_step, shift.severity, shift.kind),
         )
 
     def _key(self, shift: Shift) -> str:
+        """Stored in `RunRecord.held_shifts`."""
         steps = f"{shift.start_step} {shift.detected_step}"
-        return f"{self._split} {shift.signal} {shift.direction} {steps} {shift.name}"
-
-    def update(self, run: Run, steps: Sequence[Step]) -> None:
-        versions = [(step.id, step.version) for step in steps]
-        if versions == self._versions:
-            return
-        if versions[: self._observed] != self._versions[: self._observed]:
-            self._kept, self._observed = self._new_detector(), 0
-        for step in steps[self._observed : -LAG]:
-            self._kept.observe(step.step, run.index.summary(step).evidence)
-            self._observed += 1
-        detector = self._kept.copy()
-        for step in steps[self._observed :]:
-            detector.observe(step.step, run.index.summary(step).evidence)
-        self._versions, self.shifts = versions, detector.shifts()
+        key = f"{self._split} {shift.signal} {shift.direction} {steps} {shift.name}"
+        return key if shift.is_basic else f"{shift.kind} {shift.dataset!r} {key}"
 
 
-def ripe_at(run: Run, steps: Sequence[Step], usual_wait: float) -> float:
-    """When the newest of these steps may be judged. A short JSONL step is probably only paused."""
-    newest = steps[-1]
-    sizes = sorted(step.samples for step in steps[-SIZE_HISTORY - 1 : -1] if step.samples)
-    if not newest.can_grow or not sizes or newest.samples >= sizes[len(sizes) // 4]:
-        return 0.0
-    return newest.gained_at + usual_wait
+def _is_kept(number: int, steps: int) -> bool:
+    return any(not number % every and steps - number < every * kept for every, kept in CHECKPOINTS)
+
+
+def _outages(
+    samples: StepSamples, step: int, config: Config, normal_endings: frozenset[str]
+) -> tuple[Shift, ...]:
+    """The stretches of one long step in which nearly all rows failed, after rows that did not."""
+    size = LEAST_SLICE
+    while len(samples) > size * MOST_SLICES:
+        size *= 2
+    detector, slices = Detector(config.shifts, "train", normal_endings), len(samples) // size
+    for number in range(slices):
+        rows = np.arange(number * size, (number + 1) * size)
+        detector.observe(number, evidence_of(samples.take(rows)))
+    shifts = detector.shifts()
+    # The longest episodes finish last, so every eval ends in a stretch of truncated ones.
+    expected = {s.incident for s in shifts if (s.signal, s.name) == ("status", "truncated")}
+    outages = [
+        shift
+        for shift in shifts
+        if shift.signal in FAILURE_SIGNALS
+        and shift.severity == "critical"
+        and shift.incident not in expected
+        and shift.current >= OUTAGE_SHARE
+        and (shift.end_step or slices) - shift.start_step >= OUTAGE_SLICES
+    ]
+    incidents = list(dict.fromkeys(shift.incident for shift in outages))
+    return tuple(
+        replace(
+            shift,
+            **dict.fromkeys(("start_step", "detected_step", "baseline_from", "baseline_to"), step),
+            end_step=None if shift.end_step is None else step + 1,
+            incident=step + incidents.index(shift.incident),
+        )
+        for shift in outages
+    )

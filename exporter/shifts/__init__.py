@@ -2,8 +2,16 @@
 
 from exporter.shifts.detector import Detector
 from exporter.shifts.evidence import Evidence, gather_evidence
-from exporter.shifts.settings import NORMAL_ENDINGS, ShiftSettings
-from exporter.shifts.shift import SEVERITIES, Kind, Severity, Shift, Signal, Unit
+from exporter.shifts.shift import (
+    NORMAL_ENDINGS,
+    SEVERITIES,
+    Kind,
+    Severity,
+    Shift,
+    ShiftSettings,
+    Signal,
+    Unit,
+)
 
 __all__ = [
     "NORMAL_ENDINGS",

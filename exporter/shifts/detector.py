@@ -1,21 +1,40 @@
 """The shifts of one run and split, as a function of its steps in order."""
 
 import copy
-from collections.abc import Container
+from bisect import bisect_left
+from collections.abc import Container, Iterable, Iterator, Sequence
+from itertools import count
+from math import inf, log, sqrt
 from typing import Self
 
 from msgspec.structs import replace
 
-from exporter.shifts.criteria import EVAL_SPANS, TRAIN_SPANS, Criteria
-from exporter.shifts.evidence import Evidence, Tally
-from exporter.shifts.measures import Measure, ShareMeasure, TurnsMeasure
-from exporter.shifts.novelty import Novelty
-from exporter.shifts.readings import Frame, Reading
-from exporter.shifts.settings import NORMAL_ENDINGS, ShiftSettings
-from exporter.shifts.shift import Severity, Shift, Signal
-from exporter.shifts.watch import Watch
+from exporter.shifts import incidents
+from exporter.shifts.breakdown import Breakdown, Observed
+from exporter.shifts.evidence import BASIC, FULL, MOST_DATASETS, Evidence
+from exporter.shifts.measures import Measure, RewardMeasure, ShareMeasure, SizeMeasure
+from exporter.shifts.shift import ENDING_SIGNALS, NORMAL_ENDINGS, Shift, ShiftSettings, Signal
+from exporter.shifts.tracker import ShiftTracker
+from exporter.shifts.watch import MOST_STRETCH, Criteria, Spans, Watch
 
-TURNS_STATISTIC = "mean"
+SIGNALS: tuple[Signal, ...] = (
+    *ENDING_SIGNALS,
+    "unscored",
+    "reward",
+    "turns",
+    "length",
+    "flat_groups",
+)
+"""Causes come before their symptoms."""
+
+RECENT_STEPS = 30
+# A shift began together with another if it started at most so many steps after that was detected.
+TOGETHER_STEPS = 2
+MOST_ACTIVE_IN_DATASETS = 64
+# A dataset that has been absent for so many steps loses its baselines.
+DATASET_MEMORY = 500
+
+Watches = dict[Signal, Watch]
 
 
 class Detector:
@@ -24,82 +43,280 @@ class Detector:
     def __init__(
         self, settings: ShiftSettings, split: str, normal_endings: Container[str] = NORMAL_ENDINGS
     ) -> None:
-        self._normal_endings = normal_endings
-        shares = _criteria(settings, split, ShareMeasure(settings.least_shift))
-        turns = _criteria(settings, split, TurnsMeasure(settings.least_turns_shift))
-        self._watches: dict[Signal, Watch] = {
-            "stop_reason": Watch("stop_reason", shares),
-            "status": Watch("status", shares),
-            "turns": Watch("turns", turns),
-        }
-        self._novelties: dict[Signal, Novelty] = {
-            "stop_reason": Novelty(settings.least_shift),
-            "status": Novelty(settings.least_shift),
-        }
-        self._ended: list[Shift] = []
+        self._settings, self._split, self._normal_endings = settings, split, normal_endings
+        self._scopes: dict[str | None, Watches] = {}
+        """By dataset; None is the whole run, and comes first."""
+        self._ended: tuple[Shift, ...] = ()
+        self._last_incident = -1
+        self._recent: tuple[Observed, ...] = ()
+        self._start_over(("", FULL))
 
-    def observe(self, step: int, evidence: Evidence) -> None:
-        """Take the next settled step. Steps come in ascending order, and may have gaps."""
+    def observe(self, step: int, evidence: Evidence, reading: str = "") -> None:
+        """Take the next step. Steps come in ascending order, and may have gaps.
+
+        Steps whose `reading` differs were read with other settings, and are not compared.
+        """
         if evidence.samples == 0:
             return
-        self._observe_endings("stop_reason", step, evidence, evidence.stop_reasons)
-        self._observe_endings("status", step, evidence, evidence.statuses)
-        self._observe_turns(step, evidence)
+        if (reading, evidence.version) != self._reading:
+            self._start_over((reading, evidence.version))
+        parts: dict[str | None, Evidence] = {None: evidence}
+        parts.update(self._datasets_in(evidence).items())
+        self._recent = (*self._recent[1 - RECENT_STEPS :], (step, evidence))
+        self._steps += 1
+        if evidence.version != BASIC:
+            self._forget_unrecorded(parts)
+
+        disturbed = {name: bool(self._disturbances(name)) for name in parts}
+        for name, watches in self._scopes.items():
+            part, is_disturbed = parts.get(name), disturbed.get(name, False)
+            for watch in watches.values():
+                if part or watch.active:
+                    for tracker in watch.advance(step, part, is_disturbed):
+                        self._end(tracker)
+
+        # Together, the datasets may raise about as many false alarms as the run does.
+        least_score = self._settings.least_score
+        in_dataset = sqrt(least_score**2 + 2 * log(max(len(self._scopes) - 1, 1)))
+        for signal in SIGNALS:
+            for name in parts:
+                watch = self._scopes[name][signal]
+                score = least_score if name is None else in_dataset
+                for tracker in watch.onsets(step, score, disturbed[name]):
+                    self._consider(watch, tracker, score)
+                for tracker in list(watch.active.values()) if watch.active else ():
+                    if tracker.repeats and tracker.exceeds(tracker.repeats):
+                        self._begin(watch, replace(tracker, repeats=None), is_news=True)
 
     def shifts(self) -> list[Shift]:
         """Every shift so far, ended or active, in order of detection."""
-        active = [shift for watch in self._watches.values() for shift in watch.active()]
-        signals = list(self._watches)
-        ordered = sorted(
-            self._ended + active, key=lambda s: (s.detected_step, signals.index(s.signal), s.name)
+        active = [tracker.shift for tracker in self._active() if tracker.repeats is None]
+        return sorted(
+            (*self._ended, *active),
+            key=lambda s: (s.detected_step, SIGNALS.index(s.signal), s.name, s.dataset or ""),
         )
-        return [replace(s, severity=self._severity(s), incident=s.start_step) for s in ordered]
 
-    def _severity(self, shift: Shift) -> Severity:
-        if shift.signal == "turns":
-            return "warning"
-        return "info" if shift.name in self._normal_endings else "critical"
+    def steps_needed(self) -> int:
+        """How many more steps it takes until a shift of ordinary size can be found."""
+        return max(self._criteria["reward"].spans.least_baseline + 1 - self._steps, 0)
 
     def copy(self) -> Self:
         twin = copy.copy(self)
-        twin._watches = {signal: watch.copy() for signal, watch in self._watches.items()}
-        twin._novelties = {signal: novelty.copy() for signal, novelty in self._novelties.items()}
-        twin._ended = list(self._ended)
+        twin._last_seen = dict(self._last_seen)
+        twin._scopes = {
+            name: {signal: watch.copy() for signal, watch in watches.items()}
+            for name, watches in self._scopes.items()
+        }
         return twin
 
-    def _observe_endings(
-        self, signal: Signal, step: int, evidence: Evidence, tallies: dict[str, Tally]
-    ) -> None:
-        samples, group_size = evidence.samples, evidence.group_size
-        readings = {
-            name: Reading(step, samples, group_size, tally.count, tally.count, tally.variance)
-            for name, tally in tallies.items()
-        }
-        frame = Frame(readings, absent=Reading(step, samples, group_size, 0, 0, 0))
-        watch = self._watches[signal]
-        self._ended += watch.advance(step, frame)
-        for name, novel in self._novelties[signal].sift(tallies, samples):
-            watch.examine(name, self._incidents(watch), novel=novel)
+    def adopt(self, reported: Sequence[Shift]) -> None:
+        """Say what was reported of the steps so far, when they were read in another way.
 
-    def _observe_turns(self, step: int, evidence: Evidence) -> None:
-        watch, sums = self._watches["turns"], evidence.turns
-        if sums is None:
-            self._ended += watch.advance(step, None)
-            return
-        reading = Reading(
-            step, sums.samples, evidence.group_size, sums.total, sums.log_total, sums.log_variance
+        Those shifts stay as they were, and whatever else has been found becomes retroactive.
+        """
+        found = self.shifts()
+        twins = {s: twin for s in found for twin in reported if _is_same_event(s, twin)}
+        numbers = {shift.incident: twin.incident for shift, twin in twins.items()}
+        taken = {shift.incident for shift in reported}
+        for shift in found:
+            if shift.incident not in numbers:
+                numbers[shift.incident] = next(n for n in count(shift.incident) if n not in taken)
+                taken.add(numbers[shift.incident])
+
+        def retroactive(shift: Shift) -> Shift:
+            return replace(
+                shift, severity="info", retroactive=True, incident=numbers[shift.incident]
+            )
+
+        self._last_incident = max(taken, default=-1)
+        self._ended = (
+            *(shift for shift in reported if shift.end_step is not None),
+            *(retroactive(shift) for shift in self._ended if shift not in twins),
         )
-        self._ended += watch.advance(step, Frame({}, reading))
-        # How an episode ends bears on its turns, so any shift can distort their baseline.
-        watch.examine(TURNS_STATISTIC, self._incidents(*self._watches.values()))
+        for tracker in list(self._active()):
+            if tracker.repeats is None:
+                self._keep(replace(tracker, shift=retroactive(tracker.shift)))
+        for shift in reported:
+            if shift.end_step is None:
+                self._resume(shift)
 
-    def _incidents(self, *watches: Watch) -> list[Shift]:
-        """Undoing the rise of a normal ending is a relapse, and must not pass for a rebound."""
-        recent = [shift for watch in watches for shift in watch.disturbances()]
-        return [shift for shift in recent if shift.name not in self._normal_endings]
+    def _resume(self, shift: Shift) -> None:
+        if shift.dataset not in self._scopes:
+            self._scopes[shift.dataset] = self._watches(shift.dataset)
+        watch = self._scopes[shift.dataset][shift.signal]
+        own, spans = watch.active.get((shift.name, shift.kind)), watch.criteria.spans
+        if own and own.shift.direction == shift.direction:
+            # Its recovery is looked for only after the step at which these readings showed it.
+            readings = [r for r in own.readings if r.step <= shift.detected_step]
+            if readings or shift.kind == "creep":
+                self._keep(replace(own, shift=shift, repeats=None))
+                return
+        measure = watch.criteria.measure
+        self._keep(
+            ShiftTracker.resumed(shift, measure, spans.least_recovery, spans.new_normal_after)
+        )
+
+    def _keep(self, tracker: ShiftTracker) -> None:
+        shift = tracker.shift
+        self._scopes[shift.dataset][shift.signal].active[shift.name, shift.kind] = tracker
+
+    def _start_over(self, reading: tuple[str, int]) -> None:
+        """Forget all baselines. Active shifts go on."""
+        self._reading, self._steps = reading, 0
+        self._criteria = _criteria(self._settings, self._split, self._normal_endings, reading[1])
+        self._recent = ()
+        self._last_seen: dict[str, int] = {}
+        active = list(self._active())
+        names = dict.fromkeys((None, *(tracker.shift.dataset for tracker in active)))
+        self._scopes = {name: self._watches(name) for name in names}
+        for tracker in active:
+            self._keep(tracker)
+
+    def _watches(self, dataset: str | None) -> Watches:
+        return {signal: Watch(signal, dataset, self._criteria[signal]) for signal in SIGNALS}
+
+    def _active(self) -> Iterator[ShiftTracker]:
+        for watches in self._scopes.values():
+            for watch in watches.values():
+                yield from watch.active.values()
+
+    def _datasets_in(self, evidence: Evidence) -> dict[str, Evidence]:
+        """A run of one dataset is not watched twice. Each other dataset gets its watches here."""
+        parts = evidence.by_dataset()
+        if len(self._scopes) == 1:
+            only = self._recent[-1][1].dataset if self._recent else evidence.dataset
+            if not evidence.datasets and evidence.dataset == only:
+                return {}
+            if only is not None and self._recent:
+                whole = self._scopes[None].items()
+                self._scopes[only] = {signal: watch.copy_for(only) for signal, watch in whole}
+                self._last_seen[only] = self._steps
+        for name in parts:
+            self._last_seen.pop(name, None)
+            self._last_seen[name] = self._steps
+            if name not in self._scopes:
+                self._scopes[name] = self._watches(name)
+        for name, seen in list(self._last_seen.items()):
+            if len(self._last_seen) <= 2 * MOST_DATASETS and self._steps - seen < DATASET_MEMORY:
+                break
+            if not any(watch.active for watch in self._scopes[name].values()):
+                del self._scopes[name], self._last_seen[name]
+        return parts
+
+    def _forget_unrecorded(self, parts: dict[str | None, Evidence]) -> None:
+        """Steps from before a field was recorded are no baseline, in a dataset or in the run."""
+        for signal in ENDING_SIGNALS:
+            begun = [n for n, p in parts.items() if self._scopes[n][signal].begins_recording(p)]
+            for name in (None, *begun) if begun else ():
+                self._scopes[name][signal].forget()
+
+    def _disturbances(self, dataset: str | None) -> list[ShiftTracker]:
+        scopes = (None,) if dataset is None else (None, dataset)
+        watches = (watch for name in scopes for watch in self._scopes[name].values())
+        return [tracker for watch in watches for tracker in watch.disturbances()]
+
+    def _end(self, tracker: ShiftTracker) -> None:
+        shift = tracker.shift
+        if tracker.repeats is None:
+            self._ended = (*self._ended, shift)
+        if shift.dataset is None and shift.outcome == "new_normal" and shift.severity != "info":
+            for watches in self._scopes.values():
+                watches[shift.signal].forget_best(shift.name)
+
+    def _consider(self, watch: Watch, new: ShiftTracker, least_score: float) -> None:
+        shift = new.shift
+        # An ending is crowded out only by other endings, while any shift can move a mean.
+        disturbances = [
+            tracker
+            for tracker in self._disturbances(shift.dataset)
+            if shift.signal not in ENDING_SIGNALS or tracker.shift.signal == shift.signal
+        ]
+        if watch.is_rebound(new, disturbances, least_score):
+            return
+        if shift.dataset is not None and not self._is_worth_naming(new):
+            return
+        rewards = self._criteria["reward"].measure
+        after = watch.breakdown(new.readings)
+        severity = incidents.severity_of(new, after, rewards, self._normal_endings)
+        new = new.with_shift(severity=severity)
+        if severity == "info" and shift.name not in self._normal_endings:
+            # While it lasts it would hide a harmful move of the same number.
+            new = replace(new, lifetime=new.age + watch.criteria.spans.most_pooled)
+        self._begin(watch, new, is_news=False)
+
+    def _is_worth_naming(self, new: ShiftTracker) -> bool:
+        shift = new.shift
+        if sum(t.shift.dataset is not None for t in self._active()) >= MOST_ACTIVE_IN_DATASETS:
+            return False
+        return not any(
+            (whole.shift.name, whole.shift.direction) == (shift.name, shift.direction)
+            and (whole.shift.severity != "info" or whole.shift.retroactive)
+            and incidents.is_run_wide(shift, whole, self._since(new.readings[0].step))
+            for whole in self._scopes[None][shift.signal].active.values()
+        )
+
+    def _begin(self, watch: Watch, new: ShiftTracker, is_news: bool) -> None:
+        """Give it an incident. `is_news` rules out that it is a side effect of repeated spikes."""
+        steps = [step for step, _ in self._recent]
+        earliest = bisect_left(steps, new.shift.start_step) - TOGETHER_STEPS
+        since = steps[earliest] if earliest >= 0 else new.shift.start_step - TOGETHER_STEPS
+
+        def closest(trackers: Iterable[ShiftTracker]) -> ShiftTracker | None:
+            after = self._since(new.readings[0].step)
+            return incidents.same_incident(
+                new, list(trackers), after, lambda other: other.detected_step >= since
+            )
+
+        if not is_news and new.repeats is None and new.shift.kind == "jump":
+            cause = closest(tracker for tracker in self._active() if tracker.repeats)
+            if cause and cause.repeats:
+                spikes = new.spikes()._replace(longest=cause.repeats.longest)
+                new = replace(new, repeats=spikes)
+        if new.repeats is None:
+            if fellow := closest(t for t in self._active() if t.repeats is None):
+                incident = fellow.shift.incident
+            else:
+                incident = self._last_incident = max(steps[-1], self._last_incident + 1)
+            new = new.with_shift(incident=incident, detected_step=steps[-1])
+        self._keep(new)
+
+    def _since(self, first_step: int) -> Breakdown:
+        return Breakdown(each for each in self._recent if each[0] >= first_step)
 
 
-def _criteria(settings: ShiftSettings, split: str, measure: Measure) -> Criteria:
+def _is_same_event(one: Shift, other: Shift) -> bool:
+    def identity(shift: Shift) -> tuple[object, ...]:
+        return shift.signal, shift.name, shift.dataset, shift.kind, shift.direction
+
+    first_end = min(inf if s.end_step is None else s.end_step for s in (one, other))
+    return identity(one) == identity(other) and max(one.start_step, other.start_step) < first_end
+
+
+def _criteria(
+    settings: ShiftSettings, split: str, normal_endings: Container[str], version: int
+) -> dict[Signal, Criteria]:
+    """Basic evidence is judged as it was when it was stored, so that it keeps its shifts."""
+    is_full = version != BASIC
     if split == "eval":
-        return Criteria(measure, settings.least_score, EVAL_SPANS, settings.eval_new_normal_after)
-    return Criteria(measure, settings.least_score, TRAIN_SPANS, settings.new_normal_after)
+        # Eval steps are few and far apart: over a longer span, ordinary learning would be a shift.
+        spans = Spans(2, 4, 2, 1, settings.eval_new_normal_after)
+        full = spans._replace(earliest_baseline=1, review=1)
+    else:
+        spans = Spans(5, 30, 10, 3, settings.new_normal_after)
+        full = spans._replace(
+            earliest_baseline=1, review=10, longest_spike=3, most_stretch=MOST_STRETCH
+        )
+    shares = ShareMeasure(settings.least_shift)
+    measures: dict[Signal, Measure] = {
+        "stop_reason": shares,
+        "status": shares,
+        "unscored": shares,
+        "reward": RewardMeasure(settings.least_reward_shift),
+        "turns": SizeMeasure(settings.least_turns_shift, cautious=is_full),
+        "length": SizeMeasure(settings.least_length_shift),
+        "flat_groups": ShareMeasure(settings.least_flat_shift),
+    }
+    return {
+        signal: Criteria(measure, full if is_full else spans, settings.least_shift, normal_endings)
+        for signal, measure in measures.items()
+    }

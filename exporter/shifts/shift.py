@@ -1,6 +1,6 @@
-"""What the detector reports."""
+"""What the detector reports, and its settings."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 import msgspec
 
@@ -16,8 +16,44 @@ SEVERITIES: tuple[Severity, ...] = ("critical", "warning", "info")
 
 ENDING_SIGNALS: tuple[Signal, ...] = ("stop_reason", "status")
 BASIC_SIGNALS: tuple[Signal, ...] = (*ENDING_SIGNALS, "turns")
+FAILURE_SIGNALS: tuple[Signal, ...] = (*ENDING_SIGNALS, "unscored")
+"""Those that single out samples: each sample has the ending, or lacks a reward, or does not."""
+CRITICAL_SIGNALS: tuple[Signal, ...] = (*FAILURE_SIGNALS, "reward")
 
 MEAN, SHARE = "mean", "share"
+
+NORMAL_ENDINGS = ("env_done", "completed", "stop", "Submitted", "agent_completed")
+
+Share = Annotated[float, msgspec.Meta(gt=0, lt=1)]
+Steps = Annotated[int, msgspec.Meta(ge=5, le=1000)]
+
+
+class ShiftSettings(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
+    """The `shifts:` section of the config file."""
+
+    least_shift: Share = 0.05
+    """The smallest rise of a reason, a status or unscored samples, as a share of all samples."""
+
+    least_turns_shift: Share = 0.2
+    """The smallest move of mean turns that counts, relative to the baseline."""
+
+    least_length_shift: Share = 0.5
+    """The same for mean length."""
+
+    least_reward_shift: Share = 0.1
+    """The smallest fall of mean reward, relative to the range of the rewards in a step."""
+
+    least_flat_shift: Share = 0.2
+    """The smallest rise of flat groups, as a share of all groups."""
+
+    least_score: Annotated[float, msgspec.Meta(ge=2, le=50)] = 4.5
+    """How many standard errors a move must span. Higher is quieter and slower."""
+
+    new_normal_after: Steps = 100
+    """After this many train steps, a shift that has not gone away becomes the baseline."""
+
+    eval_new_normal_after: Steps = 10
+    """The same for eval steps, which are far fewer."""
 
 
 class Shift(msgspec.Struct, frozen=True, kw_only=True):

@@ -1,101 +1,481 @@
-"""Watches every name of one signal: opens episodes, follows them and keeps their baselines."""
+"""Watches one signal of the run or of one dataset: keeps its baselines and finds its shifts."""
 
 import copy
-from collections.abc import Iterable
-from typing import Self
+from collections.abc import Container, Iterable, Iterator, Sequence
+from itertools import accumulate
+from math import sqrt
+from operator import truediv
+from statistics import median
+from typing import NamedTuple, Self
 
 import msgspec
 
-from exporter.shifts.criteria import Criteria
-from exporter.shifts.episode import Episode
-from exporter.shifts.onset import Onset, find_onset
-from exporter.shifts.readings import Frame, Readings
-from exporter.shifts.shift import Shift, Signal
+from exporter.shifts.breakdown import Breakdown, Observed
+from exporter.shifts.evidence import Evidence, Tally
+from exporter.shifts.measures import Baseline, Measure, Pool, Reading, Readings, level, read
+from exporter.shifts.shift import (
+    BASIC_SIGNALS,
+    CRITICAL_SIGNALS,
+    ENDING_SIGNALS,
+    MEAN,
+    SHARE,
+    Kind,
+    Shift,
+    Signal,
+)
+from exporter.shifts.tracker import ShiftTracker, Spikes
 
-MOST_ACTIVE = 8  # Each active shift is three series and an alert.
+MOST_ACTIVE = 8  # Each active shift is several series and an alert.
+
+# In least shifts. An alert names the first and the last step, so each must show the move by itself.
+LEAST_EDGE_SIZE = 0.5
+LEAST_CREEP_SIZE = 2
+
+# Steps of fewer groups than this say too little, and are pooled over up to three times the spans.
+ENOUGH_GROUPS = 4
+MOST_STRETCH = 3
+
+# How many steps a spike is remembered for: when it is the first, and once it has recurred.
+SPIKE_MEMORY, PATTERN_MEMORY = 50, 200
+
+# The share of the least score that a pool must reach by a crude test, to be given the full one.
+SCREEN = 0.55
+LEAST_SCREEN_STEPS = 10
+_ROOTS = [sqrt(steps) for steps in range(1, 100)]
+
+UNKNOWN = "unknown"
 
 
-class Aftermath(msgspec.Struct, frozen=True):
-    """An ended shift, for as long as its steps would be among the compared ones."""
+class Spans(NamedTuple):
+    """Lengths in steps. The last four turn a part of the detector off at their defaults."""
 
-    shift: Shift
+    least_baseline: int
+    baseline: int
+    most_pooled: int
+    least_recovery: int
+    new_normal_after: int
+    earliest_baseline: int | None = None
+    """Enough to show an overwhelming break."""
+    review: int = 0
+    """From one look for a creep to the next."""
+    longest_spike: int = 0
+    most_stretch: int = 1
+
+
+class Criteria(NamedTuple):
+    """What counts as a shift of one signal."""
+
+    measure: Measure
+    spans: Spans
+    least_shift: float
+    normal_endings: Container[str]
+
+
+class Aftermath(NamedTuple):
+    """An ended jump, for as long as its steps would be among the compared ones."""
+
+    tracker: ShiftTracker
     readings: Readings
     """Its name's history, without the steps of a shift that went away."""
     steps_left: int
 
-    def after(self, frame: Frame) -> "Aftermath":
-        readings = (*self.readings, frame.of(self.shift.name))
-        return Aftermath(self.shift, readings, self.steps_left - 1)
+
+class Best(NamedTuple):
+    """The best level that one name has held, which a creep moves away from."""
+
+    baseline: Baseline
+    samples: Breakdown
+    left_at: int | None = None
 
 
-class Watch:
-    def __init__(self, signal: Signal, criteria: Criteria) -> None:
-        self._signal = signal
-        self._criteria = criteria
-        self._spans = criteria.spans
-        self._frames: tuple[Frame, ...] = ()
-        self._active: dict[str, Episode] = {}
-        self._aftermaths: dict[str, Aftermath] = {}
+class Screen(msgspec.Struct, frozen=True, gc=False):
+    """A crude test that takes a few microseconds, and spares nearly all steps the full one."""
+
+    mean: float
+    deviation: float
+    scores: tuple[float, ...] = ()
+    """Of each of the latest steps by itself, newest first."""
+
+    def after(self, reading: Reading, most: int) -> "Screen":
+        score = (reading.tested - self.mean * reading.samples) / sqrt(reading.samples)
+        scores = (score / self.deviation, *self.scores[: most - 1])
+        return Screen(self.mean, self.deviation, scores)
+
+    def pools(self, signs: Container[int], least_score: float) -> list[int]:
+        """The numbers of latest steps that are worth testing."""
+        scores = list(map(truediv, accumulate(self.scores), _ROOTS))
+        if (1 not in signs or max(scores) < least_score) and (
+            -1 not in signs or min(scores) > -least_score
+        ):
+            return []
+        return [steps for steps, score in enumerate(scores, 1) if abs(score) >= least_score]
+
+
+class Novelty:
+    """Tells an ending that the run has never shown from its usual supply of one-off texts."""
+
+    REMEMBERED_NAMES, REMEMBERED_STEPS = 512, 30
+    # A name is new only once, so it can be held to a lower standard of proof than the others.
+    # It must still be more than one awkward prompt or a handful of samples.
+    LEAST_GROUPS, LEAST_SAMPLES, LEAST_SHIFTS = 2, 5, 2
+
+    def __init__(self) -> None:
+        self._seen: dict[str, None] = {}  # The least recently seen name comes first.
+        self._largest_new_shares: tuple[float, ...] = ()
 
     def copy(self) -> Self:
         twin = copy.copy(self)
-        twin._active = dict(self._active)
-        twin._aftermaths = dict(self._aftermaths)
+        twin._seen = dict(self._seen)
         return twin
 
-    def active(self) -> list[Shift]:
-        return [episode.shift for episode in self._active.values()]
+    def sift(self, tallies: dict[str, Tally], samples: int, least_shift: float) -> dict[str, bool]:
+        """The names worth testing, commonest first, and whether each is news as it stands."""
+        new = {name: tally for name, tally in tallies.items() if name not in self._seen}
+        # Where texts carry a step number or a host name, every step brings a large new one.
+        routine = 2 * median(self._largest_new_shares) if new and self._largest_new_shares else 0
+        self._remember(tallies, max([t.count for t in new.values()]) / samples if new else 0.0)
 
-    def disturbances(self) -> list[Shift]:
-        """The shifts that are active or lately went away, and so may distort other baselines."""
-        ended = [aftermath.shift for aftermath in self._aftermaths.values()]
-        return self.active() + [shift for shift in ended if shift.outcome == "recovered"]
-
-    def advance(self, step: int, frame: Frame | None) -> list[Shift]:
-        """Take a step, and return the shifts that ended with it."""
-        if frame is not None:
-            self._remember(frame)
-        ended = []
-        for name, episode in list(self._active.items()):
-            reading = None if frame is None else frame.of(name)
-            self._active[name] = episode = episode.after(step, reading, self._criteria)
-            if episode.shift.end_step is not None:
-                ended.append(self._active.pop(name).shift)
-                self._aftermaths[name] = Aftermath(
-                    episode.shift, episode.next_baseline(), self._spans.compared
-                )
-        return ended
-
-    def examine(self, name: str, disturbances: Iterable[Shift], *, novel: bool = False) -> None:
-        """Open an episode if the latest steps show a shift. A `novel` name needs no more proof."""
-        if name in self._active or len(self._active) >= MOST_ACTIVE:
-            return
-        if aftermath := self._aftermaths.get(name):
-            readings, not_before = aftermath.readings, aftermath.shift.end_step
-        else:
-            frames = self._frames[-self._spans.compared :]
-            readings, not_before = [frame.of(name) for frame in frames], None
-        onset = find_onset(readings, self._criteria, not_before)
-        if onset is None and novel and len(readings) > self._spans.least_baseline:
-            onset = Onset(1, self._criteria.baseline(readings, 1), readings[-1:])
-        if onset is None:
-            return
-        if novel or not any(self._is_rebound(name, onset, other) for other in disturbances):
-            self._active[name] = Episode.begin(self._signal, name, onset)
-
-    def _remember(self, frame: Frame) -> None:
-        # Enough for the baseline of the oldest disturbance.
-        kept = self._criteria.new_normal_after + 2 * self._spans.compared
-        self._frames = (*self._frames[-kept:], frame)
-        self._aftermaths = {
-            name: old.after(frame) for name, old in self._aftermaths.items() if old.steps_left > 0
+        least = least_shift * samples
+        suspects = sorted(
+            (-tally.count, name)
+            for name, tally in tallies.items()
+            if tally.count >= least / 2 + (routine * samples if name in new else 0)
+        )
+        substantial = max(self.LEAST_SAMPLES, self.LEAST_SHIFTS * least)
+        return {
+            name: name in new and new[name].groups >= self.LEAST_GROUPS and -count >= substantial
+            for count, name in suspects
         }
 
-    def _is_rebound(self, name: str, onset: Onset, other: Shift) -> bool:
-        """Whether this only undoes a side effect: what an incident crowded out comes back."""
-        own = (other.signal, other.name) == (self._signal, name)
-        if own or other.start_step >= onset.shifted[0].step:
+    def _remember(self, tallies: dict[str, Tally], largest_new_share: float) -> None:
+        if self._seen:  # In the first step every name is new.
+            earlier = self._largest_new_shares[1 - self.REMEMBERED_STEPS :]
+            self._largest_new_shares = (*earlier, largest_new_share)
+        for name in sorted(tallies):
+            self._seen.pop(name, None)
+            self._seen[name] = None
+        if len(self._seen) > 2 * self.REMEMBERED_NAMES:
+            self._seen = dict.fromkeys(list(self._seen)[-self.REMEMBERED_NAMES :])
+
+
+class Watch:
+    """Takes each step in `advance`, and then offers the shifts that it shows in `onsets`."""
+
+    def __init__(self, signal: Signal, dataset: str | None, criteria: Criteria) -> None:
+        self.signal, self.dataset, self.criteria = signal, dataset, criteria
+        self.active: dict[tuple[str, Kind], ShiftTracker] = {}
+        self.forget()
+
+    def forget(self) -> None:
+        """Start again with no baseline. Active shifts go on."""
+        self.history: tuple[Observed, ...] = ()
+        self._steps, self._first_step, self._stretch = 0, 0, 1
+        self._suspects: dict[str, bool] = {}
+        self._novelty = Novelty() if self.signal in ENDING_SIGNALS else None
+        self._screens: dict[str, Screen] = {}
+        self._best: dict[str, Best] = {}
+        self._aftermaths: dict[str, Aftermath] = {}
+        self._spikes: dict[str, tuple[Spikes, int]] = {}
+
+    def forget_best(self, name: str) -> None:
+        self._best.pop(name, None)
+
+    def copy(self) -> Self:
+        twin = object.__new__(type(self))
+        vars(twin).update({k: dict(v) if type(v) is dict else v for k, v in vars(self).items()})
+        twin._novelty = self._novelty and self._novelty.copy()
+        return twin
+
+    def copy_for(self, dataset: str) -> Self:
+        """For the dataset that was the whole run until now. Its shifts stay the run's."""
+        twin = self.copy()
+        twin.dataset, twin.active = dataset, {}
+        return twin
+
+    def disturbances(self) -> list[ShiftTracker]:
+        """The jumps that are active or lately went away, and so may distort other baselines."""
+        if not self.active and not self._aftermaths:
+            return []
+        ended = [aftermath.tracker for aftermath in self._aftermaths.values()]
+        return [
+            tracker
+            for tracker in (*self.active.values(), *ended)
+            if tracker.shift.kind == "jump"
+            and tracker.shift.outcome != "new_normal"
+            # Undoing an improvement is a relapse, and must not pass for a rebound.
+            and (tracker.shift.severity != "info" or tracker.shift.retroactive)
+            and tracker.repeats is None
+        ]
+
+    def begins_recording(self, evidence: Evidence) -> bool:
+        """Whether this step's endings only give names to what was `unknown` until now."""
+        if not self.history or UNKNOWN not in self._tallies(self.history[-1][1]):
             return False
-        earlier = [frame for frame in self._frames if frame.step < other.start_step]
-        calm = [frame.of(name) for frame in earlier[-self._spans.baseline :]]
-        return bool(calm) and not self._criteria.holds(onset.sign, calm, onset.shifted)
+        normal = self.criteria.normal_endings
+
+        def is_recorded(each: Evidence) -> bool:
+            tallies = self._tallies(each)
+            # Some trainers name only failures, so a failure alone shows no change of habit.
+            return any(name != UNKNOWN and name in normal for name in tallies) or (
+                UNKNOWN not in tallies and UNKNOWN not in normal
+            )
+
+        return is_recorded(evidence) and not any(is_recorded(each) for _, each in self.history)
+
+    def advance(self, step: int, evidence: Evidence | None, disturbed: bool) -> list[ShiftTracker]:
+        """Take a step, or None for one that lacks the dataset. Returns the shifts that it ends."""
+        self._suspects = {}
+        if evidence is not None and (names := self._names(evidence)) is not None:
+            self._suspects = names
+            self._remember(step, evidence, disturbed)
+        ended = []
+        for key, tracker in list(self.active.items()):
+            reading = None if evidence is None else read(self.signal, key[0], step, evidence)
+            self.active[key] = tracker = tracker.after(step, reading)
+            if tracker.shift.end_step is not None:
+                ended.append(self.active.pop(key))
+                self._close(tracker)
+        return ended
+
+    def onsets(self, step: int, least_score: float, disturbed: bool) -> Iterator[ShiftTracker]:
+        """The shifts that this step shows. The caller puts those that it accepts in `active`."""
+        for name, is_novel in self._suspects.items():
+            is_free = (name, "jump") not in self.active and len(self.active) < MOST_ACTIVE
+            if is_free and (tracker := self._find_jump(name, least_score, is_novel)):
+                yield tracker
+        review = self.criteria.spans.review * self._stretch
+        if review and self.history and self.history[-1][0] == step and not self._steps % review:
+            yield from self._review(least_score, disturbed)
+
+    def is_rebound(
+        self, new: ShiftTracker, disturbances: Iterable[ShiftTracker], least_score: float
+    ) -> bool:
+        """Whether this only undoes a side effect: what an incident crowded out comes back."""
+        name = new.shift.name
+        if new.shift.kind == "creep" or self._suspects[name]:
+            return False
+        for tracker in disturbances:
+            other = tracker.shift
+            own = (other.signal, other.name) == (self.signal, name)
+            if own or other.start_step >= new.shift.start_step:
+                continue
+            # Reward goes on rising through a long incident, and losing that gain is no rebound.
+            if self.signal not in BASIC_SIGNALS and not tracker.is_receding():
+                continue
+            earlier = [each for each in self.history if each[0] < other.start_step]
+            if calm := self._read(name, earlier[-self.criteria.spans.baseline :]):
+                baseline = Baseline(self.criteria.measure, new.baseline.sign, calm)
+                if not baseline.is_left(new.readings, least_score):
+                    return True
+        return False
+
+    def breakdown(self, readings: Readings) -> Breakdown:
+        steps = {reading.step for reading in readings}
+        return Breakdown((each for each in self.history if each[0] in steps), self.dataset)
+
+    def _tallies(self, evidence: Evidence) -> dict[str, Tally]:
+        return evidence.statuses if self.signal == "status" else evidence.stop_reasons
+
+    def _names(self, evidence: Evidence) -> dict[str, bool] | None:
+        """What may have moved, and whether each is news as it stands; None if not recorded."""
+        least_shift, reward = self.criteria.least_shift, evidence.reward
+        if self._novelty:
+            names = self._novelty.sift(self._tallies(evidence), evidence.samples, least_shift)
+            if self.dataset is None:
+                return names
+            # A small dataset meets each of the run's rarer endings for the first time some day.
+            return {name: False for name in names if name not in self.criteria.normal_endings}
+        if self.signal == "reward":
+            return {MEAN: False} if reward else None
+        if self.signal == "flat_groups":
+            return {SHARE: False} if reward and reward.groups else None
+        if self.signal == "turns":
+            return {MEAN: False} if evidence.turns else None
+        if self.signal == "length":
+            unit = "tokens" if evidence.tokens else "characters"
+            return {unit: False} if evidence.tokens or evidence.characters else None
+        if evidence.unscored is None:
+            return None
+        is_suspect = evidence.unscored.count >= least_shift * evidence.samples / 2
+        return {SHARE: False} if is_suspect else {}
+
+    def _remember(self, step: int, evidence: Evidence, disturbed: bool) -> None:
+        spans = self.criteria.spans
+        kept = self._compared()
+        if disturbed:  # Enough for the baseline of the oldest disturbance.
+            kept = spans.new_normal_after + 2 * kept
+        self.history = (*self.history[-kept:], (step, evidence))
+        if not self._steps:
+            self._first_step = step
+        if self._steps % spans.baseline == 0:
+            groups = median(each.samples / each.group_size for _, each in self.history)
+            self._stretch = min(max(round(ENOUGH_GROUPS / groups), 1), spans.most_stretch)
+        self._steps += 1
+
+        for name, screen in self._screens.items():
+            if reading := read(self.signal, name, step, evidence):
+                self._screens[name] = screen.after(reading, spans.most_pooled * self._stretch)
+        for name, old in list(self._aftermaths.items()):
+            if old.steps_left:
+                readings = (*old.readings, *self._read(name, self.history[-1:]))
+                self._aftermaths[name] = Aftermath(old.tracker, readings, old.steps_left - 1)
+            else:
+                del self._aftermaths[name]
+                self._screens.pop(name, None)
+
+    def _close(self, tracker: ShiftTracker) -> None:
+        name = tracker.shift.name
+        if tracker.shift.outcome == "new_normal":
+            self.forget_best(name)
+        if tracker.shift.kind == "creep" or not self.history:
+            return
+        readings = [r for r in tracker.next_baseline() if r.step >= self._first_step]
+        self._aftermaths[name] = Aftermath(tracker, readings, self._compared())
+        self._spikes = {n: old for n, old in self._spikes.items() if old[1] >= self._steps}
+        if 0 < (spikes := tracker.spikes()).longest <= self.criteria.spans.longest_spike:
+            memory = PATTERN_MEMORY if tracker.repeats else SPIKE_MEMORY
+            self._spikes[name] = spikes, self._steps + memory
+
+    def _compared(self) -> int:
+        return (self.criteria.spans.baseline + self.criteria.spans.most_pooled) * self._stretch
+
+    def _read(self, name: str, steps: Sequence[Observed]) -> list[Reading]:
+        signal = self.signal
+        return [r for step, evidence in steps if (r := read(signal, name, step, evidence))]
+
+    def _readings(self, name: str, steps: int) -> Readings:
+        """The latest ones, without those of a shift that went away."""
+        if aftermath := self._aftermaths.get(name):
+            return aftermath.readings[-steps:]
+        return self._read(name, self.history[-steps:])
+
+    def _find_jump(self, name: str, least_score: float, is_novel: bool) -> ShiftTracker | None:
+        """Try the last step, the last two and so on against those before; keep the clearest."""
+        measure, spans = self.criteria.measure, self.criteria.spans
+        aftermath = self._aftermaths.get(name)
+        screen = None if aftermath or is_novel else self._screens.get(name) or self._screen(name)
+        pools: Sequence[int] = range(1, spans.most_pooled * self._stretch + 1)
+        if screen and not (pools := screen.pools(measure.signs, SCREEN * least_score)):
+            return None
+        readings = self._readings(name, self._compared())
+        earliest, span = spans.earliest_baseline or spans.least_baseline, spans.baseline
+        if len(readings) <= earliest:
+            return None
+
+        def baseline(pooled: int, sign: int) -> Baseline:
+            return Baseline(measure, sign, readings[:-pooled][-span * self._stretch :])
+
+        latest = baseline(1, 1).size(readings[-1:])
+        sign = measure.signs[-1] if latest < 0 else measure.signs[0]
+        not_before = aftermath.tracker.shift.end_step if aftermath else None
+        best, best_score = None, least_score
+        # A slightly earlier baseline will not turn a quiet latest step into a shift.
+        for pooled in pools if sign * latest >= LEAST_EDGE_SIZE / 2 else ():
+            after = readings[-pooled:]
+            if len(readings) - pooled < earliest or after[0].step < (not_before or after[0].step):
+                break
+            before = baseline(pooled, sign)
+            is_early = len(before.readings) < spans.least_baseline
+            least = max(measure.overwhelming, 1) if is_early else 1
+            edges = min(before.size(after[:1]), before.size(after[-1:]))
+            is_large = before.size(after) >= least and edges >= LEAST_EDGE_SIZE
+            if is_large and (score := before.score(after)) >= best_score:
+                best, best_score = (before, after), score
+        if best is None and is_novel and len(readings) > spans.least_baseline:
+            best = baseline(1, 1), readings[-1:]
+        if best is None:
+            return None
+        before, after = best
+        tracker = self._track(name, "jump", before, self.breakdown(before.readings), after)
+        spikes, until = self._spikes.get(name, (None, 0))
+        if spikes and self._steps <= until and not tracker.exceeds(spikes):
+            return msgspec.structs.replace(tracker, repeats=spikes)
+        return tracker
+
+    def _screen(self, name: str) -> Screen | None:
+        spans = self.criteria.spans
+        if not spans.review or len(self.history) <= LEAST_SCREEN_STEPS:
+            return None
+        readings = self._readings(name, spans.baseline * self._stretch + 1)
+        if len(readings) <= LEAST_SCREEN_STEPS:
+            return None
+        screen, most = self._fitted(readings[:-1]), spans.most_pooled * self._stretch
+        for reading in readings[-most:]:
+            screen = screen.after(reading, most)
+        if self._novelty is None or screen.mean:  # Most new texts never come again.
+            self._screens[name] = screen
+        return screen
+
+    def _fitted(self, readings: Readings, scores: tuple[float, ...] = ()) -> Screen:
+        pool = Pool(readings)
+        variance = max(pool.variance_between_steps(), self.criteria.measure.least_variance)
+        return Screen(pool.mean, sqrt(variance), scores)
+
+    def _review(self, least_score: float, disturbed: bool) -> Iterator[ShiftTracker]:
+        """Every few steps: bring the screens up to date, and look for creeps."""
+        span = self.criteria.spans.baseline * self._stretch
+        for name in dict.fromkeys((*self._screens, *self._suspects, *self._best)):
+            if (name, "jump") in self.active or not (latest := self._readings(name, span)):
+                continue
+            if self._novelty and sum(r.total > 0 for r in latest) < 2:
+                self._screens.pop(name, None)
+                self.forget_best(name)
+                continue
+            if screen := self._screens.get(name):
+                self._screens[name] = self._fitted(latest, screen.scores)
+            is_normal = self._novelty and name in self.criteria.normal_endings
+            can_creep = self.signal in CRITICAL_SIGNALS and not is_normal and len(latest) == span
+            if can_creep and (creep := self._find_creep(name, latest, least_score, disturbed)):
+                yield creep
+
+    def _find_creep(
+        self, name: str, latest: Readings, least_score: float, disturbed: bool
+    ) -> ShiftTracker | None:
+        measure, best = self.criteria.measure, self._best.get(name)
+        # What an incident crowds out is not at its best.
+        if best is None or (best.baseline.size(latest) < 0 and not disturbed):
+            baseline = Baseline(measure, measure.signs[0], latest)
+            self._best[name] = Best(baseline, self.breakdown(latest))
+            return None
+        baseline, newest = best.baseline, latest[-self.criteria.spans.review * self._stretch :]
+        has_left = baseline.size(newest) >= 1 and newest[0].step > baseline.readings[-1].step
+        left_at = (best.left_at or newest[0].step) if has_left else None
+        self._best[name] = best._replace(left_at=left_at)
+        if (
+            left_at is None
+            or (name, "creep") in self.active
+            or len(self.active) >= MOST_ACTIVE
+            or latest[0].step <= baseline.readings[-1].step
+            or min(baseline.size(latest), baseline.size(newest)) < LEAST_CREEP_SIZE
+            or baseline.score(latest) < least_score
+        ):
+            return None
+        tracker = self._track(name, "creep", baseline, best.samples, latest)
+        return tracker.with_shift(start_step=left_at)
+
+    def _track(
+        self, name: str, kind: Kind, baseline: Baseline, before: Breakdown, shifted: Readings
+    ) -> ShiftTracker:
+        spans = self.criteria.spans
+        return ShiftTracker(
+            shift=Shift(
+                signal=self.signal,
+                name=name,
+                kind=kind,
+                dataset=self.dataset,
+                direction="up" if baseline.sign > 0 else "down",
+                start_step=shifted[0].step,
+                detected_step=shifted[-1].step,
+                baseline=baseline.level,
+                current=level(shifted),
+                baseline_from=baseline.readings[0].step,
+                baseline_to=baseline.readings[-1].step,
+            ),
+            baseline=baseline,
+            readings=shifted,
+            before=before,
+            least_recovery=spans.least_recovery,
+            lifetime=spans.new_normal_after,
+            age=len(shifted) if kind == "jump" else 0,
+            worst=baseline.size(shifted),
+        )

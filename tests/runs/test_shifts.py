@@ -4,7 +4,6 @@ import os
 
 import pytest
 
-from exporter.queries.explain import fold
 from exporter.watching import watcher
 from tests.support.dumps import append, lines, sample, write, write_jsonl, write_pt
 
@@ -60,18 +59,6 @@ def test_a_shift_in_the_metrics_the_api_and_the_pages(rig):
     assert rig.rows("runs")[0]["state"] == "shifted"
 
 
-def test_the_explanation_names_the_text_and_where_it_is(rig):
-    history(rig)
-    history(rig, [12], failing=24)
-    rows = rig.scan().rows("explain", step=12)
-    assert [(r["field"], r["value"], r["count"], r["rate"], r["baseline_rate"]) for r in rows] == [
-        ("stop_detail", "env_error: box <id> lost after <n> s", 24, 0.375, 0),
-        ("metadata.zone", "east", 24, 0.75, 0),
-    ]
-    assert rig.rows("explain", step=12, signal="stop_reason", name="env_error") == rows
-    assert rig.rows("explain", step=11) == rig.rows("explain", step=12, name="absent") == []
-
-
 def test_pages_put_a_reason_before_its_status_and_explain_the_two_once(rig):
     history(rig)
     rows = batch(failing=24)
@@ -82,35 +69,6 @@ def test_pages_put_a_reason_before_its_status_and_explain_the_two_once(rig):
     assert rig.get("/step", run="run", step=12).text.count("metadata.zone") == 1
     page = rig.get("/run", run="run").text
     assert page.index("Stop reason env_error") < page.index("Status failed")
-
-
-def test_the_explanation_finds_a_dataset_and_its_groups(rig):
-    history(rig)
-    write_pt(
-        rig.run / "12.pt",
-        [
-            sample(n, "oom" if n < 8 else "env_done", group=n // 8, dataset="ab"[n >= 16])
-            for n in range(64)
-        ],
-    )
-    rows = rig.scan().rows("explain", step=12, name="oom")
-    assert [(r["field"], r["value"], r["rate"]) for r in rows[1:]] == [
-        ("dataset", "a", 0.5),
-        ("group_index", "0", 1),
-    ]
-
-
-@pytest.mark.parametrize(
-    ("text", "folded"),
-    [
-        ("pod 0b9f6c1e-52aa-4c0e-9d11-7e3f2a6b8c40  died", "pod <id> died"),
-        ("box 3ae74651, box 12345678, req_8fK2xQ9z", "box <id>, box <id>, req_<id>"),
-        ("10.0.3.7:8080 took 1.5s", "<n>:<n> took <n>s"),
-        ("decade of facade", "decade of facade"),
-    ],
-)
-def test_folding(text, folded):
-    assert fold(text) == folded
 
 
 def test_a_shift_between_two_scrapes_fires_for_five_minutes_also_across_a_restart(rig):
@@ -125,7 +83,7 @@ def test_a_shift_between_two_scrapes_fires_for_five_minutes_also_across_a_restar
     assert firing(rig) == []
 
 
-def test_a2_a_paused_partial_step_does_not_page(rig):
+def test_a_paused_partial_step_does_not_page(rig):
     rows = [sample(n, turns=1 if n < 40 else 12, group=n % 8) for n in range(64)]
     for step in range(12):
         os.utime(write_jsonl(rig.run / f"{step}.jsonl", rows), (rig.now() - 600 * (12 - step),) * 2)
@@ -149,7 +107,7 @@ def test_a_short_step_is_judged_in_the_end(rig, release):
     assert firing(rig.wait(0 if release == "a later step" else 600)) == [("env_error", 12)]
 
 
-def test_f10_a_backlog_is_read_newest_first_and_once_and_pages_for_nothing_old(rig, monkeypatch):
+def test_a_backlog_is_read_newest_first_and_once_and_pages_for_nothing_old(rig, monkeypatch):
     monkeypatch.setattr(watcher, "READING_SPELL", 0.05)
     for step in range(800):
         write_pt(rig.run / f"{step}.pt", batch(failing=8 * (400 <= step < 410), size=16))

@@ -38,7 +38,7 @@ def test_a_small_rise_is_found_over_several_steps_and_dated_to_its_first():
 
 
 @pytest.mark.parametrize("samples", [40, 64, 4096])
-def test_a3_a_reason_never_seen_before_fires_at_15_percent(samples):
+def test_a_reason_never_seen_before_fires_at_15_percent(samples):
     steps = [step(samples=samples)] * 5 + [step(samples=samples, sandbox_oom=15)]
     assert spans(steps) == [("sandbox_oom", 5, 5, None)]
 
@@ -49,12 +49,12 @@ def test_a_new_reason_fires_during_another_incident():
     assert spans(steps) == [("timeout", 10, 10, None), ("sandbox_oom", 13, 13, None)]
 
 
-def test_a4_a_high_level_from_the_first_step_is_no_shift():
+def test_a_high_level_from_the_first_step_is_no_shift():
     assert spans([step(max_turns=46, truncated=46)] * 200) == []
 
 
 @pytest.mark.parametrize(("turns", "direction"), [(2, "down"), (16, "up")])
-def test_a5_turns_move_while_all_endings_are_normal(turns, direction):
+def test_turns_move_while_all_endings_are_normal(turns, direction):
     (shift,) = replay([step(turns=8)] * 10 + [step(turns=turns)])
     assert (shift.signal, shift.direction) == ("turns", direction)
     assert (shift.baseline, shift.current) == (8, turns)
@@ -96,8 +96,9 @@ def test_a_run_that_swings_is_judged_by_its_own_noise():
     assert spans([*steady, step(timeout=35)]) == [("timeout", 30, 30, None)]
 
 
-def test_slow_drift_is_no_shift():
-    assert spans([step(samples=4000, timeout=5 + n / 10) for n in range(300)]) == []
+def test_slow_drift_is_no_jump():
+    shifts = replay([step(samples=4000, timeout=5 + n / 10) for n in range(300)])
+    assert [shift.kind for shift in shifts] == ["creep"]
 
 
 def test_a_rise_must_reach_the_least_shift_however_sure_it_is():
@@ -120,10 +121,10 @@ def test_eval_needs_a_baseline_of_two_steps_and_train_one_of_five():
     assert spans(steps, "train") == []
 
 
-def test_the_drift_between_eval_steps_is_no_shift():
+def test_the_drift_between_eval_steps_is_no_jump():
     steps = [step(samples=1000, timeout=min(max(n - 20, 10), 30)) for n in range(0, 80, 2)]
-    assert spans(steps, "eval") == []
-    assert spans(steps, "train") != []
+    assert [shift.kind for shift in replay(steps, "eval")] == ["creep"]
+    assert replay(steps, "train")[0].kind == "jump"
 
 
 def test_a_burst_of_reasons_opens_a_bounded_number_of_shifts_commonest_first():

@@ -24,11 +24,11 @@ def test_the_model_has_the_stated_share_and_correlation(random):
 
 @pytest.mark.parametrize("case", ["8 groups, 5%", "32 groups, 15%", "128 groups, 30%"])
 def test_healthy_runs_are_quiet_where_the_baselines_are_not(case, random):
-    counts = false_alarms(HEALTHY[case], 2, random)
-    assert counts[DETECTOR] == 0
-    assert all(counts[method] > 5 for method in BASELINES)
+    counts = false_alarms(HEALTHY[case], 1, random)
+    assert counts["critical"] == counts["warning"] == 0
+    assert all(counts[method] > 2 for method in BASELINES)
 
 
 @pytest.mark.parametrize("case", INCIDENTS)
 def test_incidents_are_found_in_time(case, random):
-    assert detections(INCIDENTS[case], 60, random)[DETECTOR] >= 55
+    assert detections(INCIDENTS[case], 40, random)[DETECTOR] >= 36

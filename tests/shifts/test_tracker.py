@@ -7,7 +7,7 @@ CALM = [step(timeout=5)] * 30
 BAD = step(timeout=40)
 
 
-def test_a9_a_lasting_jump_keeps_its_baseline_until_it_is_announced_as_normal():
+def test_a_lasting_jump_keeps_its_baseline_until_it_is_announced_as_normal():
     (shift,) = replay(CALM + [BAD] * 30)
     assert (shift.end_step, shift.baseline, shift.current) == (None, 0.05, 0.4)
     (shift,) = replay(CALM + [BAD] * 200)
