@@ -10,7 +10,10 @@ from exporter.samples.table import Coded, SampleTable
 LONGEST_CAUSE = 300
 
 _TRACEBACK = "Traceback (most recent call last)"
-_WORD = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}|[0-9a-z]{5,}", re.IGNORECASE)
+_WORD = re.compile(
+    r"(?<![0-9a-z])(?:[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}|(?=[a-z]*[0-9])[0-9a-z]{5,})",
+    re.IGNORECASE,
+)
 _HEX = re.compile(r"(0x)?[0-9a-f-]+", re.IGNORECASE)
 _NUMBER = re.compile(r"[0-9]+(?:\.[0-9]+)*")
 _CODE_OR_NUMBER = re.compile(

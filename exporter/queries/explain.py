@@ -29,6 +29,7 @@ from exporter.shifts.shift import ENDING_SIGNALS, MEAN, SEVERITIES, SHARE, Shift
 MOST_SHIFTS = 12
 POOLED_STEPS = 20
 POOLED_SAMPLES = 50_000
+BASELINE_SAMPLES_OF_A_STEP = 20_000
 MOST_CAUSES = 8
 MOST_VALUES = 20
 
@@ -57,7 +58,8 @@ def explain(context: QueryContext, asked: ExplainQuery) -> Explanation:
     left_out: list[LeftOut] = []
     for subject in _subjects(context, step, asked):
         shifted, earlier = _steps_to_compare(context, step, subject)
-        now, before = (Pool(subject.shift, _open(each, opened)) for each in (shifted, earlier))
+        now = Pool(subject.shift, _open(shifted, opened))
+        before = Pool(subject.shift, _open(earlier, opened), BASELINE_SAMPLES_OF_A_STEP)
         comparison = Comparison(context, subject, now, before)
         if comparison.hits.any():
             rows += map(_with_words, [*comparison.causes(), *comparison.leads()])
@@ -154,7 +156,8 @@ def _measure(step: OpenStep, shift: Shift) -> Floats:
 class Pool:
     """The samples of several steps that have the signal and are in the shift's dataset."""
 
-    def __init__(self, shift: Shift, steps: list[OpenStep]) -> None:
+    def __init__(self, shift: Shift, steps: list[OpenStep], most: int | None = None) -> None:
+        """Of a step with more than `most` such samples, that many are drawn at random."""
         self.parts: list[tuple[OpenStep, Positions]] = []
         values = [np.zeros(0)]
         for step in steps:
@@ -162,14 +165,19 @@ class Pool:
             wanted = ~np.isnan(measured)
             if shift.dataset is not None:
                 wanted &= step.samples.table.column("dataset").is_in({shift.dataset})
-            self.parts.append((step, np.flatnonzero(wanted)))
-            values.append(measured[wanted])
+            at = np.flatnonzero(wanted)
+            if most is not None and len(at) > most:
+                at = np.sort(np.random.default_rng(0).choice(at, most, replace=False))
+            self.parts.append((step, at))
+            values.append(measured[at])
         self.values = np.concatenate(values)
         self.steps = np.repeat(np.arange(len(steps)), [len(at) for _, at in self.parts])
 
     def column(self, name: str) -> Coded:
+        """It may have names that none of these samples has."""
         whole = ((step.samples.table.column(name), at) for step, at in self.parts)
-        return Coded.joined([Coded(column.codes[at], column.names) for column, at in whole])
+        columns = [Coded(column.codes[at], column.names) for column, at in whole]
+        return columns[0] if len(columns) == 1 else Coded.joined(columns)
 
     def error_texts(self, chosen: Mask) -> Coded:
         return Coded.joined(
@@ -285,11 +293,12 @@ class Comparison:
         fields, totals = {}, {}
         for name in self._field_names():
             column = self.now.column(name)
-            named = ~column.is_in({None})
-            sizes = np.bincount(column.codes[named])
-            if len(column.names) > 1 and sizes.max(initial=0) == 1:
+            sizes = np.bincount(column.codes)
+            if np.count_nonzero(sizes) < 2:
+                continue
+            if all(column.names[code] is None for code in np.flatnonzero(sizes > 1)):
                 self.left_out.append(LeftOut(name, _ALL_DIFFERENT))
-            elif len(column.names) > 1:
+            else:
                 now, before = self._totals(name, column)
                 fields[name] = self._field(name, column, now, before)
                 totals[name] = column.names, now, before
