@@ -1,5 +1,6 @@
 """Has a worker read many samples from their dumps, in pieces of a bounded size."""
 
+import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple, cast
@@ -9,6 +10,7 @@ import numpy as np
 
 from exporter.errors import DumpError, Gone
 from exporter.formats.format import Progress, Row
+from exporter.layouts.discovery import without_gz
 from exporter.queries.context import OpenStep, QueryContext
 from exporter.queries.filters import DumpFilters, Positions, is_value
 from exporter.text import encodable
@@ -18,6 +20,8 @@ from exporter.transcripts.leaf import Leaf, Leaves, excerpt, shown
 PIECE_BYTES = 64 << 20
 PIECE_SAMPLES = 20_000
 PIECE_STEPS = 128
+PIECE_SECONDS = 0.5
+FIRST_PIECE_SAMPLES = 64
 _BATCH_BYTES = 1 << 20
 
 
@@ -36,17 +40,18 @@ class Stretch:
         """How many bytes each sample takes in its dump."""
         return self.step.samples.table.numbers["length"][self.positions]
 
-    def split(self) -> Iterator["Stretch"]:
-        """Into stretches that fit in a piece, unless one sample is larger than that."""
-        ends, start, first = np.cumsum(self.sizes), self.start, 0
-        while True:
-            room = PIECE_BYTES + (ends[first - 1] if first else 0)
-            end = min(max(int(np.searchsorted(ends, room)), first + 1), first + PIECE_SAMPLES)
-            stop = int(self.positions[end]) if end < len(ends) else self.stop
-            yield replace(self, positions=self.positions[first:end], start=start, stop=stop)
-            if end >= len(ends):
-                return
-            start, first = stop, end
+    def cut(self, samples: int, size: int) -> tuple["Stretch", "Stretch | None"]:
+        """A head of at most so many samples and bytes, but of at least one, and what is left."""
+        count = max(int(np.searchsorted(np.cumsum(self.sizes[:samples]), size, "right")), 1)
+        if count >= len(self.positions):
+            return self, None
+        head, tail, at = self.positions[:count], self.positions[count:], int(self.positions[count])
+        return replace(self, positions=head, stop=at), replace(self, positions=tail, start=at)
+
+    @property
+    def is_compressed(self) -> bool:
+        path = self.step.leaf(int(self.positions[0])).path
+        return without_gz(path) != path
 
 
 class Match(NamedTuple):
@@ -69,24 +74,33 @@ Request = tuple[Leaves, DumpFilters]
 
 
 def pieces(stretches: Iterable[Stretch], whole: bool = False) -> Iterator[list[Stretch]]:
-    """Small steps share a piece, so that one file of many steps is not opened for each."""
+    """Small steps share a piece, so that one file of many steps is not opened for each.
+
+    A sample can take a microsecond or ten milliseconds to read, so the first piece is small, and
+    the time that the caller spends on each piece sets the size of the next.
+    """
     piece: list[Stretch] = []
-    size = samples = 0
-    for stretch in stretches:
-        is_read = whole or bool(stretch.filters)
-        for part in stretch.split() if is_read else [stretch]:
+    pace, size, read, held = min(FIRST_PIECE_SAMPLES, PIECE_SAMPLES), 0, 0, 0
+    rest: Stretch | None
+    for rest in stretches:
+        while rest:
+            part, most = rest, PIECE_SAMPLES
+            if (whole or part.filters) and len(part.positions):
+                # Each piece of a compressed file is reached by decompressing all that is before it.
+                most = PIECE_SAMPLES if part.is_compressed else pace
+                part, rest = part.cut(max(most - read, 1), PIECE_BYTES - size)
+                size, read = size + int(part.sizes.sum()), read + len(part.positions)
+            else:
+                rest = None
             piece.append(part)
-            size += int(part.sizes.sum()) if is_read else 0
-            samples += part.stop - part.start
-            is_cut = part.stop < stretch.stop
-            if (
-                is_cut
-                or size >= PIECE_BYTES
-                or samples >= PIECE_SAMPLES
-                or len(piece) >= PIECE_STEPS
-            ):
+            held += part.stop - part.start
+            if rest or read >= most or held >= PIECE_SAMPLES or len(piece) >= PIECE_STEPS:
+                began = time.monotonic()
                 yield piece
-                piece, size, samples = [], 0, 0
+                if read:
+                    growth = PIECE_SECONDS / max(time.monotonic() - began, PIECE_SECONDS / 16)
+                    pace = min(max(int(read * growth), FIRST_PIECE_SAMPLES), PIECE_SAMPLES)
+                piece, size, read, held = [], 0, 0, 0
     if piece:
         yield piece
 
