@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from msgspec import UNSET
@@ -383,12 +383,3 @@ class Comparison:
         never_seen_well = (now.hit_rates == 1) & ~(before.hit_rates < 1)
         may_be_effect = never_seen_well & name.startswith("metadata.") | (name == "stop_reason")
         return Field(column.codes, eligible, may_be_effect, name == "task")
-
-
-def explain_step(
-    context: QueryContext, step: OpenStep, signal: Any, name: str | None
-) -> list[ExplanationRow]:
-    record = step.record
-    return explain(
-        context, ExplainQuery(step.run, record.split, record.step, None, signal, name)
-    ).rows

@@ -74,14 +74,6 @@ def selection(context: QueryContext, step: OpenStep, asked: SamplesQuery) -> Pos
                     raise Gone(outcome.cause)
                 found.append(position)
         positions = np.array(sorted(found), np.intp)
-    return _sorted(step, asked, positions)
-
-
-def select(step: OpenStep, asked: SamplesQuery) -> Positions:
-    return _sorted(step, asked, candidates(step, asked)[0])
-
-
-def _sorted(step: OpenStep, asked: SamplesQuery, positions: Positions) -> Positions:
     if asked.sort:
         key = _sort_key(step.samples, asked.sort.removeprefix("-"))
         positions = ordered(positions, *key, asked.sort.startswith("-"))

@@ -3,19 +3,19 @@
 import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
 
 from exporter.errors import DumpError, Gone
 from exporter.formats.format import Progress, Row
-from exporter.layouts.discovery import without_gz
+from exporter.formats.registry import plain_name
 from exporter.queries.context import OpenStep, QueryContext
 from exporter.queries.filters import DumpFilters, Positions, is_value
 from exporter.text import encodable
 from exporter.transcripts.content import sample_content
-from exporter.transcripts.leaf import Leaf, Leaves, excerpt, shown
+from exporter.transcripts.leaf import Leaves, excerpt, shown
 
 PIECE_BYTES = 64 << 20
 PIECE_SAMPLES = 20_000
@@ -51,7 +51,7 @@ class Stretch:
     @property
     def is_compressed(self) -> bool:
         path = self.step.leaf(int(self.positions[0])).path
-        return without_gz(path) != path
+        return plain_name(path) != path
 
 
 class Match(NamedTuple):
@@ -94,7 +94,8 @@ def pieces(stretches: Iterable[Stretch], whole: bool = False) -> Iterator[list[S
                 rest = None
             piece.append(part)
             held += part.stop - part.start
-            if rest or read >= most or held >= PIECE_SAMPLES or len(piece) >= PIECE_STEPS:
+            is_full = read >= most or size >= PIECE_BYTES
+            if rest or is_full or held >= PIECE_SAMPLES or len(piece) >= PIECE_STEPS:
                 began = time.monotonic()
                 yield piece
                 if read:
@@ -183,7 +184,5 @@ def _match(leaves: Leaves, row: Row, filters: DumpFilters, whole: bool) -> Match
     found = excerpt(row, filters.text) if filters.text else None
     if filters.text and found is None:
         return None
-    content = (
-        msgspec.json.encode(sample_content(cast(Leaf, leaves), row)._asdict()) if whole else b""
-    )
+    content = msgspec.json.encode(sample_content(leaves, row)._asdict()) if whole else b""
     return Match(found, content)
