@@ -42,7 +42,9 @@ def was_trained(row: Row) -> bool | None:
         return 1 in mask or any(type(weight) in (int, float) and weight for weight in mask)
     if isinstance(mask, LazyArray):
         return bool(mask.load().any())
-    return True if removed is False or isinstance(mask, LazyList) else None
+    if isinstance(mask, LazyList):
+        return mask.any()
+    return True if removed is False else None
 
 
 def _is_companion(path: PurePath, row: Row) -> bool:

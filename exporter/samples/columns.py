@@ -27,7 +27,7 @@ class Columns:
     def nested(self, key: str) -> "Columns":
         if key not in self._nested:
             values = [row.get(key) for row in self.rows]
-            self._nested[key] = Columns([v if type(v) is dict else _NO_ROW for v in values])
+            self._nested[key] = Columns([v if isinstance(v, dict) else _NO_ROW for v in values])
         return self._nested[key]
 
     def raw(self, source: Source) -> list[Any] | None:
