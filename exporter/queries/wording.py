@@ -85,7 +85,7 @@ def describe_course(shift: Shift | ShiftRow, split: str | None = None) -> str:
     if shift.end_step is None:
         return f"since {start}"
     ending = "the new normal from" if shift.outcome == "new_normal" else "recovered at"
-    return f"from {start}, {ending} step {shift.end_step}"
+    return f"at {start}, {ending} step {shift.end_step}"
 
 
 def describe_shift(shift: Shift | ShiftRow, split: str | None = None) -> str:
@@ -98,6 +98,8 @@ def describe(finding: Finding, now: float) -> str:
         text = describe_shift(finding.shift, finding.split)
         if finding.shift.retroactive:
             text += "; it was found on reading old steps again, so nobody is paged"
+        elif finding.severity == "info":
+            text += "; this looks harmless"
         elif finding.followers and finding.shift.end_step is not None:
             text += f"; but {describe_shift(finding.followers[0])}"
     else:

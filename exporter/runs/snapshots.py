@@ -81,10 +81,6 @@ class SplitSnapshot:
     def shifts(self) -> tuple[Shift, ...]:
         return self.verdict.shifts
 
-    @property
-    def latest_settled(self) -> StepSnapshot | None:
-        return self.latest
-
 
 @dataclass(frozen=True, slots=True, eq=False)
 class RunSnapshot:

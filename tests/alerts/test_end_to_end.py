@@ -19,6 +19,11 @@ AWKWARD_RUN = "team a/r&d"
 FAILING = range(0, 80, 7)
 
 
+def mixed(**fields):
+    """Its last group, 5% of the samples, is a dataset of its own with these fields."""
+    return [*rows()[:76], *rows(dataset="tiny", **fields)[76:]]
+
+
 def write_runs(root, rig):
     history(root / "stalled", HEALTHY, pace=6 * MINUTE, silence=30 * MINUTE)
     history(root / "ended badly", [*HEALTHY, TIMEOUTS], pace=6 * MINUTE, silence=30 * MINUTE)
@@ -34,6 +39,8 @@ def write_runs(root, rig):
     history(root / "truncated", [rows("length", range(37), "truncated")] * 10)
     history(root / "terse", [*HEALTHY, rows(turns=2)])
     history(root / "learning", [TIMEOUTS] * 10 + [rows()])
+    history(root / "collapsed", [*HEALTHY, *[rows(reward=0.0)] * 3])
+    history(root / "ungraded", [mixed()] * 10 + [mixed(reward=None)] * 8)
     history(root / "unrecorded", [rows("", range(80))] * 10)
     history(root / "finished", HEALTHY, pace=6 * MINUTE, silence=30 * MINUTE)
     write(root / "finished" / "FINISHED", b"")
@@ -110,6 +117,30 @@ ALERTS_OF_RUNS = {
 def test_a_run_raises_these_alerts_and_no_others(stack, run, rules):
     assert stack.exporter.rows("steps", run=run)
     assert alerts_of(stack, run, rules) == ALERTS_OF_RUNS[run]
+
+
+@pytest.mark.parametrize(
+    ("run", "name", "words", "indices"),
+    [
+        ("collapsed", "RolloutRewardShift", "mean reward fell from 0.5 to 0 since", range(80)),
+        (
+            "ungraded",
+            "RolloutUnscoredShift",
+            "the share of samples without a reward in dataset tiny rose from 0% to 100% since",
+            range(76, 80),
+        ),
+    ],
+)
+def test_a_new_signal_pages_with_its_samples_and_leaves_the_released_rules_alone(
+    stack, run, name, words, indices
+):
+    (notification,) = eventually(lambda: notifications_of(stack, run))
+    (alert,) = notification["alerts"]
+    assert (notification["receiver"], alert["labels"]["alertname"]) == ("page", name)
+    assert alert["annotations"]["summary"] == f"{run}: {words} train step 10"
+    opened = stack.exporter.rows("samples", **parameters(alert["annotations"]["samples_url"]))
+    assert sorted(row["sample_index"] for row in opened) == list(indices)
+    assert alerts_of(stack, run, "released") == []
 
 
 def test_a_run_that_was_over_when_first_seen_raises_nothing(stack):

@@ -10,7 +10,16 @@ import pytest
 from prometheus_client.openmetrics.parser import text_string_to_metric_families
 
 from exporter.metrics.families import FAMILIES
-from tests.support.dumps import expected_steps, name_of, sample, samples, write_jsonl, write_pt
+from tests.support.dumps import (
+    append,
+    expected_steps,
+    lines,
+    name_of,
+    sample,
+    samples,
+    write_jsonl,
+    write_pt,
+)
 from tests.support.tools import REPO, RUNS, require
 
 GOLDEN = Path(__file__).with_name("golden.prom")
@@ -219,6 +228,20 @@ def test_the_datasets_beyond_the_cap_are_added_together(rig):
     for name in ("rollout_dataset_recent_samples", "rollout_dataset_status_total"):
         counts = scrape.by("dataset", name)
         assert (len(counts) <= 9, "__other__" in counts, sum(counts.values())) == (True, True, 600)
+
+
+def test_the_latest_ratios_show_a_growing_step_once_it_is_far_beyond_its_usual_size(rig):
+    for step in range(10):
+        os.utime(
+            write_jsonl(rig.run / f"{step}.jsonl", samples(16)),
+            (rig.now() - 600 * (10 - step),) * 2,
+        )
+    rig.settle()
+    shown = []
+    for first in range(0, 96, 8):
+        append(rig.run / "10.jsonl", lines(sample(first + n, "outage") for n in range(8)))
+        shown.append(rig.wait(3).metric("rollout_latest_stop_reason_ratio", reason="outage"))
+    assert (shown[:2], shown[-1], rig.steps()[10]["settled"]) == ([0, 0], 1, False)
 
 
 def test_a_backlog_is_not_encoded_at_each_of_its_turns(rig):
