@@ -27,10 +27,7 @@ from exporter.formats.format import (
     Wanted,
     WrongForm,
 )
-from exporter.formats.json_text import KEPT_CHARACTERS as KEPT_CHARACTERS
-from exporter.formats.json_text import BadLine as BadLine
-from exporter.formats.json_text import RowDecoder as RowDecoder
-from exporter.formats.json_text import content_of, misformat, spellings
+from exporter.formats.json_text import BadLine, RowDecoder, content_of, misformat, spellings
 from exporter.formats.lines import BUFFER_SIZE, Cursor, LineReader, Lines, open_lines
 
 FETCHED_AT_ONCE = 256 << 10

@@ -78,14 +78,11 @@ class TorchDump(RowFile):
         self, locations: NDArray[np.void], bookmark: bytes, containing: str | None
     ) -> Iterator[tuple[int, Row | None]]:
         directory = msgspec.msgpack.decode(bookmark, type=Bookmark).directory
-        for at, location in enumerate(locations):
-            record = self._file.sample_at(int(location["offset"]), directory)
-            _, _, digest, bulk_digest = _location_of(record)
+        places = locations[["offset", "digest", "bulk_digest"]].tolist()
+        for at, (offset, digest, bulk_digest) in enumerate(places):
+            record = self._file.sample_at(offset, directory)
             # An older index has no digest of the bulk.
-            is_same = digest == int(location["digest"]) and location["bulk_digest"] in (
-                0,
-                bulk_digest,
-            )
+            is_same = digest == record.digest and bulk_digest in (0, record.bulk_digest)
             yield at, record.fields if is_same else None
 
     def _walk(self, keys: frozenset[str] | None) -> Iterator[Chunk]:
@@ -115,7 +112,7 @@ def _light(fields: Any, keys: frozenset[str] | None) -> Row | None:
 
 
 def _location_of(record: Record) -> tuple[int, int, int, int]:
-    return record.offset, record.length, record.digest, getattr(record, "bulk_digest", 0)
+    return record.offset, record.length, record.digest, record.bulk_digest
 
 
 TORCH = Format("torch", (".pt", ".pth"), TorchDump, can_grow=False, priority=1, is_one_step=True)

@@ -104,6 +104,14 @@ def test_only_the_leaf_that_has_the_text_is_found(tmp_path):
     assert followed(path).find("two") == {1: "two", 3: "two"}
 
 
+def test_a_change_to_the_bulk_alone_is_noticed_if_the_index_has_its_digest(tmp_path):
+    follower = followed(write_pt(tmp_path / "0.pt", [sample(0, tokens=[1] * 5000)]))
+    write_pt(follower.path, [sample(0, tokens=[1] * 4999 + [2])])
+    assert isinstance(follower.fetch()[0], Gone)
+    follower.table.numbers["bulk_digest"] = 0
+    assert follower.fetch()[0]["index"] == 0
+
+
 def test_a_sample_that_contains_itself_is_searched_once(tmp_path):
     row = sample(0)
     row["metadata"]["loop"] = [row["metadata"], ("needle",)]
