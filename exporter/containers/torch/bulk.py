@@ -64,25 +64,28 @@ def skip_numbers(window: Window, offset: int) -> tuple[int, int, int]:
     """The number of items in the batches that follow one another from `offset`, their end, and a
     hash of their bytes. There are none unless the first batch is long enough to be worth it.
     """
-    items, content = 0, xxhash.xxh3_64()
+    items, content = 0, None
     while items % BATCH == 0:
         at = window.cover(offset, _LOOKAHEAD)
         data = window.data
         if at + 2 > len(data) or data[at] != op.MARK:
             break
         count, end = _uniform_batches(data, at)
-        if not items and count < FEWEST_NUMBERS and not _ENOUGH_NUMBERS.match(data, at + 1):
-            break
-        if not count and (size := _likely_size(data, at)) > _PROBE_STRIDE:
+        if not count and (size := _likely_size(data, at)) > 2 * _PROBE_STRIDE:
+            if not items and not _ENOUGH_NUMBERS.match(data, at + 1):
+                break
             count, end = scan_integers(data, at, size)
         if not count:
             count, end = _match_numbers(data, at)
-        if not count:
+        if count < (1 if items else FEWEST_NUMBERS):
             break
+        if not items and count % BATCH:  # The whole list, as it nearly always is.
+            return count, offset + end - at, xxhash.xxh3_64_intdigest(window.view[at:end])
+        content = content or xxhash.xxh3_64()
         content.update(window.view[at:end])
         items += count
         offset += end - at
-    return items, offset, content.intdigest()
+    return items, offset, content.intdigest() if content else 0
 
 
 def may_be_strings(data: bytes, at: int) -> bool:

@@ -23,7 +23,8 @@ _MARSHAL_VERSION = 2
 _PARTS_AT_ONCE = 1000
 # Hashing so few plain values again is quicker than remembering their container.
 _FEW = 16
-_CONTAINERS = frozenset({dict, list, tuple, Placeholder, UnwrappedDict, UnwrappedList})
+_UNWRAPPED = frozenset({UnwrappedDict, UnwrappedList})
+_CONTAINERS = frozenset({dict, list, tuple, Placeholder, *_UNWRAPPED})
 # The height of a value that leads into a cycle. Its parent leaves its content out, since that
 # would depend on where the cycle was entered.
 _ENDLESS = -1
@@ -48,7 +49,7 @@ class Digester:
             raise limits.too_deep() from None
 
     def _visit(self, value: Any, depth: int) -> tuple[int, int, int, Any]:
-        if type(value) is UnwrappedDict or type(value) is UnwrappedList:
+        if type(value) in _UNWRAPPED:
             value = value.original
         identity, known = id(value), self._known
         if identity in known:
@@ -61,38 +62,40 @@ class Digester:
         else:
             parts = ["list", *value]
         bulk, height = self.flatten(parts, depth)
-        visited = known[identity] = _hash(parts), bulk, height, value
+        if len(parts) <= _PARTS_AT_ONCE:
+            digest = xxh3_64_intdigest(dumps(parts, _MARSHAL_VERSION))
+        else:
+            digest = _hash(parts, 0)
+        visited = known[identity] = digest, bulk, height, value
         return visited
 
     def flatten(self, parts: list[Any], depth: int, bulk: int = 0) -> tuple[int, int]:
         """Replaces what is no plain value by its hash. Gives the bulk digest and the height."""
-        height, endless, position = 0, False, -1
-        for part in parts:
-            position += 1
-            if (kind := type(part)) in ATOMS:
+        height, endless = 0, False
+        for position, part in enumerate(parts):
+            if type(part) in ATOMS:
                 continue
             if depth > limits.NESTING:
                 raise limits.too_deep()
-            if kind not in _CONTAINERS:
-                parts[position] = part.signature()
-                if inner_bulk := part.content_hash():
-                    bulk = (bulk * _BASE + inner_bulk) % _MODULUS
-                continue
+            kind = type(part)
             if (kind is dict or kind is list or kind is tuple) and len(part) <= _FEW:
                 inner = ["dict", *part, *part.values()] if kind is dict else ["list", *part]
                 if _are_atoms(map(type, inner)):
                     parts[position] = (xxh3_64_intdigest(dumps(inner, _MARSHAL_VERSION)),)
                     height = height or 1
                     continue
-            digest, inner_bulk, below, _ = self._visit(part, depth + 1)
-            if below == _ENDLESS:
-                parts[position], endless = (), True
-                continue
-            parts[position] = (digest,)
+            if kind not in _CONTAINERS:
+                parts[position], inner_bulk = part.signature(), part.content_hash()
+            else:
+                digest, inner_bulk, below, _ = self._visit(part, depth + 1)
+                if below == _ENDLESS:
+                    parts[position], endless = (), True
+                    continue
+                parts[position] = (digest,)
+                if below >= height:
+                    height = below + 1
             if inner_bulk:
                 bulk = (bulk * _BASE + inner_bulk) % _MODULUS
-            if below >= height:
-                height = below + 1
         if height > limits.NESTING:
             raise limits.too_deep()
         return bulk, _ENDLESS if endless else height
@@ -112,19 +115,16 @@ class HashedList(LazyList):
         self.grow(len(items), stop)
         self._content_hash, _ = Digester().flatten(items, 0, self._content_hash)
         self._pending += items
-        whole = (len(self._pending) - 1) // _PARTS_AT_ONCE * _PARTS_AT_ONCE
-        self._head_hash = (
-            _hash(self._pending[:whole], self._head_hash) if whole else self._head_hash
-        )
+        whole = len(self._pending) // _PARTS_AT_ONCE * _PARTS_AT_ONCE
+        self._head_hash = _hash(self._pending[:whole], self._head_hash)
         del self._pending[:whole]
 
     def signature(self) -> tuple[Any, ...]:
         return (_hash(self._pending, self._head_hash),)
 
 
-def _hash(parts: list[Any], digest: int = 0) -> int:
-    if len(parts) <= _PARTS_AT_ONCE:
-        return xxh3_64_intdigest(dumps(parts, _MARSHAL_VERSION), digest)
+def _hash(parts: list[Any], digest: int) -> int:
     for start in range(0, len(parts), _PARTS_AT_ONCE):
-        digest = _hash(parts[start : start + _PARTS_AT_ONCE], digest)
+        packed = dumps(parts[start : start + _PARTS_AT_ONCE], _MARSHAL_VERSION)
+        digest = xxh3_64_intdigest(packed, digest)
     return digest

@@ -43,7 +43,6 @@ _LOOKAHEAD = LONGEST_PLAIN + 16
 _TO_THE_END = -1
 _POINTER_BYTES = 8
 _DAMAGE = (IndexError, TypeError, ValueError, OverflowError, struct.error)
-_BULK_OPCODES = bulk.NUMBER_OPCODES | bulk.STRING_OPCODES
 
 _u32, _f64 = op.U32.unpack_from, op.F64.unpack_from
 # What follows EMPTY_DICT or EMPTY_LIST if it has several items: LONG_BINPUT, its id, and MARK.
@@ -196,13 +195,16 @@ class Machine:
                 next_id += 1
                 at += _OPENING_BYTES - 1
                 first = data[at + 1]
-                if first not in _BULK_OPCODES or (
-                    first in bulk.STRING_OPCODES and not bulk.may_be_strings(data, at)
+                if first in bulk.NUMBER_OPCODES or (
+                    first in bulk.STRING_OPCODES and bulk.may_be_strings(data, at)
                 ):
-                    marks.append(len(stack))
-                    at += 1
-                    continue
-                opcode = MARK
+                    self.offset, self.next_id = base + at, next_id
+                    if self._skip_batches(None):
+                        at, next_id = self.offset - base, self.next_id
+                        continue
+                marks.append(len(stack))
+                at += 1
+                continue
             elif opcode == NONE:
                 stack.append(None)
                 at += 1
@@ -297,9 +299,9 @@ class Machine:
         target = self.stack[-1] if self.stack else None
         if type(target) is list and not target and self.memo.values.get(self.next_id - 1) is target:
             self._list_ids[len(self.marks)] = self.next_id - 1
-            if self._skips and self._skip_batches(None):
+            if self._skip_batches(None):
                 return
-        elif type(target) is LazyList and self._skips and self._skip_batches(target):
+        elif type(target) is LazyList and self._skip_batches(target):
             return
         if len(self.marks) >= limits.NESTING:
             raise limits.too_deep()
@@ -307,6 +309,8 @@ class Machine:
 
     def _skip_batches(self, target: LazyList | None) -> bool:
         """At a MARK: steps over the batches that fill `target`, or a new list, if they are bulk."""
+        if not self._skips:
+            return False
         start, first_id, window = self.offset, self.next_id, self._window
         at = window.cover(start, HEAD_BYTES)
         head = window.data[at : at + HEAD_BYTES]

@@ -21,6 +21,9 @@ KEPT_OUTLINE_ROWS = 1_000_000
 # Reading a thing again is fair; reading it again for every sample would take quadratic time.
 REREAD_WEIGHT_PER_BYTE = 4 * limits.OPCODE_WEIGHT
 
+# The first strings of a dump are the keys that every sample refers to, so they are never forgotten.
+_KEYS = 256
+
 _first_id = attrgetter("first_id")
 
 # How many operands an opcode merges into one new value. All that are not listed take none.
@@ -165,7 +168,11 @@ class Memo:
 
     def forget_below(self, memo_id: int) -> None:
         """Drops entries that the directory covers. `values` stays the same dict."""
-        kept = {key: value for key, value in self.values.items() if key >= memo_id}
+        kept = {
+            key: value
+            for key, value in self.values.items()
+            if key >= memo_id or (key < _KEYS and type(value) is str)
+        }
         self.values.clear()
         self.values.update(kept)
         self._skipped = [span for span in self._skipped if span.first_id >= memo_id]

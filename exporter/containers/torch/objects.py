@@ -8,7 +8,7 @@ import re
 import sys
 import zlib
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,7 +33,7 @@ LONGEST_PLAIN = 4096
 HEAD_BYTES = 1024
 
 _HASHED_WHOLE_BYTES = 256 * 1024
-_PIECES = 8
+_PIECES = 4
 _WIDEST_CHARACTER = 4
 _CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
 _OLD_MODULES = {"__builtin__.": "builtins.", "numpy.core.": "numpy._core."}
@@ -273,7 +273,7 @@ def _array(shape: Any, description: Any, fortran_order: bool, content: Any) -> A
         value = _scalar(description, content)
         return value.rstrip("\0") if isinstance(value, str) else value  # Arrays pad their text.
 
-    def read() -> NDArray[Any]:
+    def read() -> "NDArray[Any]":  # Unquoted, it would be evaluated for every array.
         limits.check_loadable(math.prod(shape) * dtype.itemsize)
         stored = content.load() if isinstance(content, LazyBytes) else content
         flat = np.frombuffer(stored, dtype)
@@ -282,8 +282,13 @@ def _array(shape: Any, description: Any, fortran_order: bool, content: Any) -> A
         return flat.reshape(shape, order="F" if fortran_order else "C")
 
     if isinstance(content, LazyBytes):
-        return LazyArray(shape, dtype.name, read, content.content_hasher)
-    return LazyArray(shape, dtype.name, read, partial(xxhash.xxh3_64_intdigest, content))
+        return LazyArray(shape, _name_of_dtype(dtype), read, content.content_hasher)
+    return LazyArray(shape, _name_of_dtype(dtype), read, partial(xxhash.xxh3_64_intdigest, content))
+
+
+@lru_cache(maxsize=64)
+def _name_of_dtype(dtype: np.dtype[Any]) -> str:
+    return dtype.name  # numpy works this out in Python, each time.
 
 
 def _short(content: bytes | LazyBytes) -> bytes:
