@@ -1,7 +1,6 @@
 """One sample in full. A worker reads it from the dumps, so these answers can be slow or fail."""
 
 import json
-from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,7 +20,7 @@ from exporter.transcripts.train import TrainRow
 from exporter.transcripts.trajectory import Episode, trajectory_file
 
 _SAMPLE_TEXTS = ("prompt", "prompt_text", "response", "metadata", "metadata_text", "fields")
-_MESSAGE_TEXTS = ("content", "reasoning", "tool_calls", "tool_calls_text")
+_MESSAGE_TEXTS = ("content", "reasoning", "tool_calls", "tool_calls_text", "text")
 
 
 class MessagesQuery(TextQuery, frozen=True):
@@ -166,29 +165,3 @@ def _capped(row: Any, fields: tuple[str, ...], limit: int | None) -> Any:
         return shortened(value, limit) if limit and isinstance(value, str) else value
 
     return replace(row, **{field: cap(getattr(row, field)) for field in fields}) if limit else row
-
-
-class _Located:  # Until the sample page calls read_transcript.
-    def __init__(self, context: QueryContext, found: OpenSample, asked: TokensQuery) -> None:
-        self.step, self.position = found
-        self.path = self.step.leaf(self.position).path
-        self.leaf, self._arguments = self, (context, found, asked)
-
-    def open(self) -> Any:
-        return nullcontext(read_transcript(*self._arguments))
-
-    def conversation(self, row: Any) -> Any:
-        return row
-
-    train = conversation
-
-    def text(self, _: Any, row: Any, *__: Any) -> Any:
-        return row.text
-
-    def tokens(self, row: Any, *_: Any) -> Any:
-        return row.tokens
-
-
-def locate(context: QueryContext, asked: TokensQuery) -> _Located | None:
-    found = context.sample(asked)
-    return _Located(context, found, asked) if found else None
