@@ -1,5 +1,6 @@
 """Puts the index, the catalog and the watchers together."""
 
+import os
 import sqlite3
 import time
 from collections.abc import Callable, Sequence
@@ -10,7 +11,6 @@ from typing import Self
 from exporter.config import Config
 from exporter.errors import StartupError
 from exporter.index.database import Database, is_damage
-from exporter.index.store import Index
 from exporter.queries.context import QueryContext
 from exporter.queries.links import Links
 from exporter.reading.dump import read_dump
@@ -18,12 +18,13 @@ from exporter.reading.pool import WorkerPool
 from exporter.runs.catalog import Catalog
 from exporter.runs.roots import Root
 from exporter.runs.snapshots import SnapshotStore
-from exporter.watching.intake import Read
+from exporter.watching.intake import Reader
 from exporter.watching.loop import WatchLoop
 from exporter.watching.scanner import Claims
 from exporter.watching.watcher import Watcher
 
 SECONDS_TO_STOP = 2.0
+MOST_WORKERS_BY_DEFAULT = 4
 
 
 class Service:
@@ -35,7 +36,7 @@ class Service:
         config: Config,
         state_folder: Path,
         clock: Callable[[], float] = time.time,
-        read: Read | None = None,
+        reader: Reader | None = None,
     ) -> None:
         self._database = Database(state_folder)
         try:
@@ -43,18 +44,13 @@ class Service:
         except sqlite3.Error as error:
             self._database.close()
             raise StartupError(f"cannot use the index {self._database.path}: {error}") from None
-        self.pool = WorkerPool(config.read_timeout)
+        workers = config.workers or min(len(os.sched_getaffinity(0)), MOST_WORKERS_BY_DEFAULT)
+        self.pool = WorkerPool(config.read_timeout, workers)
         self.request_pool = WorkerPool(config.read_timeout, niceness=0)
+        reader = reader or Reader(partial(self.pool.stream, read_dump), self.pool.has_room)
         claims = Claims()
         self.watchers = [
-            Watcher(
-                root,
-                self.catalog,
-                self.snapshots,
-                read or partial(self.pool.stream, read_dump),
-                claims,
-            )
-            for root in roots
+            Watcher(root, self.catalog, self.snapshots, reader, claims) for root in roots
         ]
         self._loops: list[WatchLoop] = []
 
@@ -75,7 +71,7 @@ class Service:
     ) -> None:
         """Once, taking every step as settled."""
         for watcher in self.watchers:
-            watcher.survey.scan()
+            watcher.changes.scan(self.catalog.clock())
         total = self._unread()
         for watcher in self.watchers:
             while watcher.turn(scan=False, final=True):
@@ -96,7 +92,7 @@ class Service:
             self.catalog.lock.release()
 
     def _unread(self) -> int:
-        return sum(len(watcher.tasks.by_key) for watcher in self.watchers)
+        return sum(len(watcher.queue.tasks) for watcher in self.watchers)
 
     def __enter__(self) -> Self:
         return self
@@ -109,7 +105,7 @@ def _load(
     database: Database, config: Config, roots: Sequence[Root], clock: Callable[[], float]
 ) -> tuple[Catalog, SnapshotStore]:
     def load() -> tuple[Catalog, SnapshotStore]:
-        catalog = Catalog(Index(database), config, roots, clock)
+        catalog = Catalog(database, config, roots, clock)
         return catalog, SnapshotStore(catalog, clock)
 
     try:

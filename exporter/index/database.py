@@ -9,34 +9,19 @@ import time
 from pathlib import Path
 
 from exporter.errors import StartupError
+from exporter.index.migrations import FORMAT_VERSION, migrate
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
 FILE_NAME = "index.sqlite"
 
 # A check reads every page. In a larger index damage is noticed when a query meets it.
 LARGEST_CHECKED = 128 << 20
 
-_SCHEMA = f"""
-BEGIN;
-CREATE TABLE runs (id INTEGER PRIMARY KEY, record TEXT NOT NULL);
-CREATE TABLE files (id INTEGER PRIMARY KEY, record TEXT NOT NULL);
-CREATE TABLE parts (id INTEGER PRIMARY KEY, record TEXT NOT NULL);
-CREATE TABLE steps (id INTEGER PRIMARY KEY, record TEXT NOT NULL);
-CREATE TABLE bookmarks (file INTEGER PRIMARY KEY, bookmark BLOB NOT NULL);
-CREATE TABLE summaries (step INTEGER PRIMARY KEY, summary BLOB NOT NULL);
-CREATE TABLE chunks (
-    part INTEGER NOT NULL, first_row INTEGER NOT NULL,
-    columns BLOB NOT NULL, previews BLOB NOT NULL,
-    PRIMARY KEY (part, first_row)
-);
-PRAGMA user_version = {FORMAT_VERSION};
-COMMIT;
-"""
-
 
 class Database:
+    """The SQLite file in the state folder."""
+
     def __init__(self, folder: Path) -> None:
         self.path = folder / FILE_NAME
         self._damage_marker = folder / "damaged"
@@ -51,10 +36,16 @@ class Database:
         self.connection.close()
         os.close(self._lock)
 
+    def give_space_back(self) -> None:
+        """Call outside a transaction. A file made by format 1 has to be rebuilt, once."""
+        (is_incremental,) = self.connection.execute("PRAGMA auto_vacuum").fetchone()
+        self.connection.executescript("PRAGMA incremental_vacuum;" if is_incremental else "VACUUM;")
+        self.connection.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+
     def remedy_for(self, error: sqlite3.DatabaseError) -> str:
         """After damage, this also has the next start begin a new index."""
         if not is_damage(error):
-            return "the numbers stand still until its disk has room and works, and then catch up"
+            return "no new rows are counted until its disk works and has room; none will be lost"
         with contextlib.suppress(OSError):
             self._damage_marker.touch()
         return "restart the exporter, and it will read the dumps into a new index"
@@ -131,15 +122,15 @@ def _connect(path: Path) -> sqlite3.Connection:
                 f"reads up to {FORMAT_VERSION}. Upgrade it, or pass another --state-dir"
             )
         connection.executescript(
-            "PRAGMA page_size = 8192; PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;"
-            "PRAGMA journal_size_limit = 16777216;"
+            "PRAGMA page_size = 8192; PRAGMA auto_vacuum = INCREMENTAL; PRAGMA journal_mode = WAL;"
+            "PRAGMA synchronous = NORMAL; PRAGMA journal_size_limit = 16777216;"
         )
-        if version == 0:
-            connection.executescript(_SCHEMA)
-        elif path.stat().st_size <= LARGEST_CHECKED:
+        if version and path.stat().st_size <= LARGEST_CHECKED:
             (verdict,) = connection.execute("PRAGMA quick_check(1)").fetchone()
             if verdict != "ok":
                 raise sqlite3.DatabaseError(" ".join(verdict.split()))
+        if version < FORMAT_VERSION:
+            migrate(connection, version)
     except BaseException:
         connection.close()
         raise

@@ -1,25 +1,38 @@
-"""What queries read the index through. Whatever it returns is a copy, and needs no lock."""
+"""What queries read the index through.
+
+Each call holds the index's lock only to copy what it needs, and decodes that afterwards.
+"""
 
 import copy
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
+from numpy.typing import NDArray
 
-from exporter.errors import Replaced
-from exporter.index.records import Resume, Step, Summary
+from exporter.errors import Gone, Replaced
+from exporter.index.records import Condition, File, Resume, Step, Summary
+from exporter.index.store import Packed, decode_summary, unpack, unpack_some
+from exporter.layouts.layout import Layout
 from exporter.layouts.places import Split
 from exporter.layouts.registry import Layouts
 from exporter.queries.links import Links, label_of
 from exporter.queries.parameters import NotFound, SampleQuery, StepQuery
 from exporter.reading.pool import WorkerPool
 from exporter.runs.catalog import Catalog
-from exporter.runs.run import Run
+from exporter.runs.run import Run, between
 from exporter.runs.snapshots import RunSnapshot, SnapshotStore
 from exporter.samples.step import StepSamples
-from exporter.transcripts.leaf import Leaf
+from exporter.transcripts.leaf import Leaf, Leaves
+
+Positions = NDArray[np.intp]
+
+# Requests for a step of more samples than this share one decoded copy of it.
+LARGE_STEP = 10_000
+SUMMARIES_AT_ONCE = 500
 
 
 @dataclass(frozen=True)
@@ -30,10 +43,24 @@ class OpenStep:
     record: Step
     summary: Summary
     samples: StepSamples
-    leaf: Callable[[int], Leaf]
-    """Where the sample at a position lies in its dump."""
     whole: Callable[[int], tuple[StepSamples, int]]
     """All samples of the step, and a position among them, where `samples` holds only some."""
+    file: Callable[[int], tuple[str, Layout, bytes]]
+    """The path, layout and bookmark of one of its files."""
+
+    def leaf(self, position: int) -> Leaf:
+        """Where the sample at a position lies in its dump."""
+        numbers = self.samples.table.numbers[position]
+        place = (int(numbers[key]) for key in ("offset", "length", "leaf", "digest", "bulk_digest"))
+        return Leaf(*self.file(int(numbers["file"])), *place)
+
+    def leaves(self, positions: Positions) -> Iterator[tuple[Positions, Leaves]]:
+        """These samples, file by file."""
+        numbers = self.samples.table.numbers
+        by_file = positions[np.argsort(numbers["file"][positions], kind="stable")]
+        for own in np.split(by_file, np.flatnonzero(np.diff(numbers["file"][by_file])) + 1):
+            if len(own):
+                yield own, Leaves(*self.file(int(numbers["file"][own[0]])), numbers.take(own))
 
 
 class OpenSample(NamedTuple):
@@ -54,6 +81,23 @@ class Problem(NamedTuple):
     run: str | None
 
 
+class _LargeStep:
+    """The last large step that was decoded."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._chunks: list[Packed] = []
+        self._samples = StepSamples(unpack([]))
+
+    def decode(self, chunks: list[Packed]) -> StepSamples:
+        with self._lock:
+            if chunks != self._chunks:
+                self._chunks, self._samples = [], StepSamples(unpack([]))
+                self._samples = StepSamples(unpack(chunks))
+                self._chunks = chunks
+            return self._samples
+
+
 class QueryContext:
     """The runs, their snapshots, and the address that links start with."""
 
@@ -63,11 +107,14 @@ class QueryContext:
         self.catalog, self.snapshots, self.links = catalog, snapshots, links
         self.workers = workers
         """They read the dumps for requests, which the server process never does itself."""
-        self.config = catalog.config
+        self.config, self.roots, self.database = catalog.config, catalog.roots, catalog.database
         self.layouts = Layouts(catalog.config.layouts)
+        self._large_step = _LargeStep()
 
     def with_links(self, links: Links) -> "QueryContext":
-        return QueryContext(self.catalog, self.snapshots, self.workers, links)
+        other = copy.copy(self)
+        other.links = links
+        return other
 
     def snapshot(self, run: str) -> RunSnapshot | None:
         """Raises NotFound for an unknown run. None if it has no step yet."""
@@ -88,13 +135,12 @@ class QueryContext:
         with self.catalog.lock:
             found = self._run(run)
             steps = found.known_steps(split) if superseded else found.current_steps(split)
-            steps = [
-                s for s in steps if (first or 0) <= s.step and (last is None or s.step <= last)
-            ]
-            return [copy.copy(step) for step in steps[-highest if highest else 0 : lowest]]
+            chosen = between(steps, first, last)[-highest if highest else 0 : lowest]
+            return [copy.copy(steps[at]) for at in chosen]
 
     def superseded_steps(self, run: str, split: Split) -> list[int]:
-        return [step.step for step in self.steps(run, split) if step.superseded]
+        with self.catalog.lock:
+            return sorted(self._run(run).superseded[split])
 
     def step_count(self, run: str, split: Split) -> int:
         """Without the superseded steps."""
@@ -102,8 +148,11 @@ class QueryContext:
             return len(self._run(run).current_steps(split))
 
     def summaries(self, steps: Sequence[Step]) -> list[Summary]:
-        with self.catalog.lock:
-            return [self.catalog.index.summary(step) for step in steps]
+        return [
+            decode_summary(packed)
+            for start in range(0, len(steps), SUMMARIES_AT_ONCE)
+            for packed in self.catalog.index.summaries(steps[start : start + SUMMARIES_AT_ONCE])
+        ]
 
     def resumes(self, run: str) -> list[Resume]:
         with self.catalog.lock:
@@ -114,75 +163,126 @@ class QueryContext:
             return [
                 Problem(
                     file.path,
-                    file.condition,
+                    "pending" if file.condition.is_pending else file.condition.value,
                     file.bad_rows,
-                    file.note or file.first_bad_rows[0],
-                    None if file.run is None else self.catalog.runs[file.run].record.name,
+                    cause,
+                    self._name_of_run(file),
                 )
-                for file in self.catalog.files.values()
-                if file.root and (file.note or file.first_bad_rows)
+                for file in self.catalog.troubled_files()
+                if file.root and file.condition != Condition.GONE
+                if (cause := file.note or file.loss or next(iter(file.first_bad_rows), None))
             ]
 
     def step(self, asked: StepQuery) -> OpenStep | None:
-        """Raises NotFound, or Gone for a replaced revision and for rows that were dropped."""
+        """Raises NotFound, Replaced for another revision, and Gone for rows that were dropped."""
         if asked.run is None or asked.step is None:
             return None
         with self.catalog.lock:
-            run = self._run(asked.run)
-            step = run.steps[asked.split].get(asked.step)
-            if step is None or not step.version:
-                raise NotFound(f"the run `{asked.run}` has no {asked.split} step {asked.step}")
-            if asked.revision is not None and asked.revision > step.revision:
-                raise Replaced(
-                    f"step {step.step} has no revision {asked.revision}, so the link is from "
-                    "an index that has been replaced"
-                )
-            if asked.revision is not None and asked.revision != step.revision:
-                raise Replaced(
-                    f"revision {asked.revision} of step {step.step} has been replaced; "
-                    f"it is now at revision {step.revision}"
-                )
-            samples, parts = run.samples(step, previews=True), run.live_parts(step)
-            ends = np.cumsum([part.count for part in parts])
-            files = [copy.copy(run.files[part.file]) for part in parts]
-            bookmarks = [run.index.bookmark(file) or b"" for file in files]
-
-            def leaf(position: int) -> Leaf:
-                nth = int(np.searchsorted(ends, position, side="right"))
-                file, numbers = files[nth], samples.table.numbers[position]
-                assert file.origin
-                place = (int(numbers[key]) for key in ("offset", "length", "leaf", "digest"))
-                layout = self.layouts.named(file.origin.layout)
-                return Leaf(file.path, layout, bookmarks[nth], *place)
-
-            summary = run.index.summary(step)
-            return OpenStep(
-                asked.run, copy.copy(step), summary, samples, leaf, lambda at: (samples, at)
-            )
+            step = self._step(asked.run, asked.split, asked.step, asked.revision)
+            chunks, summary = self.catalog.index.chunks(step), self.catalog.index.summaries([step])
+        is_large = step.samples > LARGE_STEP
+        samples = self._large_step.decode(chunks) if is_large else StepSamples(unpack(chunks))
+        return self._open(asked.run, step, summary[0], samples, lambda at: (samples, at))
 
     def sample(self, asked: SampleQuery) -> OpenSample | None:
-        if asked.sample_index is None and asked.id is None:
+        """With an `id`, the sample is looked for at its address first, then in the whole step."""
+        if (
+            asked.run is None
+            or asked.step is None
+            or (asked.sample_index, asked.id) == (None, None)
+        ):
             return None
-        step = self.step(replace(asked, revision=None) if asked.id else asked)
-        return OpenSample(step, _position_of(step, asked)) if step else None
+        # An id says more than a revision does, and outlives an index.
+        whole_step = StepQuery(
+            asked.run, asked.split, asked.step, None if asked.id else asked.revision
+        )
+        try:
+            found = self._at_address(asked, whole_step)
+            if asked.id is None or (
+                found and found.position in found.step.samples.rows_with_id(asked.id)
+            ):
+                if found is None:
+                    label = label_of(asked.sample_index or 0, asked.occurrence)
+                    raise NotFound(f"step {asked.step} has no sample {label}")
+                return found
+            step = self.step(whole_step)
+        except NotFound:
+            if asked.id is None or self.catalog.run_named(asked.run) is None:
+                raise
+            step = None
+        if step is None or not len(rows := step.samples.rows_with_id(asked.id)):
+            raise Replaced(f"this sample of step {asked.step} has been replaced")
+        return OpenSample(step, int(rows[0]))
+
+    def _at_address(self, asked: SampleQuery, whole_step: StepQuery) -> OpenSample | None:
+        """Decodes only the chunks that hold the sample's index and its group."""
+        assert asked.run is not None
+        assert asked.step is not None
+        index, wanted, group = self.catalog.index, asked.sample_index, None
+        while wanted is not None:
+            with self.catalog.lock:
+                step = self._step(asked.run, asked.split, asked.step, whole_step.revision)
+                chunks, summary = index.chunks_around(step, wanted, group), index.summaries([step])
+            some = unpack_some(chunks)
+            if (position := some.row_of(wanted, asked.occurrence)) is None:
+                break
+            if some.groups[position] == group or len(some) == step.samples:
+
+                def whole(
+                    at: int, some: StepSamples = some, step: Step = step
+                ) -> tuple[StepSamples, int]:
+                    opened = self.step(replace(whole_step, revision=step.revision))
+                    assert opened
+                    row = opened.samples.row_of(int(some.indices[at]), int(some.occurrences[at]))
+                    return opened.samples, row or 0
+
+                return OpenSample(self._open(asked.run, step, summary[0], some, whole), position)
+            group = some.groups[position]
+        return None
+
+    def _open(
+        self,
+        run: str,
+        step: Step,
+        summary: bytes | None,
+        samples: StepSamples,
+        whole: Callable[[int], tuple[StepSamples, int]],
+    ) -> OpenStep:
+        def file(number: int) -> tuple[str, Layout, bytes]:
+            with self.catalog.lock:
+                found = self.catalog.runs[step.run].files[number]
+                assert found.origin
+                layout = self.layouts.named(found.origin.layout)
+                return found.path, layout, self.catalog.index.bookmark(found) or b""
+
+        return OpenStep(run, step, decode_summary(summary), samples, whole, file)
+
+    def _name_of_run(self, file: File) -> str | None:
+        run = self.catalog.runs[file.run] if file.run else self.catalog.run_around(file.path)
+        return run.record.name if run else None
+
+    def _step(self, run: str, split: Split, number: int, revision: int | None) -> Step:
+        step = self._run(run).steps[split].get(number)
+        if step is None:
+            raise NotFound(f"the run `{run}` has no {split} step {number}")
+        if revision is not None and revision > step.revision:
+            raise Replaced(
+                f"step {number} has no revision {revision}, so the link is from "
+                "an index that has been replaced"
+            )
+        if revision is not None and revision != step.revision:
+            raise Replaced(
+                f"revision {revision} of step {number} has been replaced; "
+                f"it is now at revision {step.revision}"
+            )
+        if step.dropped:
+            raise Gone(
+                f"the samples of step {number} were dropped from the index, as `retention` asks; "
+                "its numbers are kept"
+            )
+        return copy.copy(step)
 
     def _run(self, name: str) -> Run:
         if (run := self.catalog.run_named(name)) is None:
             raise NotFound(f"there is no run `{name}`")
         return run
-
-
-def _position_of(step: OpenStep, asked: SampleQuery) -> int:
-    if asked.id is not None:
-        rows = step.samples.rows_with_id(asked.id).tolist()
-        if not rows:
-            raise Replaced(f"this sample of step {asked.step} has been replaced")
-        addressed = step.samples.row_of(asked.sample_index or 0, asked.occurrence)
-        return int(next((row for row in rows if row == addressed), rows[0]))
-    assert asked.sample_index is not None
-    position = step.samples.row_of(asked.sample_index, asked.occurrence)
-    if position is None:
-        raise NotFound(
-            f"step {asked.step} has no sample {label_of(asked.sample_index, asked.occurrence)}"
-        )
-    return position

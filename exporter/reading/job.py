@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from pathlib import PurePath
 from typing import NamedTuple
 
-from exporter.formats.registry import TORCH, format_of
 from exporter.layouts.layout import Layout
 from exporter.layouts.places import Place, Split, usual_place
 from exporter.samples.extract import ReadingSettings
@@ -32,10 +31,6 @@ def is_recent(ctime_ns: int) -> bool:
     """File times are coarse: a second write within the same tick would leave them as they are."""
     tick_ns = 20_000_000 if ctime_ns % 1_000_000_000 else 2_000_000_000
     return abs(time.time_ns() - ctime_ns) < tick_ns
-
-
-def is_torch(path: str) -> bool:
-    return format_of(path) is TORCH
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,6 +69,8 @@ class Origin:
 
 @dataclass(frozen=True, slots=True)
 class Job:
+    """A file to read."""
+
     path: str
     settings: ReadingSettings
     split: Split | None = None
@@ -96,7 +93,7 @@ class Segment(NamedTuple):
 
 @dataclass(slots=True)
 class Batch:
-    """Some samples of a file, and how to go on after them. It is committed as a whole."""
+    """Some samples of a file, and how to go on after them. It is stored as a whole."""
 
     origin: Origin
     signature: Signature

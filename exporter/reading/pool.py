@@ -88,6 +88,7 @@ class WorkerPool:
         self._changed = threading.Condition()
         self._idle: list[Worker] = []
         self._busy: set[Worker] = set()
+        self._borrowers = 0
         self._closed = False
 
     def stream(
@@ -105,7 +106,7 @@ class WorkerPool:
     def has_room(self) -> bool:
         """Whether `stream` would start without waiting for a worker."""
         with self._changed:
-            return len(self._busy) < self.size
+            return len(self._busy) < self.size and not self._borrowers
 
     def warm_up(self) -> None:
         """Start a worker now, so that the first call need not wait for one."""
@@ -136,8 +137,10 @@ class WorkerPool:
 
     def _borrow(self) -> Worker:
         with self._changed:
+            self._borrowers += 1
             while not (self._closed or self._idle or self._may_start_another()):
                 self._changed.wait(STUCK_AFTER_SECONDS / 4)
+            self._borrowers -= 1
             if self._closed:
                 raise WorkerCrashed("the exporter is stopping")
             if self._idle and self._idle[-1].process.poll() is not None:

@@ -1,12 +1,10 @@
-"""Which stop reasons and statuses get a label of their own.
+"""Which stop reasons, statuses and datasets get a metric label of their own.
 
-A label is for life, because a counter's past must not move. So the fuller a run's set of labels,
-the more a newcomer has to show, and one-off texts never take the last places.
+A label is never taken away, because a counter's past must not move. So the fuller a run's set of
+labels is, the more common a new name has to be, and one-off texts never take the last places.
 """
 
-from collections.abc import Container, Mapping
-
-from exporter.shifts.evidence import Tally
+from collections.abc import Callable, Container, Mapping
 
 OTHER = "__other__"
 
@@ -20,7 +18,7 @@ def admit(
     labels: list[str],
     limit: int,
     counts: Mapping[str, int],
-    tallies: Mapping[str, Tally],
+    spans_groups: Callable[[str], bool],
     seen_before: Container[str],
     always: Container[str],
 ) -> list[str]:
@@ -30,10 +28,11 @@ def admit(
     flood = len(newcomers) > limit - len(labels)
     refused = []
     for name in newcomers:
-        groups = tallies[name].groups if name in tallies else 1
         share, recurs = counts[name] / samples, name in seen_before
         # A text that names one prompt's sandbox fills a whole group, and is still a one-off.
-        if name in always or (share >= FREQUENT and (groups > 1 or (recurs and counts[name] > 1))):
+        if name in always or (
+            share >= FREQUENT and (spans_groups(name) or (recurs and counts[name] > 1))
+        ):
             open_places: float = limit
         elif counts[name] == 1 and flood:
             open_places = 0
@@ -47,6 +46,7 @@ def admit(
 
 
 def folded(counts: Mapping[str, int], labels: Container[str]) -> dict[str, int]:
+    """The counts by label: names that have none are added together."""
     result: dict[str, int] = {}
     for name, count in counts.items():
         label = name if name in labels else OTHER

@@ -9,6 +9,7 @@ from pathlib import PurePath
 
 from exporter.config import JoinedFolder
 from exporter.errors import UsageError
+from exporter.formats.registry import plain_name
 from exporter.layouts.places import Split
 from exporter.text import encodable
 
@@ -26,6 +27,8 @@ class PathFault(StrEnum):
 
 @dataclass(frozen=True)
 class Root:
+    """A watched PATH."""
+
     path: str
     name: str | None = None
     joined: bool = False
@@ -37,9 +40,11 @@ class Root:
         return f"{self.name}:{self.split or ''}:" if self.joined else ""
 
     def contains(self, path: str) -> bool:
-        return path in (self.path, f"{self.path}.gz") or path.startswith(
-            self.path.rstrip("/") + "/"
-        )
+        return path.startswith(self.path.rstrip("/") + "/") or self.is_file(path)
+
+    def is_file(self, path: str) -> bool:
+        """Whether the PATH is this very file, which may since have been compressed."""
+        return self.path in (path, plain_name(path))
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,14 +87,14 @@ def _split_name(argument: str) -> tuple[str | None, str]:
     return name, path
 
 
-def name_run(root: Root, folder: str, taken: Container[str]) -> str:
+def name_run(root: Root, folder: str, policy: str, taken: Container[str]) -> str:
     path = PurePath(folder)
     if root.joined or folder == root.path or not root.contains(folder):
         wanted, above = root.name or path.name or "/", path.parent
     else:
         below = path.relative_to(root.path).as_posix()
         wanted, above = f"{root.name}/{below}" if root.name else below, PurePath(root.path)
-    name = wanted = encodable(wanted)
+    name = wanted = encodable(f"{wanted}/{policy}" if policy else wanted)
     for parent in reversed(above.parts[1:]):
         if name in taken:
             name = encodable(f"{parent}/{name}")

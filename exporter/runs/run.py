@@ -1,112 +1,165 @@
-"""One run's steps and parts in memory, with the bookkeeping that keeps them and the index equal."""
+"""One run's steps and parts in memory, kept equal to the index."""
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
+from operator import attrgetter
 
-from exporter.index.records import File, Part, RunRecord, Stamp, Step
-from exporter.index.store import Index
+from exporter.index.records import Condition, File, Part, RunRecord, Source, Stamp, Step
+from exporter.index.store import Index, unpack
 from exporter.layouts.places import SPLITS, Split
 from exporter.samples.step import StepSamples
-from exporter.samples.table import SampleTable
 
 Address = tuple[Split, int]
 
+# Only a run that is copied in from its newest step down has more than one or two.
+MOST_GAINS = 8
+
+_NUMBER = attrgetter("step")
+
 
 class Run:
+    """A run with its files and steps. Whatever changes a step passes it to `save`."""
+
     def __init__(self, record: RunRecord, index: Index) -> None:
-        self.record = record
-        self.index = index
+        self.record, self.index = record, index
         self.files: dict[int, File] = {}
+        self.troubled: dict[int, File] = {}
+        """Those of them that are unfinished or unreadable, or have something else to report."""
+        self.unreadable_nearby: dict[str, int] = {}
+        """By PATH, the files in its folder that were never read, and the unlistable folders."""
         self.roots: set[str] = set()
         """The watched PATHs that it has files under. With none it is kept but not shown."""
         self.steps: dict[Split, dict[int, Step]] = {split: {} for split in SPLITS}
-        self.parts: dict[Address, list[Part]] = {}
-        self.waiting: dict[int, Part] = {}
-        self.unfinished: dict[int, Step] = {}
-        """The steps that are unsettled or stale."""
+        self.superseded: dict[Split, dict[int, Step]] = {split: {} for split in SPLITS}
+        self.waiting: dict[Address, list[Part]] = {}
+        """The parts that are not merged into their steps yet."""
+        self.awaited_rewrites: set[Address] = set()
+        """Where those parts are known to be a rewrite, which waits until it is whole."""
+        self.unsettled: dict[int, Step] = {}
+        self.maybe_redone: dict[int, Step] = {}
         self.refused_labels: dict[tuple[str, str], int] = {}
         self.finished_at: float | None = None
-        self.unreadable_files = 0
-        self.notes: list[str] = []
-        """What was assumed where the run's files could not decide."""
         self.changed = True
+        self._all: dict[Split, list[Step]] = {split: [] for split in SPLITS}
+        self._current: dict[Split, list[Step]] = {split: [] for split in SPLITS}
+        self._last_dump_at = dict.fromkeys(SPLITS, 0.0)
         self._lowest_change: dict[Split, int] = dict.fromkeys(SPLITS, 0)
-        self._latest_gains: dict[Split, list[tuple[int, Stamp]]] = {split: [] for split in SPLITS}
+        self._gains: dict[Split, list[tuple[int, Stamp]]] = {split: [] for split in SPLITS}
+
+    @property
+    def notes(self) -> list[str]:
+        return self.record.notes
+
+    @property
+    def unreadable_files(self) -> int:
+        own = sum(file.condition == Condition.UNREADABLE for file in self.troubled.values())
+        return own + sum(self.unreadable_nearby.values())
 
     def all_steps(self) -> Iterator[Step]:
-        for steps in self.steps.values():
-            yield from steps.values()
+        for steps in self._all.values():
+            yield from steps
 
-    def known_steps(self, split: Split) -> list[Step]:
-        """Those that have a summary, in ascending order."""
-        return [step for _, step in sorted(self.steps[split].items()) if step.version]
+    def known_steps(self, split: Split) -> Sequence[Step]:
+        """In ascending order."""
+        return self._all[split]
 
     def current_steps(self, split: Split) -> Sequence[Step]:
-        """The known steps that are not superseded, in ascending order."""
-        return [step for step in self.known_steps(split) if not step.superseded]
+        """Those that are not superseded, in ascending order."""
+        return self._current[split]
+
+    def steps_from(self, split: Split, first: int) -> list[Step]:
+        return self._all[split][bisect_left(self._all[split], first, key=_NUMBER) :]
+
+    def steps_before(self, split: Split, number: int, most: int) -> list[Step]:
+        end = bisect_left(self._current[split], number, key=_NUMBER)
+        return self._current[split][max(end - most, 0) : end]
+
+    def last_dump_at(self, split: Split) -> float:
+        return self._last_dump_at[split]
+
+    def samples(self, step: Step) -> StepSamples:
+        return StepSamples(unpack(self.index.chunks(step)))
+
+    def is_lost(self, source: Source) -> bool:
+        """Whether these rows are no longer where they were read."""
+        file = self.files[source.file]
+        return file.condition == Condition.GONE or file.generation != source.generation
+
+    def save(self, record: RunRecord | Step) -> None:
+        self.changed = True
+        self.index.save(record)
+        if isinstance(record, Step):
+            self.add_step(record)
+            lowest = self._lowest_change
+            lowest[record.split] = min(lowest.get(record.split, record.step), record.step)
+
+    def save_file(self, file: File) -> None:
+        self.add_file(file)
+        self.index.save(file)
+
+    def add_file(self, file: File) -> None:
+        self.files[file.id] = file
+        if file.is_troubled:
+            self.troubled[file.id] = file
+        else:
+            self.troubled.pop(file.id, None)
+
+    def reread_copies_of(self, file: File) -> None:
+        """The file may have lost rows that other files were passed over for."""
+        for other in self.troubled.values():
+            if file.id in other.yields_to:
+                other.recheck = True
+                self.index.set_bookmark(other, b"")
+                self.index.save(other)
+
+    def add_step(self, step: Step) -> None:
+        self._place(step)
+        self._last_dump_at[step.split] = max(self._last_dump_at[step.split], step.dumped_at)
 
     def take_lowest_change(self, split: Split) -> int | None:
         """The lowest step that was added, changed, settled or superseded since the last call."""
         return self._lowest_change.pop(split, None)
 
-    def last_dump_at(self, split: Split) -> float:
-        return max((step.dumped_at for step in self.known_steps(split)), default=0.0)
-
-    def parts_at(self, at: Part | Step) -> list[Part]:
-        return self.parts.get((at.split, at.step), [])
-
-    def live_parts(self, step: Step) -> list[Part]:
-        """In the order of the step's sample list."""
-        live = [part for part in self.parts_at(step) if part.state == "live"]
-        return sorted(live, key=lambda part: self.files[part.file].key)
-
-    def samples(self, step: Step, previews: bool = False) -> StepSamples:
-        tables = [self.index.rows(part, previews) for part in self.live_parts(step) if part.count]
-        return StepSamples(SampleTable.joined(tables))
-
-    def add_step(self, step: Step) -> None:
-        self.steps[step.split][step.step] = step
-        if step.stale or not step.settled:
-            self.unfinished[step.id] = step
-
     def add_part(self, part: Part) -> None:
-        self.parts.setdefault((part.split, part.step), []).append(part)
-        if part.state == "waiting":
-            self.waiting[part.id] = part
+        self.waiting.setdefault((part.split, part.step), []).append(part)
+        self.awaited_rewrites.discard((part.split, part.step))
+        if not self.is_overtaken(part.split, part.step, part.stamp):
+            gains = self._gains[part.split]
+            kept = [(step, at) for step, at in gains if step > part.step or at > part.stamp]
+            gains[:] = sorted([*kept, (part.step, part.stamp)])[-MOST_GAINS:]
 
-    def drop(self, part: Part) -> None:
-        self.parts_at(part).remove(part)
-        self.waiting.pop(part.id, None)
-        self.index.delete(part)
+    def drop_parts(self, address: Address, parts: Sequence[Part]) -> None:
+        for part in parts:
+            self.index.delete(part)
+        dropped = {part.id for part in parts}
+        self.awaited_rewrites.discard(address)
+        if rest := [part for part in self.waiting.pop(address) if part.id not in dropped]:
+            self.waiting[address] = rest
 
-    def set_state(self, part: Part, state: str) -> None:
-        part.state = state
-        self.waiting.pop(part.id, None)
-        self.index.save(part)
-        if state == "beaten":
-            self.index.delete_rows(part)
+    def is_overtaken(self, split: Split, number: int, stamp: Stamp) -> bool:
+        """Whether a later step has gained rows since this one did."""
+        return any(step > number and at >= stamp for step, at in self._gains[split])
 
-    def save(self, record: RunRecord | Step) -> None:
-        self.changed = True
-        if isinstance(record, Step):
-            lowest = self._lowest_change.get(record.split, record.step)
-            self._lowest_change[record.split] = min(lowest, record.step)
-        self.index.save(record)
+    def _place(self, step: Step) -> None:
+        for by_key, key, belongs in (
+            (self.steps[step.split], step.step, True),
+            (self.superseded[step.split], step.step, step.superseded),
+            (self.unsettled, step.id, not step.settled),
+            (self.maybe_redone, step.id, step.may_be_redone),
+        ):
+            if belongs:
+                by_key[key] = step
+            else:
+                by_key.pop(key, None)
+        for steps, belongs in (
+            (self._all[step.split], True),
+            (self._current[step.split], not step.superseded),
+        ):
+            at = bisect_left(steps, step.step, key=_NUMBER)
+            steps[at : at + (at < len(steps) and steps[at] is step)] = [step] if belongs else []
 
-    def mark_stale(self, step: Step) -> None:
-        step.stale = True
-        self.unfinished[step.id] = step
-        self.save(step)
 
-    def note_gain(self, part: Part) -> None:
-        if not self.is_overtaken(part.split, part):
-            gains = self._latest_gains[part.split]
-            gains[:] = [
-                (step, stamp) for step, stamp in gains if step > part.step or stamp > part.stamp
-            ]
-            gains.append((part.step, part.stamp))
-
-    def is_overtaken(self, split: Split, part: Part) -> bool:
-        """Whether a later step of `split` has gained rows since `part` last did."""
-        return any(
-            step > part.step and stamp >= part.stamp for step, stamp in self._latest_gains[split]
-        )
+def between(steps: Sequence[Step], first: int | None, last: int | None) -> range:
+    """The positions of the steps from `first` to `last`, among steps in ascending order."""
+    end = len(steps) if last is None else bisect_right(steps, last, key=_NUMBER)
+    return range(bisect_left(steps, first or 0, key=_NUMBER), end)

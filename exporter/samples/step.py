@@ -3,11 +3,12 @@
 import re
 from functools import cached_property
 from itertools import count
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from exporter.samples.table import MISSING, Coded, SampleTable, Selection
+from exporter.samples.table import MISSING, Coded, SampleTable, Selection, codes_of, occurrences_of
 
 UNKNOWN = "unknown"
 DEFAULT_TURNS = 1
@@ -17,6 +18,8 @@ _ID = re.compile(r"([0-9a-f]{16})([0-9a-f]{8})?(?:-([0-9]{1,9}))?")
 
 
 class StepSamples:
+    """The samples of a step, with their addresses, groups and episodes."""
+
     def __init__(self, table: SampleTable) -> None:
         self.table = table
 
@@ -43,23 +46,33 @@ class StepSamples:
 
     @cached_property
     def occurrences(self) -> NDArray[np.int64]:
-        order = np.argsort(self.indices, kind="stable")
-        ascending = self.indices[order]
-        occurrences = np.empty(len(self), np.int64)
-        occurrences[order] = np.arange(len(self)) - np.searchsorted(ascending, ascending)
-        return occurrences
+        return occurrences_of(self.indices)
 
     @cached_property
     def groups(self) -> Coded:
-        """Groups named by text are numbered in order of appearance, above any numbered ones."""
-        groups = self.table.column("group")
-        if not any(isinstance(name, str) for name in groups.names):
-            return groups
-        numbers = count(max((n for n in groups.names if isinstance(n, int)), default=-1) + 1)
+        """A code for each group. Two groups can have one number, which is the trainer's own.
+
+        Groups named by text are numbered in order of appearance, above any numbered ones.
+        """
+        written = self.table.column("group")
+        in_group = ~written.is_in({None})
+        codes = codes_of(written.codes, self._scopes * in_group)
+        names = [written[row] for row in _first_rows(codes).tolist()]
+        numbers = count(max((n for n in names if isinstance(n, int)), default=-1) + 1)
         return Coded(
-            groups.codes,
-            [next(numbers) if isinstance(name, str) else name for name in groups.names],
+            codes.astype(np.int32),
+            [next(numbers) if isinstance(name, str) else name for name in names],
         )
+
+    @cached_property
+    def _scopes(self) -> NDArray[np.integer[Any]]:
+        """Ids start over in each dataset, and often in the file of each rank."""
+        datasets, files = self.table.column("dataset").codes, self.table.numbers["file"]
+        if not (files != files[:1]).any():
+            return datasets
+        # Two files continue one group only if they begin it with the same task.
+        pieces = codes_of(files, datasets, self.table.column("group").codes)
+        return codes_of(datasets, self.table.column("task").codes[_first_rows(pieces)][pieces])
 
     @cached_property
     def group_codes(self) -> NDArray[np.int32]:
@@ -93,14 +106,11 @@ class StepSamples:
     @cached_property
     def episodes(self) -> NDArray[np.int64]:
         """For each sample, the row of its episode's last leaf."""
-        datasets = self.table.column("dataset").codes
-        order = np.lexsort((self.indices, self.groups.codes, datasets))
-        is_last = np.ones(len(self), bool)
-        keys = (self.indices[order], self.groups.codes[order], datasets[order])
-        is_last[:-1] = np.logical_or.reduce([key[1:] != key[:-1] for key in keys])
-        episodes = np.empty(len(self), np.int64)
-        episodes[order] = order[is_last][np.cumsum(is_last) - is_last]
-        return episodes
+        datasets, files = self.table.column("dataset").codes, self.table.numbers["file"]
+        codes = codes_of(self.indices, self.groups.codes, datasets, files)
+        last_rows = np.zeros(len(self), np.int64)
+        last_rows[codes] = np.arange(len(self))
+        return last_rows[codes]
 
     def id_of(self, row: int) -> str:
         """Names a sample by its content."""
@@ -123,3 +133,8 @@ class StepSamples:
         if None not in column.names:
             return column
         return column.renamed([name or UNKNOWN for name in column.names])
+
+
+def _first_rows(codes: NDArray[np.int64]) -> NDArray[np.intp]:
+    """Where each code first appears, for codes that count up in order of appearance."""
+    return np.flatnonzero(np.diff(np.maximum.accumulate(codes), prepend=-1))

@@ -1,8 +1,9 @@
 """Samples as columns: a few dozen bytes each, and no Python object per sample."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from functools import lru_cache, partial
+from typing import Any, Self, overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,17 +16,20 @@ NUMBERS = np.dtype(
         ("index", "<i8"),  # MISSING if the row has none
         ("index_is_hash", "?"),
         ("turns", "<i8"),  # MISSING if not recorded
-        ("response_length", "<i8"),  # likewise
-        ("characters", "<i8"),  # of the response; likewise
+        ("response_length", "<i8"),  # in tokens; MISSING if not recorded
+        ("characters", "<i8"),  # of the response; MISSING if not counted
         ("reward", "<f8"),  # NaN if unscored
-        ("offset", "<i8"),  # where the row lies in its file,
+        ("offset", "<i8"),  # where the row lies in its file
         ("length", "<i8"),
-        ("leaf", "<i4"),  # which of its samples this is,
-        ("digest", "<u8"),  # and a hash of what stood there;
-        ("bulk_digest", "<u4"),  # of the arrays that `digest` leaves out, or 0
+        ("leaf", "<i4"),  # which of the row's samples this is
+        ("digest", "<u8"),  # a hash of the row
+        ("bulk_digest", "<u4"),  # a hash of the arrays that `digest` leaves out, or 0
+        ("file", "<i4"),  # the index's number for the file,
+        ("generation", "<i4"),  # and the generation of the file that held the row
+        ("steps_back", "u1"),  # how many steps the file went back to write this row
     ]
 )
-"""Stored in the index as it stands, so a change here is a change of the index format."""
+"""The index stores these with their names, so a column can be added without a migration."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,14 +86,60 @@ class Coded:
         return self.names[self.codes[row]]
 
 
+_Chunk = Callable[[], Sequence[str]]
+
+
+class StoredPreviews(Sequence[str]):
+    """Previews that are decoded only when they are looked at, a chunk at a time."""
+
+    def __init__(self, chunks: list[_Chunk], places: NDArray[np.int32]) -> None:
+        """`places` has a chunk's number and a position in that chunk for each preview."""
+        self._chunks, self._places = chunks, places
+        self._decoded = lru_cache(maxsize=8)(lambda number: chunks[number]())
+
+    @classmethod
+    def of(cls, chunk: _Chunk, length: int) -> Self:
+        places = np.zeros((length, 2), np.int32)
+        places[:, 1] = np.arange(length)
+        return cls([chunk], places)
+
+    @classmethod
+    def joined(cls, parts: Sequence[Sequence[str]]) -> Self:
+        chunks: list[_Chunk] = []
+        places = []
+        for part in parts:
+            stored = part if isinstance(part, cls) else cls.of(partial(list, part), len(part))
+            places.append(stored._places + np.array([len(chunks), 0], np.int32))
+            chunks += stored._chunks
+        return cls(chunks, np.concatenate(places))
+
+    def take(self, rows: Selection) -> "StoredPreviews":
+        return StoredPreviews(self._chunks, self._places[rows])
+
+    def __len__(self) -> int:
+        return len(self._places)
+
+    @overload
+    def __getitem__(self, row: int) -> str: ...
+    @overload
+    def __getitem__(self, row: slice) -> list[str]: ...
+    def __getitem__(self, row: int | slice) -> str | list[str]:
+        if isinstance(row, slice):
+            return [self._decoded(chunk)[at] for chunk, at in self._places[row].tolist()]
+        chunk, at = self._places[row].tolist()
+        return str(self._decoded(chunk)[at])
+
+
 @dataclass(frozen=True, slots=True)
 class SampleTable:
+    """Some samples, in order."""
+
     numbers: NDArray[np.void]
     coded: dict[str, Coded]
     """stop_reason, stop_detail, status, group, dataset, task, error, trained, the trainer's own
     group_id and sample_id, and `metadata.<key>`. None stands for a value that was not recorded."""
     previews: Sequence[str]
-    """Empty in a table that was loaded without them."""
+    """The start of each response."""
 
     def __len__(self) -> int:
         return len(self.numbers)
@@ -98,25 +148,38 @@ class SampleTable:
         return self.coded.get(name) or Coded.blank(len(self))
 
     def take(self, rows: Selection) -> "SampleTable":
-        if isinstance(rows, slice):
-            if rows.indices(len(self)) == (0, len(self), 1):
-                return self
+        if isinstance(rows, slice) and rows.indices(len(self)) == (0, len(self), 1):
+            return self
+        previews: Sequence[str]
+        if isinstance(self.previews, StoredPreviews):
+            previews = self.previews.take(rows)
+        elif isinstance(rows, slice):
             previews = self.previews[rows]
         else:
-            previews = [self.previews[row] for row in rows.tolist()] if self.previews else []
+            previews = [self.previews[row] for row in rows.tolist()]
         coded = {name: column.take(rows) for name, column in self.coded.items()}
-        return SampleTable(self.numbers[rows], coded, previews)
+        numbers = self.numbers[rows] if isinstance(rows, slice) else self.numbers.take(rows)
+        return SampleTable(numbers, coded, previews)
 
     @staticmethod
     def joined(tables: Sequence["SampleTable"]) -> "SampleTable":
+        tables = [table for table in tables if len(table)]
         if len(tables) <= 1:
             return tables[0] if tables else NO_SAMPLES
         names = dict.fromkeys(name for table in tables for name in table.coded)
+        previews = [table.previews for table in tables]
         return SampleTable(
-            np.frombuffer(b"".join(table.numbers.tobytes() for table in tables), NUMBERS),
+            # As bytes, since numpy would copy a structured array one field at a time.
+            np.concatenate([_as_bytes(table.numbers) for table in tables]).view(NUMBERS),
             {name: Coded.joined([table.column(name) for table in tables]) for name in names},
-            [preview for table in tables for preview in table.previews],
+            StoredPreviews.joined(previews)
+            if any(isinstance(each, StoredPreviews) for each in previews)
+            else [preview for each in previews for preview in each],
         )
+
+
+def _as_bytes(numbers: NDArray[np.void]) -> NDArray[np.uint8]:
+    return np.ascontiguousarray(numbers).view(np.uint8)
 
 
 def blank_numbers(length: int) -> NDArray[np.void]:
@@ -126,6 +189,31 @@ def blank_numbers(length: int) -> NDArray[np.void]:
         numbers[name] = MISSING
     numbers["reward"] = np.nan
     return numbers
+
+
+def occurrences_of(values: NDArray[Any]) -> NDArray[np.int64]:
+    """For each value, how many equal ones come before it."""
+    order = np.argsort(values, kind="stable")
+    ascending = values[order]
+    occurrences = np.empty(len(values), np.int64)
+    occurrences[order] = np.arange(len(values)) - np.searchsorted(ascending, ascending)
+    return occurrences
+
+
+def codes_of(*columns: NDArray[Any]) -> NDArray[np.int64]:
+    """A number for each distinct combination of values, counting up in order of appearance."""
+    varying = [column for column in columns if len(column) and (column != column[0]).any()]
+    if not varying:
+        return np.zeros(len(columns[0]), np.int64)
+    order = np.lexsort(varying)
+    starts = np.zeros(len(order), bool)
+    starts[0] = True
+    for column in varying:
+        ascending = column[order]
+        starts[1:] |= ascending[1:] != ascending[:-1]
+    codes = np.empty(len(order), np.int64)
+    codes[order] = np.argsort(np.argsort(order[starts]))[np.cumsum(starts) - 1]
+    return codes
 
 
 NO_SAMPLES = SampleTable(blank_numbers(0), {}, [])

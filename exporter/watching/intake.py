@@ -1,148 +1,300 @@
-"""Has one file read, and commits what comes of it: rows, or the reason why there are none."""
+"""Has the queued files read, and stores what comes of each: rows, or why there are none."""
 
 import logging
+import os
+import time
+from collections import deque
 from collections.abc import Callable, Generator
 from contextlib import closing
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from exporter.errors import DumpError, Incomplete, NotADump, Unreadable
-from exporter.index.records import File
+from exporter.formats.format import Empty
+from exporter.formats.registry import format_of
+from exporter.index.records import Cause, Condition, File, Stamp
 from exporter.layouts.registry import LooksLikeADump
-from exporter.reading.identify import Empty
 from exporter.reading.job import Batch, Job, Signature, is_recent
-from exporter.runs.arrival import Arrival
+from exporter.reading.pool import WorkerCrashed
 from exporter.runs.catalog import MOST_RUNS, Catalog
+from exporter.runs.merging import Merger, ScanState, add_parts, discard_parts
 from exporter.runs.roots import Root
-from exporter.runs.run import Run
-from exporter.watching.tasks import Task
+from exporter.runs.run import Address, Run
+from exporter.watching.changes import ReadQueue, Task
 
 log = logging.getLogger(__name__)
 
-Read = Callable[[Job], Generator[Batch, None, None]]
+Batches = Generator[Batch, None, None]
 
-BAD_ROWS_LOGGED = 10
-EMPTY = "it is empty"
 TORN = "its last line is not finished"
+BAD_ROWS_LOGGED = 10
+FEW_FAILURES = 3
+MOST_STORAGE_FAILURES = 8
+LONGEST_BACK_OFF = 300
+# Small files share a transaction. Queries wait for it, so it stays short.
+BATCHES_IN_A_COMMIT = 32
+ROWS_IN_A_COMMIT = 8192
+
+
+class Reader(NamedTuple):
+    """Reads files, usually in worker processes."""
+
+    start: Callable[[Job], Batches]
+    has_room: Callable[[], bool] = lambda: False
+    """Whether another file can be started while the earlier ones are being read."""
+
+
+@dataclass
+class _Read:
+    task: Task
+    only_settings_changed: bool
+    settings_changed: bool
+    unsure: bool
+    batches: Batches
+    is_refused: bool = False
 
 
 class Intake:
-    def __init__(
-        self, catalog: Catalog, root: Root, read: Read, clock: Callable[[], float]
-    ) -> None:
-        self._catalog, self._root, self._read, self.clock = catalog, root, read, clock
+    """Reads several files at once, but stores them in the order of the queue."""
 
-    def take(self, task: Task, final: bool) -> None:
-        """Raises what is worth another try: an OSError, or WorkerCrashed."""
-        unsure = is_recent(task.found.signature[2])
-        job, refreshing = self._job(task, final)
+    def __init__(self, catalog: Catalog, root: Root, queue: ReadQueue, reader: Reader) -> None:
+        self._catalog, self._root, self._queue, self._reader = catalog, root, queue, reader
+        self._clock, self.merger = catalog.clock, Merger(catalog.config)
+        self._results: list[tuple[_Read, Batch | DumpError]] = []
+        self._finished: list[Task] = []
+
+    def read_for(self, seconds: float, scan: ScanState) -> list[Task]:
+        """Works on the queue for about so long, and returns the tasks that were tried."""
+        until, tasks = time.monotonic() + seconds, self._queue.due(self._clock())
+        started: deque[_Read] = deque()
+        tried: list[Task] = []
+        self._results, self._finished = [], []
         try:
-            with closing(self._read(job)) as pieces:
-                for piece in pieces:
-                    self._commit(task, piece, refreshing)
-        except DumpError as error:
-            self.refuse(task, error, final, unsure)
-
-    def refuse(self, task: Task, error: DumpError, final: bool, unsure: bool = False) -> None:
-        with self._catalog.change():
-            file = self._file(task)
-            before = file.condition, file.note
-            if file.signature != task.found.signature:
-                file.changed_at = self.clock()
-            file.signature, file.recheck = Signature(*task.found.signature), unsure and not final
-            file.tried_with = self._catalog.settings
-            if isinstance(error, Empty):
-                file.condition, file.note = "pending", EMPTY
-            elif isinstance(error, Incomplete):
-                file.condition, file.note = "unreadable" if final else "pending", str(error)
-            elif isinstance(error, NotADump) and (file.run is None or not task.found.signature[0]):
-                file.condition = "ignored"
-                file.note = str(error) if isinstance(error, LooksLikeADump) else None
-                log.debug("%s: no dump: %s", file.path, error)
-            else:
-                file.condition, file.note = "unreadable", str(error)
-            if (file.condition, file.note) != before and file.note and file.condition != "pending":
-                log.warning("%s: not read: %s", file.path, file.note)
+            while True:
+                while (not started or self._reader.has_room()) and time.monotonic() < until:
+                    if (task := next(tasks, None)) is None:
+                        break
+                    started.append(self._start(task, scan.final))
+                if not started:
+                    break
+                tried.append(started[0].task)
+                self._take(started[0], scan)
+                started.popleft()
+            self._commit(scan)
+        finally:
+            for read in started:
+                read.batches.close()
+        return tried
 
     def has_stayed_empty(self, file: File) -> bool:
-        return file.note == EMPTY and self.clock() - file.changed_at >= self._catalog.config.settle
+        waited = self._clock() - file.changed_at
+        return file.condition == Condition.EMPTY and waited >= self._catalog.config.settle
 
     def give_up_waiting(self, file: File) -> None:
-        """For a pending file that has stopped changing."""
-        torn = file.note == TORN
-        file.condition = "read" if torn else "unreadable"
-        file.bad_rows += torn
-        self._catalog.index.save(file)
-        log.warning("%s: %s%s", file.path, "" if torn else "not read: ", file.note)
+        """For an unfinished file that has stopped changing."""
+        if file.condition == Condition.TORN:
+            log.warning("%s: %s", file.path, file.note)
+            file.condition, file.bad_rows = (
+                Condition.READ,
+                max(file.bad_rows, file.bad_rows_now + 1),
+            )
+        else:
+            log.warning("%s: not read: %s", file.path, file.note)
+            file.condition = Condition.UNREADABLE
+        self._catalog.save_file(file)
 
-    def _file(self, task: Task) -> File:
-        return self._catalog.file_at(self._root, task.key, task.found.path)
-
-    def _job(self, task: Task, final: bool) -> tuple[Job, bool]:
-        """Also says whether new settings are the only reason to read the file."""
+    def _start(self, task: Task, final: bool) -> _Read:
         catalog = self._catalog
         job = Job(task.found.path, catalog.config.reading, self._root.split, at_rest=final)
+        unchanged = was_read = settings_changed = False
         with catalog.lock:
-            if (file := catalog.files.get(task.key)) is None:
-                return job, False
-            unchanged = file.signature == task.found.signature
-            resumable = file.settings == catalog.settings
-            job = replace(
-                job,
-                origin=file.origin,
-                bookmark=catalog.index.bookmark(file) if resumable else None,
-                at_rest=final or (unchanged and self.has_stayed_empty(file)),
-            )
-            was_read = file.condition == "read" and not file.recheck
-            return job, unchanged and was_read and not resumable
+            if file := catalog.files.get(task.key):
+                unchanged = file.signature == task.found.signature
+                settings_changed = file.generation > 0 and file.reading != catalog.reading
+                was_read = file.condition == Condition.READ and not file.recheck
+                job = replace(
+                    job,
+                    origin=file.origin,
+                    bookmark=None if settings_changed else catalog.index.bookmark(file) or None,
+                    at_rest=final or (unchanged and self.has_stayed_empty(file)),
+                )
+        unsure = is_recent(task.found.signature[2]) and not final
+        only_settings = settings_changed and unchanged and was_read
+        return _Read(task, only_settings, settings_changed, unsure, self._reader.start(job))
 
-    def _commit(self, task: Task, piece: Batch, refreshing: bool) -> None:
-        catalog = self._catalog
-        if not catalog.has_room_for(piece.origin):
+    def _take(self, read: _Read, scan: ScanState) -> None:
+        try:
+            with closing(read.batches):
+                for batch in read.batches:
+                    self._keep(read, batch, scan)
+                    if read.is_refused:
+                        break
+        except DumpError as error:
+            self._results = [result for result in self._results if result[0] is not read]
+            self._results.append((read, error))
+        except FileNotFoundError:
+            pass  # The next scan tells whether it is gone for good.
+        except (OSError, WorkerCrashed) as error:
+            if not self._gives_up(read, error, scan.final):
+                return
+        self._finished.append(read.task)
+
+    def _keep(self, read: _Read, batch: Batch, scan: ScanState) -> None:
+        file = self._catalog.files.get(read.task.key)
+        is_new = file is None or file.run is None
+        if is_new and not self._catalog.known_run(self._root, read.task.found.path, batch.origin):
+            self._commit(scan)
+            self._follow_move(read.task, batch)
+            self._results.append((read, batch))
+            self._commit(scan)
+            return
+        self._results.append((read, batch))
+        rows = sum(len(each.table) for _, each in self._results if isinstance(each, Batch))
+        if len(self._results) >= BATCHES_IN_A_COMMIT or rows >= ROWS_IN_A_COMMIT:
+            self._commit(scan)
+
+    def _gives_up(self, read: _Read, error: OSError | WorkerCrashed, final: bool) -> bool:
+        """For a read that failed through no fault in the file's content."""
+        task, crashed = read.task, isinstance(error, WorkerCrashed)
+        cause = str(getattr(error, "strerror", None) or error)
+        self._queue.note_failure(task)
+        hopeless = task.failures >= (FEW_FAILURES if crashed or final else MOST_STORAGE_FAILURES)
+        task.storage_failed = not crashed and not hopeless
+        if hopeless:
+            read.unsure = False
+            self._results.append((read, Unreadable(cause)))
+        elif task.failures == 1:
+            log.warning("%s: %s; trying again", task.found.path, cause)
+        if not final:
+            task.not_before = self._clock() + min(2 ** (task.failures - 1), LONGEST_BACK_OFF)
+        # Storage can mend without the file changing; a file that kills workers cannot.
+        return hopeless and (crashed or final)
+
+    def _commit(self, scan: ScanState) -> None:
+        results, self._results = self._results, []
+        touched: dict[tuple[Run, Address], None] = {}
+        if results:
+            with self._catalog.change():
+                for read, result in results:
+                    if isinstance(result, Batch) and not read.is_refused:
+                        try:
+                            run = self._add(read, result)
+                            touched |= {(run, (s.split, s.step)): None for s in result.segments}
+                        except Unreadable as error:
+                            self._refuse(read, error, scan.final)
+                    elif isinstance(result, DumpError):
+                        self._refuse(read, result, scan.final)
+                for run, address in touched:
+                    self.merger.merge_growth(run, address, scan)
+        while self._finished:
+            self._queue.remove(self._finished.pop())
+
+    def _add(self, read: _Read, batch: Batch) -> Run:
+        catalog, now = self._catalog, self._clock()
+        file = catalog.file_at(self._root, read.task.key, read.task.found.path)
+        is_known = file.run is not None or catalog.known_run(self._root, file.path, batch.origin)
+        if not (is_known or catalog.has_room()):
             raise Unreadable(f"the index holds {MOST_RUNS:,} runs, which is the limit")
-        with catalog.change():
-            file = self._file(task)
-            run = catalog.run_of(self._root, file, piece.origin)
-            note_before, now = file.note, self.clock()
-            # A step that has stayed empty has waited its time already.
-            seen_at = file.changed_at if note_before == EMPTY and not len(piece.table) else now
-            if piece.from_start or file.condition != "read" or note_before == TORN:
-                file.note = None
-            if piece.from_start:
-                file.settings = file.tried_with = catalog.settings
-            file.note, file.refreshing = file.note or piece.note, refreshing
-            self._note_trainer(run, file, piece)
-            Arrival(run, file, piece, task.scan, seen_at).apply()
-            catalog.index.set_bookmark(file, piece.bookmark)
-            if not refreshing:
-                self._note_bad_rows(file, piece.bad_rows)
-            if file.signature != piece.signature:
-                file.changed_at = now
-            file.signature, file.recheck = piece.signature, piece.unsure or not piece.is_last
-            file.condition = "read"
-            if piece.torn:
-                file.condition, file.note = "pending", TORN
-            elif file.note and file.note != note_before:
-                log.warning("%s: %s", file.path, file.note)
+        run = catalog.run_of(self._root, file, batch.origin)
+        # A step that has stayed empty has waited its time already.
+        read_at = (
+            file.changed_at if file.condition == Condition.EMPTY and not len(batch.table) else now
+        )
+        note_before = file.note
+        if batch.from_start or file.condition != Condition.READ or file.note == TORN:
+            file.note = None
+        if batch.from_start:
+            file.reading = file.tried_with = catalog.reading
+            file.rereading, file.bad_rows_now, file.yields_to = True, 0, []
+            run.reread_copies_of(file)
+        file.note, file.condition, file.half_read = file.note or batch.note, Condition.READ, True
+        _note_trainer(run, file, batch)
+        stamp = Stamp(read.task.found_at, batch.signature.mtime_ns)
+        add_parts(run, file, batch, _cause(read, file), stamp, read_at)
+        catalog.index.set_bookmark(file, batch.bookmark)
+        _note_bad_rows(file, batch.bad_rows, quietly=read.only_settings_changed)
+        if file.signature != batch.signature:
+            file.changed_at = now
+        file.signature, file.recheck = batch.signature, batch.unsure or not batch.is_last
+        if batch.is_last:
+            file.rereading = file.half_read = False
+        if batch.torn:
+            file.condition, file.note = Condition.TORN, TORN
+        elif file.note and file.note != note_before:
+            log.warning("%s: %s", file.path, file.note)
+        catalog.save_file(file)
+        return run
 
-    @staticmethod
-    def _note_trainer(run: Run, file: File, piece: Batch) -> None:
-        record, origin = run.record, piece.origin
-        telling = len(piece.table) > 0 and (file.is_torch or not record.has_torch)
-        if telling and record.layout != origin.layout:
-            record.layout, record.trainer = origin.layout, origin.trainer
-            run.save(record)
-        if file.is_torch and not record.has_torch:
-            record.has_torch = True
-            run.save(record)
+    def _refuse(self, read: _Read, error: DumpError, final: bool) -> None:
+        catalog, found = self._catalog, read.task.found
+        file = catalog.file_at(self._root, read.task.key, found.path)
+        before, read.is_refused = (file.condition, file.note), True
+        if file.half_read and file.run is not None:
+            # What came before the fault cannot be trusted: a checksum stands at the end.
+            discard_parts(catalog.runs[file.run], file)
+            catalog.index.set_bookmark(file, b"")
+        if file.signature != found.signature:
+            file.changed_at = self._clock()
+        file.signature, file.recheck = Signature(*found.signature), read.unsure
+        file.tried_with, file.half_read, file.note = catalog.reading, False, str(error)
+        was_no_dump = file.run is None or not found.signature[0] or read.only_settings_changed
+        if isinstance(error, Empty):
+            file.condition = Condition.EMPTY
+        elif isinstance(error, Incomplete) and not final:
+            file.condition = Condition.INCOMPLETE
+        elif isinstance(error, NotADump) and was_no_dump:
+            file.condition = Condition.IGNORED
+            file.note = file.note if isinstance(error, LooksLikeADump) else None
+            log.debug("%s: no dump: %s", file.path, error)
+        else:
+            file.condition = Condition.UNREADABLE
+        if (file.condition, file.note) != before and file.note and not file.condition.is_pending:
+            log.warning("%s: not read: %s", file.path, file.note)
+        catalog.save_file(file)
 
-    @staticmethod
-    def _note_bad_rows(file: File, bad_rows: list[str]) -> None:
-        # A file that is copied over is read again, and its bad rows are no news.
-        bad_rows = [bad_row for bad_row in bad_rows if bad_row not in file.first_bad_rows]
-        shown = bad_rows[: BAD_ROWS_LOGGED - len(file.first_bad_rows)]
-        for bad_row in shown:
-            log.warning("%s: skipped %s", file.path, bad_row)
-        if len(bad_rows) > len(shown) and file.bad_rows <= BAD_ROWS_LOGGED:
-            log.warning("%s: further bad rows are counted but not logged", file.path)
-        file.first_bad_rows += shown
-        file.bad_rows += len(bad_rows)
+    def _follow_move(self, task: Task, batch: Batch) -> None:
+        """A run has moved if its old folder has lost a dump that the new folder has."""
+        catalog, path = self._catalog, task.found.path
+        with catalog.lock:
+            candidates = list(catalog.runs_that_had(os.path.basename(task.key), batch))
+        for run, old_path in candidates:
+            # Outside the lock, since the old folder may be on storage that hangs.
+            is_left = not os.path.exists(old_path) or os.path.samefile(old_path, path)
+            is_renamed = not run.roots and self._root.name in (run.record.name, run.record.alias)
+            if is_left or (self._root.name and is_renamed):
+                with catalog.change():
+                    catalog.move(catalog.runs[run.record.id], self._root, path, batch.origin)
+                return
+
+
+def _cause(read: _Read, file: File) -> Cause:
+    if not file.rereading:
+        return Cause.APPENDED
+    if read.only_settings_changed:
+        return Cause.REREAD
+    return Cause.CHANGED_AND_REREAD if read.settings_changed else Cause.CHANGED
+
+
+def _note_trainer(run: Run, file: File, batch: Batch) -> None:
+    record, origin, priority = run.record, batch.origin, format_of(file.path).priority
+    if len(batch.table) and priority >= record.priority and record.layout != origin.layout:
+        record.layout, record.trainer = origin.layout, origin.trainer
+        run.save(record)
+    if priority > record.priority:
+        record.priority = priority
+        run.save(record)
+
+
+def _note_bad_rows(file: File, bad_rows: list[str], quietly: bool) -> None:
+    """A file that is read again has its bad rows again, and they are no news."""
+    known = max(file.bad_rows - file.bad_rows_now, 0)
+    file.bad_rows_now += len(bad_rows)
+    if quietly or not (news := bad_rows[known:]):
+        return
+    shown = news[: BAD_ROWS_LOGGED - len(file.first_bad_rows)]
+    for bad_row in shown:
+        log.warning("%s: skipped %s", file.path, bad_row)
+    if len(news) > len(shown) and file.bad_rows <= BAD_ROWS_LOGGED:
+        log.warning("%s: further bad rows are counted but not logged", file.path)
+    file.first_bad_rows += shown
+    file.bad_rows += len(news)

@@ -1,7 +1,8 @@
 """Lists the files under one PATH that may be dumps, at a cost that ignores checkpoints.
 
 A folder with candidates is listed on every scan. Any other is listed again only when its time has
-changed, or now and then in case the file system keeps no such times.
+changed, or now and then in case the file system keeps no such times. There can be thousands of
+checkpoint folders: one that holds no dump goes cold, and each scan looks at a few cold ones.
 """
 
 import errno
@@ -11,18 +12,115 @@ import threading
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import NamedTuple
 
+from exporter.formats.lines import COMPRESSIONS
+from exporter.formats.registry import plain_name
 from exporter.layouts import discovery
 from exporter.layouts.custom import CustomLayout
 from exporter.reading.job import is_recent
 from exporter.runs.roots import Root
-from exporter.watching.folders import Folder, FolderTree
 
 RELIST_EVERY = 60
+COLD_FOLDERS_PER_SCAN = 4
+# A checkpoint-like folder that appears while we watch may be about to receive a dump.
+PROBATION_SCANS = 30
+DEEPEST = 40
+
+
+@dataclass(slots=True, eq=False)
+class Folder:
+    """A folder as it was last listed."""
+
+    path: str
+    real: str
+    depth: int = 0
+    parent: "Folder | None" = None
+    linked: bool = False
+    checkpoint_like: bool = False
+    warm_until: int = 0
+    cold: bool = False
+    mtime_ns: int | None = None
+    keys: dict[str, str | None] = field(default_factory=dict)
+    """By name, the key of each candidate and None for other files. Empty without candidates."""
+    children: dict[str, "Folder"] = field(default_factory=dict)
+    warm_children: dict["Folder", None] = field(default_factory=dict)
+
+
+class FolderTree:
+    """The folders under one PATH, and which of them a scan may pass over."""
+
+    def __init__(self, path: str, real: str, excluded: set[str]) -> None:
+        self.top = Folder(path, real)
+        self.scans = 0
+        self._excluded = excluded
+        self._cold: dict[Folder, None] = {}
+
+    def begin_scan(self) -> None:
+        self.scans += 1
+        for folder in list(islice(self._cold, COLD_FOLDERS_PER_SCAN)):
+            self._wake(folder)
+
+    def set_children(self, folder: Folder, subfolders: dict[str, bool]) -> None:
+        """`subfolders` says of each name whether it is a link."""
+        own_name, children = os.path.basename(folder.path), {}
+        for name, linked in sorted(subfolders.items()):
+            child = folder.children.get(name)
+            if child is None or linked or child.linked:
+                path = os.path.join(folder.path, name)
+                real = os.path.realpath(path) if linked else os.path.join(folder.real, name)
+                if child is None or child.real != real:
+                    child = self._new_folder(folder, name, real, linked)
+            skipped = discovery.is_skipped_folder(name, own_name, subfolders)
+            # A link to a folder above would bring in everything beside the PATH too.
+            leads_up = linked and (folder.real + "/").startswith(child.real.rstrip("/") + "/")
+            if not (skipped or leads_up or child.depth > DEEPEST or child.path in self._excluded):
+                children[name] = child
+        folder.children = children
+        folder.warm_children = {child: None for child in children.values() if not child.cold}
+
+    def cool(self, folder: Folder) -> None:
+        while folder.checkpoint_like and folder.parent and not folder.cold:
+            if folder.keys or folder.warm_children or self.scans < folder.warm_until:
+                return
+            folder.cold = True
+            self._cold[folder] = None
+            folder.parent.warm_children.pop(folder, None)
+            folder = folder.parent
+
+    def wake(self, path: str) -> None:
+        """Have the next scan look at every folder on the way to `path`."""
+        folder: Folder | None = self.top
+        for name in os.path.relpath(path, self.top.path).split("/"):
+            if folder and (folder := folder.children.get(name)):
+                self._wake(folder)
+
+    def _wake(self, folder: Folder) -> None:
+        while folder.cold and (parent := folder.parent):
+            self._cold.pop(folder, None)
+            if parent.children.get(os.path.basename(folder.path)) is not folder:
+                return
+            folder.cold = False
+            parent.warm_children[folder] = None
+            folder = parent
+
+    def _new_folder(self, parent: Folder, name: str, real: str, linked: bool) -> Folder:
+        checkpoint_like = discovery.is_checkpoint_folder(name, os.path.basename(parent.path))
+        return Folder(
+            path=os.path.join(parent.path, name),
+            real=real,
+            depth=parent.depth + 1,
+            parent=parent,
+            linked=linked,
+            checkpoint_like=parent.checkpoint_like or checkpoint_like,
+            warm_until=self.scans + PROBATION_SCANS if self.scans > 1 else 0,
+        )
 
 
 class Found(NamedTuple):
+    """A file that may be a dump."""
+
     path: str
     signature: tuple[int, int, int]
     """Equal to a `Signature`, and quicker to make for each file of each scan."""
@@ -30,11 +128,15 @@ class Found(NamedTuple):
 
 @dataclass
 class Scan:
+    """What one scan saw."""
+
     files: dict[str, Found] = field(default_factory=dict)
     """By key."""
     failures: dict[str, OSError] = field(default_factory=dict)
     """Paths that could not be looked at. Nothing is known about what is under them."""
     missing: bool = False
+    empty: bool = False
+    """The PATH is a folder with nothing in it."""
 
 
 class Claims:
@@ -57,6 +159,8 @@ class Claims:
 
 
 class Scanner:
+    """Scans one PATH."""
+
     def __init__(
         self, root: Root, others: Sequence[Root], custom: Sequence[CustomLayout], claims: Claims
     ) -> None:
@@ -68,8 +172,7 @@ class Scanner:
     def scan(self) -> Scan:
         scan, path = Scan(), self._root.path
         try:
-            if not os.path.lexists(path) and os.path.lexists(f"{path}.gz"):
-                path += ".gz"
+            path = next(filter(os.path.lexists, (path + end for end in ("", *COMPRESSIONS))), path)
             status = os.stat(path)
             if not stat.S_ISDIR(status.st_mode):
                 folder, name = os.path.split(path)
@@ -93,7 +196,7 @@ class Scanner:
         """For a plain new file beside known candidates; anything else takes a scan."""
         parent, name = os.path.split(path)
         folder = self._with_candidates.get(parent)
-        if folder is None or discovery.without_gz(name) != name or os.path.islink(path):
+        if folder is None or plain_name(name) != name or os.path.islink(path):
             return None
         return self._key(folder.real, name) if self.is_candidate(path) else None
 
@@ -106,7 +209,7 @@ class Scanner:
         )
 
     def _key(self, real_folder: str, name: str) -> str:
-        return f"{self._root.scope}{real_folder}/{discovery.without_gz(name)}"
+        return f"{self._root.scope}{real_folder}/{plain_name(name)}"
 
     def _walk(self, tree: FolderTree, scan: Scan) -> None:
         # Links come last, so that a run is named after its own folder and not after `latest`.
@@ -167,6 +270,7 @@ class Scanner:
                 except OSError as error:
                     if error.errno not in (errno.ENOENT, errno.ELOOP):
                         scan.failures[entry.path] = error
+        scan.empty |= folder is tree.top and not (keys or subfolders)
         folder.keys = keys if any(keys.values()) else {}
         if folder.keys:
             folder.mtime_ns = None
@@ -178,7 +282,7 @@ class Scanner:
         self, entry: os.DirEntry[str], key: str, scan: Scan, linked_files: dict[str, str]
     ) -> None:
         status = entry.stat()
-        # While gzip works there are two files, and the plain one is the whole one.
+        # While a file is being compressed there are two files, and the plain one is the whole one.
         if stat.S_ISREG(status.st_mode) and (key not in scan.files or key.endswith(entry.name)):
             scan.files[key] = found_as(entry.path, status)
             if entry.is_symlink():

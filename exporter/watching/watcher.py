@@ -1,111 +1,209 @@
 """Watches one PATH. Events, the timed rescan, `report` and the tests all come through `turn`."""
 
+import logging
+import os
 import time
+from collections import Counter
 from collections.abc import Iterable
+from dataclasses import replace
+from itertools import chain, islice
+from typing import Any
 
-from exporter.index.records import File
+from exporter.formats.registry import format_of
+from exporter.index.records import Condition, File
+from exporter.layouts.discovery import FINISHED
 from exporter.runs.catalog import Catalog
-from exporter.runs.roots import Root
+from exporter.runs.merging import ScanState
+from exporter.runs.roots import PathFault, Root
 from exporter.runs.run import Run
-from exporter.runs.settling import Look, settle
 from exporter.runs.snapshots import SnapshotStore
-from exporter.watching.health import HealthKeeper
-from exporter.watching.intake import EMPTY, TORN, Intake, Read
-from exporter.watching.retries import attempt
-from exporter.watching.scanner import Claims, Found
-from exporter.watching.survey import Survey
-from exporter.watching.tasks import Tasks
-from exporter.watching.warm import WarmFiles
+from exporter.watching.changes import ChangeFinder, Task
+from exporter.watching.intake import FEW_FAILURES, Intake, Reader
+from exporter.watching.scanner import Claims
+
+log = logging.getLogger(__name__)
 
 # A backlog is read in spells, between which new steps are noticed and the metrics updated.
 READING_SPELL = 0.5
+MERGING_SPELL = 0.1
+# Appends through a handle that stays open raise no event that we listen to, so a file that has
+# changed is checked on every turn for this long.
+WARM_SECONDS = 60
+WARM_SECONDS_OF_MANY_STEPS = 3600
+MOST_WARM_FILES = 16
 
 
 class Watcher:
+    """Takes what happens under one PATH to the index and on to the snapshots."""
+
     def __init__(
-        self, root: Root, catalog: Catalog, snapshots: SnapshotStore, read: Read, claims: Claims
+        self, root: Root, catalog: Catalog, snapshots: SnapshotStore, reader: Reader, claims: Claims
     ) -> None:
-        self.root, self.tasks = root, Tasks()
-        self.survey = Survey(catalog, root, claims, self.tasks)
-        self._catalog, self._snapshots, self._clock = catalog, snapshots, snapshots.clock
-        self._intake = Intake(catalog, root, read, snapshots.clock)
-        self._warm = WarmFiles(catalog, root)
-        self._health = HealthKeeper(root, catalog, snapshots, self.survey, self.tasks)
+        self.root, self._catalog, self._snapshots = root, catalog, snapshots
+        self._clock = catalog.clock
+        self.changes = ChangeFinder(catalog, root, claims)
+        self.queue = self.changes.queue
+        self._intake = Intake(catalog, root, self.queue, reader)
+        self._warm_until: dict[str, float] = {}
+        self._backlog_read_at: float | None = None
+        self._told_of_loss: set[tuple[int, int]] = set()
+        self._report()
 
     def turn(self, *, scan: bool = True, hints: Iterable[str] = (), final: bool = False) -> bool:
-        """Look, read for a while, settle and publish. True if there is more to read right away."""
-        now = self._clock()
-        scan = scan or not self._glance_is_enough(now, hints)
-        changed = scan and self.survey.scan()
-        changed |= self._review_pending(now, final)
-        changed |= self._read(final)
-        if scan or changed:
-            self.survey.note_finished()
-        if changed:
-            self._health.recount()
-        more = bool(self.tasks.due(self._clock()))
-        final = final and not more
-        self._settle(Look(now, self._is_read, self.tasks.unfinished_scan(), final))
-        ready = final or self._health.is_ready(now)
-        self._publish(ready, final)
-        self._health.report(ready=ready)
+        """Look, read for a while, merge, settle and publish. True if there is more to do now."""
+        now, changes = self._clock(), self.changes
+        has_backlog = self._has_due_task()
+        scan = scan or not changes.first_scan_at
+        scan = scan or not changes.check(self._warm_files(now, has_backlog), hints, now)
         if scan:
-            self._health.note_scan(now)
+            changes.scan(now)
+        gave_up = self._review_troubled_files(now, final)
+        tried = self._read(now, final)
+        if scan or tried or gave_up:
+            self._note_finished_runs()
+            self._note_unreadable_files()
+        more = self._has_due_task()
+        final = final and not more
+        more |= self._merge(self._scan_state(now, final))
+        ready = (final and not more) or self._is_ready(now, more)
+        self._publish(ready, final)
+        self._report(ready=ready)
+        if scan and self._storage_is_well(now):
+            self._report(last_scan_at=now)
+            self._apply_retention(now, ready and not more)
         return more
 
-    def _glance_is_enough(self, now: float, hints: Iterable[str]) -> bool:
-        warm = [] if self.survey.missing else self._warm.at(now, self._health.pending)
-        return self.survey.has_scanned and self.survey.glance(warm, hints)
+    def _has_due_task(self) -> bool:
+        return next(self.queue.due(self._clock()), None) is not None
 
-    def _review_pending(self, now: float, final: bool) -> bool:
-        """Deals with the unfinished files that have stopped changing."""
-        catalog, changed = self._catalog, False
-        for key in self._health.pending - self.tasks.by_key.keys():
-            file = catalog.files.get(key)
-            if not (file and file.signature and file.condition == "pending"):
+    def _scan_state(self, now: float, final: bool) -> ScanState:
+        def is_read(file: File) -> bool:
+            return (
+                file.root == self.root.path
+                and not self.queue.awaits(file.key)
+                and not self.changes.cannot_see(file)
+                and file.condition not in (Condition.EMPTY, Condition.INCOMPLETE)
+            )
+
+        return ScanState(now, is_read, self.queue.unread_since(), final)
+
+    def _warm_files(self, now: float, has_backlog: bool) -> list[File]:
+        """A step must not settle before its files' sizes have been checked again."""
+        catalog = self._catalog
+        self._warm_until = {key: until for key, until in self._warm_until.items() if until > now}
+        if self.changes.fault:
+            return []
+        with catalog.lock:
+            files = [catalog.files.get(key) for key in self._warm_until]
+            files += [f for f in catalog.troubled_files() if f.condition.is_pending or f.recheck]
+            for run in catalog.runs_under(self.root):
+                held = (source.file for step in run.unsettled.values() for source in step.sources)
+                waiting = (part.file for parts in run.waiting.values() for part in parts)
+                # A backlog's files have only just been looked at, and there can be thousands.
+                numbers = islice(chain(held, waiting), 256 if has_backlog else None)
+                files += [run.files[number] for number in numbers]
+        return [
+            f for f in files if f and f.root == self.root.path and f.condition != Condition.GONE
+        ]
+
+    def _own_troubled_files(self) -> list[File]:
+        return [file for file in self._catalog.troubled_files() if file.root == self.root.path]
+
+    def _review_troubled_files(self, now: float, final: bool) -> bool:
+        """Deals with the files that have stopped changing. True if it gave up waiting for one."""
+        catalog, gave_up = self._catalog, False
+        for file in self._own_troubled_files():
+            if file.key in self.queue.tasks or self.changes.cannot_see(file):
                 continue
-            if self.survey.cannot_see(file):
-                continue
+            waited = now - file.changed_at
             if self._intake.has_stayed_empty(file):
-                again = Found(file.path, file.signature)
-                self.tasks.add([(key, again, file)], next(catalog.later_scans))
-            elif file.note != EMPTY and (
-                final or now - file.changed_at >= catalog.config.incomplete_after
-            ):
-                with catalog.change():
-                    self._intake.give_up_waiting(file)
-                changed = True
-        return changed
+                self.changes.read_again(file, now)
+            elif file.condition in (Condition.TORN, Condition.INCOMPLETE):
+                if final or waited >= catalog.config.incomplete_after:
+                    with catalog.change():
+                        self._intake.give_up_waiting(catalog.files[file.key])
+                    gave_up = True
+            elif (loss := file.loss) and waited >= catalog.config.incomplete_after:
+                if (file.id, file.generation) not in self._told_of_loss:
+                    log.warning("%s: %s", file.path, loss)
+                self._told_of_loss.add((file.id, file.generation))
+        return gave_up
 
-    def _read(self, final: bool) -> bool:
-        began, reads = time.monotonic(), 0
-        self._health.report()
-        for task in self.tasks.due(self._clock()):
-            if attempt(self._intake, task, final):
-                del self.tasks.by_key[task.key]
-                self._warm.note_read(task.key, self._clock())
-            reads += 1
-            if time.monotonic() - began > READING_SPELL:
-                break
-        if reads:
-            self._health.note_reads(reads, time.monotonic() - began)
-        return bool(reads)
+    def _read(self, now: float, final: bool) -> list[Task]:
+        if not self.queue.tasks:
+            return []
+        began = time.monotonic()
+        self._report()
+        tried = self._intake.read_for(READING_SPELL, self._scan_state(now, final))
+        for task in tried:
+            self._keep_warm(task)
+        if tried:
+            before, seconds = self._snapshots.health[self.root.path], time.monotonic() - began
+            self._report(
+                reads=before.reads + len(tried), read_seconds=before.read_seconds + seconds
+            )
+        return tried
 
-    def _is_read(self, file: File) -> bool:
-        return (
-            file.root == self.root.path
-            and file.key not in self.tasks.by_key
-            and not self.survey.cannot_see(file)
-            and (file.condition != "pending" or file.note == TORN)
+    def _keep_warm(self, task: Task) -> None:
+        file = self._catalog.files.get(task.key)
+        if file is None or file.signature is None:
+            return
+        may_grow = format_of(file.path).can_grow and (file.run or not file.signature.size)
+        warm_for = WARM_SECONDS_OF_MANY_STEPS if file.has_many_steps else WARM_SECONDS
+        if (may_grow or file.recheck) and time.time() - file.signature.ctime_ns / 1e9 < warm_for:
+            self._warm_until[file.key] = self._clock() + warm_for
+            if len(self._warm_until) > MOST_WARM_FILES:
+                del self._warm_until[min(self._warm_until, key=self._warm_until.__getitem__)]
+
+    def _note_finished_runs(self) -> None:
+        for run in self._catalog.runs_under(self.root):
+            try:
+                finished_at = os.stat(f"{run.record.folder}/{FINISHED}").st_mtime
+            except OSError:
+                finished_at = None
+            if finished_at != run.finished_at:
+                run.finished_at, run.changed = finished_at, True
+
+    def _note_unreadable_files(self) -> None:
+        """A dump that could never be read is of no run, but its run must not look healthy."""
+        strays = (f for f in self._own_troubled_files() if f.run is None)
+        paths = [file.path for file in strays if file.condition == Condition.UNREADABLE]
+        with self._catalog.lock:
+            counts = Counter(map(self._catalog.run_around, (*paths, *self.changes.failures)))
+            for run in self._catalog.runs_under(self.root):
+                run.unreadable_nearby[self.root.path] = counts[run]
+
+    def _merge(self, scan: ScanState) -> bool:
+        """In short transactions, between which queries get their turn. True if work is left."""
+        until, more = time.monotonic() + READING_SPELL, True
+        while more and time.monotonic() < until:
+            with self._catalog.change():
+                spell, more = time.monotonic() + MERGING_SPELL, False
+                for run in self._catalog.runs_under(self.root):
+                    more |= self._intake.merger.advance(run, scan, spell)
+        return more
+
+    def _is_ready(self, now: float, more: bool) -> bool:
+        """Whether what was on disk at the start has been read and settled."""
+        if self._snapshots.health[self.root.path].ready:
+            return True
+        first_scan_at = self.changes.first_scan_at
+        if first_scan_at is None or self.queue.unread_since() <= first_scan_at:
+            return False
+        retried = (t for t in self.queue.failing.values() if t.found_at == first_scan_at)
+        if any(task.failures <= FEW_FAILURES for task in retried) or (
+            more and not self.queue.tasks
+        ):
+            return False
+        self._backlog_read_at = self._backlog_read_at or self._clock()
+        # A step that is still being written must not keep the exporter unready.
+        return now - self._backlog_read_at >= self._catalog.config.settle or not (
+            any(file.condition == Condition.EMPTY for file in self._own_troubled_files())
+            or any(r.unsettled or r.awaited_rewrites for r in self._catalog.runs_under(self.root))
         )
 
-    def _settle(self, look: Look) -> None:
-        with self._catalog.change():
-            for run in self._catalog.runs_under(self.root):
-                settle(run, look, self._catalog.config)
-
     def _publish(self, ready: bool, final: bool) -> None:
-        unread = {task.folder + "/" for task in self.tasks.untried()}
+        catalog, unread = self._catalog, {folder + "/" for folder in self.queue.unread_folders()}
 
         def has_no_backlog(run: Run) -> bool:
             others = (self._snapshots.health[path] for path in run.roots - {self.root.path})
@@ -113,9 +211,49 @@ class Watcher:
                 return False
             return not any(folder.startswith(run.record.folder + "/") for folder in unread)
 
-        with self._catalog.change():
+        # Judging a long run takes seconds, and changes nothing that a query looks at.
+        with catalog.writing:
             published = self._snapshots.publish(
-                self._catalog.runs_under(self.root), has_no_backlog, final
+                catalog.runs_under(self.root), has_no_backlog, final
             )
+            if published:
+                with catalog.change():
+                    pass  # Commits what the verdicts have saved.
         if published:
             self._snapshots.on_change()
+
+    def _report(self, **changes: Any) -> None:
+        files, failures = self._own_troubled_files(), self.changes.failures.values()
+        waiting = [f for f in files if f.condition.is_pending and f.key not in self.queue.tasks]
+        unreadable = sum(file.condition == Condition.UNREADABLE for file in files)
+        self._snapshots.health[self.root.path] = replace(
+            self._snapshots.health[self.root.path],
+            fault=self.changes.fault,
+            pending_files=len(waiting) + len(self.queue.tasks),
+            unreadable_files=unreadable + sum(isinstance(e, PermissionError) for e in failures),
+            bad_rows=sum(file.bad_rows for file in files),
+            **changes,
+        )
+
+    def _storage_is_well(self, now: float) -> bool:
+        if self.changes.fault in (PathFault.MISSING, PathFault.EMPTIED):
+            # It need not exist yet, and may be cleared away once its runs are over.
+            runs = self._snapshots.runs.values()
+            return all(run.is_retired(now) for run in runs if run.root == self.root.path)
+        if self.changes.fault or any(task.storage_failed for task in self.queue.failing.values()):
+            return False
+        return all(isinstance(error, PermissionError) for error in self.changes.failures.values())
+
+    def _apply_retention(self, now: float, is_idle: bool) -> None:
+        retention, snapshots = self._catalog.config.retention, self._snapshots.runs
+        if retention is None or not is_idle:
+            return
+
+        def is_long_retired(run: Run) -> bool:
+            if not run.roots:
+                last_dump_at = max(run.last_dump_at("train"), run.last_dump_at("eval"))
+                return now - last_dump_at > self._catalog.config.retire_after + retention
+            seen = snapshots.get(run.record.id)
+            return bool(seen and now - (seen.retires_at or run.finished_at or now) > retention)
+
+        self._catalog.drop_old_samples(is_long_retired)

@@ -78,7 +78,7 @@ def test_a_worker_that_died_idle_costs_nothing(read, workers):
 
 
 def test_a_stuck_worker_does_not_hold_up_other_reads(pool, read, workers, monkeypatch):
-    monkeypatch.setattr(pool_module, "USUAL_WORKERS", 1)
+    pool.size = 1
     monkeypatch.setattr(pool_module, "STUCK_AFTER_SECONDS", 0.1)
     monkeypatch.setattr(pool, "_timeout", 60)
     read()

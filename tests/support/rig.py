@@ -11,6 +11,7 @@ from exporter.metrics.exposition import Exposition
 from exporter.reading.dump import read_dump
 from exporter.runs.roots import parse_roots
 from exporter.service import Service
+from exporter.watching.intake import Reader
 from exporter.web.app import make_app
 from exporter.web.security import Gate
 from tests.support.servers import Scrape
@@ -48,7 +49,7 @@ class Rig:
         roots = parse_roots(
             map(str, paths or [self.dumps] * (not self.config.runs)), self.config.runs
         )
-        self.service = Service(roots, self.config, self.state, self.now, self._read)
+        self.service = Service(roots, self.config, self.state, self.now, Reader(self._read))
         snapshots = self.service.snapshots
         self.exposition = Exposition(snapshots, self.config, URL)
         self.exposition.prepare()
@@ -75,7 +76,7 @@ class Rig:
     def wait(self, seconds):
         self.elapsed += seconds
         # Whether a file's time is too fresh to trust is judged by the real clock.
-        if self.service and any(file.recheck for file in self.service.catalog.files.values()):
+        if self.service and any(f.recheck for f in self.service.catalog.files.values()):
             time.sleep(0.02)
         return self.scan()
 
@@ -122,4 +123,4 @@ class Rig:
 
     def _read(self, job):
         self.reads.append(job.path)
-        return self.read(job)
+        yield from self.read(job)

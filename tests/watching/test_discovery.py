@@ -7,7 +7,7 @@ import pytest
 
 from exporter.config import JoinedFolder
 from exporter.runs.roots import Root, parse_roots
-from exporter.watching import folders, scanner
+from exporter.watching import scanner
 from tests.support.dumps import lines, samples, write, write_jsonl, write_pt, write_torch
 from tests.support.tools import RUNS
 
@@ -124,7 +124,7 @@ def test_what_is_no_dump_is_passed_over_quietly(rig, caplog):
             lines([{"step": 1, "reward": 0.5}, {"step": 2, "reward": 0.6}]),
             "metrics log",
         ),
-        ("1.jsonl.zst", b"x", "unpack it"),
+        ("1.jsonl.xz", b"x", "unpack it"),
         ("1.jsonl", b"hello\n", "no line is a row"),
     ],
 )
@@ -181,7 +181,7 @@ def test_checkpoints_take_turns_and_a_dump_among_them_is_still_found(rig, monkey
     looks, real_stat = [], os.stat
     monkeypatch.setattr(os, "stat", lambda path, **kw: looks.append(path) or real_stat(path, **kw))
     rig.scan()
-    assert sum("iter_" in str(path) for path in looks) <= 2 * folders.COLD_FOLDERS_PER_SCAN
+    assert sum("iter_" in str(path) for path in looks) <= 2 * scanner.COLD_FOLDERS_PER_SCAN
     write_pt(rig.run / "checkpoints" / "iter_7" / "mp_rank_00" / "7.pt", samples(1))
     for _ in range(20):
         rig.scan()

@@ -101,7 +101,7 @@ def test_f6_a_blocked_path_holds_up_nothing_else(rig):
 
 
 def test_f6_text_reads_that_hang_under_one_path_leave_the_others(rig, monkeypatch):
-    release, hanging, real = threading.Event(), [], leaf.TorchFile
+    release, hanging, real = threading.Event(), [], leaf.format_of
 
     def open_slowly(path):
         if "/dead/" in path:
@@ -111,7 +111,7 @@ def test_f6_text_reads_that_hang_under_one_path_leave_the_others(rig, monkeypatc
 
     paths = [write_pt(rig.dumps / name / "0.pt", samples(1)) for name in ("dead", "run")]
     rig.start(*paths).scan()
-    monkeypatch.setattr(leaf, "TorchFile", open_slowly)
+    monkeypatch.setattr(leaf, "format_of", open_slowly)
     monkeypatch.setattr(app, "ANSWER_SECONDS", 0.5)
     try:
         for _ in range(4):
@@ -129,7 +129,7 @@ def test_a_full_state_disk_is_reported_and_loses_nothing(rig, caplog):
 
     def limit(pages):
         with catalog.lock:
-            catalog.index.database.connection.execute(f"PRAGMA max_page_count = {pages}")
+            catalog.database.connection.execute(f"PRAGMA max_page_count = {pages}")
 
     limit(1)
     write_pt(rig.run / "1.pt", samples(2000))

@@ -1,3 +1,0 @@
-"""The former home of `Empty`."""
-
-from exporter.formats.format import Empty as Empty

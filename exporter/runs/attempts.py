@@ -1,0 +1,280 @@
+"""Carries out a resume: begins an attempt, supersedes steps, and takes a wrong guess back."""
+
+import logging
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from exporter.config import Config, RepeatedRows
+from exporter.index.records import Resume, Sign, Source, Step
+from exporter.layouts.places import SPLITS
+from exporter.runs import counting
+from exporter.runs.decisions import Redo, find_redo
+from exporter.runs.run import Run
+from exporter.samples.table import SampleTable
+
+log = logging.getLogger(__name__)
+
+# After a restart, an asynchronous trainer finishes its first steps in any order.
+OUT_OF_ORDER_STEPS = 4
+USUAL_STEPS = 2
+MOST_NOTES = 5
+
+_OVERRIDE = "set `repeated_rows: {}` in the config file"
+
+
+def resume(run: Run, number: int, sign: Sign, highest_written: int | None = None) -> None:
+    """The run has gone back to the train step `number`, so the steps above it are superseded."""
+    record = run.record
+    if highest_written is None:
+        written = (s.step for s in reversed(run.current_steps("train")) if not _is_old(run, s))
+        highest_written = next(written, number)
+    if _belongs_to_last_resume(run, number, highest_written):
+        record.resumes[-1] = Resume(record.attempt, number, record.resumes[-1].sign)
+    else:
+        record.attempt += 1
+        record.resumes.append(Resume(record.attempt, number, sign))
+        log.info("run %s resumed at step %d: attempt %d", record.name, number, record.attempt)
+    run.save(record)
+    for step in _steps_above(run, number):
+        if _is_old(run, step) and not step.superseded:
+            step.superseded, step.superseded_in = True, record.attempt
+            run.save(step)
+
+
+def join(run: Run, step: Step) -> None:
+    """The step is the work of the latest attempt."""
+    step.attempt, step.superseded = run.record.attempt, False
+    run.save(step)
+
+
+def place_new_steps(run: Run, rewritten: Step) -> None:
+    """Decides whose work the steps are that were found together with a rewrite, or after it.
+
+    Changes that pile up while the exporter is down can hold the end of the old attempt too. A step
+    is taken for that if a superseded step lies below it.
+    """
+    attempt, barrier = run.record.attempt, math.inf
+    for step in sorted(_steps_above(run, rewritten.step), key=lambda step: step.step):
+        is_new = step.found_at >= rewritten.found_at and step.revision == 1
+        is_later = step.dumped_at >= rewritten.dumped_at
+        if not (is_new or (step.superseded and step.attempt == attempt)):
+            if step.superseded and step.split == "train":
+                barrier = min(barrier, step.step)
+        elif step.step < barrier or (is_later and step.found_at > rewritten.found_at):
+            join(run, step)
+        else:
+            # It keeps the latest attempt, and so comes back once the gap below it is rewritten.
+            step.attempt = attempt if is_later else min(step.attempt, attempt - 1)
+            step.superseded, step.superseded_in = True, attempt
+            run.save(step)
+
+
+def is_fresh_start(run: Run, number: int) -> bool:
+    """Whether a new train step begins again in a folder that has lost every indexed step."""
+    steps = run.current_steps("train")
+    return (
+        bool(steps)
+        and number < steps[-1].step
+        and any(step.sources for step in reversed(steps))
+        and all(all(map(run.is_lost, step.sources)) for step in reversed(steps))
+    )
+
+
+def note_return(run: Run, step: Step, config: Config) -> None:
+    """The files of a step are back. If their loss was taken for a fresh start, it was none."""
+    record = run.record
+    is_of_last = step.superseded and step.superseded_in == record.attempt
+    if is_of_last and record.resumes[-1].sign == Sign.EMPTIED_FOLDER:
+        _take_back(run, config, f"the files of step {step.step} have come back unchanged")
+
+
+def note(run: Run, text: str) -> None:
+    if text not in run.record.notes:
+        run.record.notes = [*run.record.notes, text][-MOST_NOTES:]
+        run.save(run.record)
+        log.warning("run %s: %s", run.record.name, text)
+
+
+class _Found(NamedTuple):
+    """A step that a log has begun again."""
+
+    step: Step
+    cuts: dict[tuple[int, int], int]
+    """For a file and generation, the offset at which the new rows begin."""
+    position: tuple[float, str, int, int]
+    """Orders that place among all that the run's files hold."""
+
+
+def find_redone_steps(run: Run, config: Config) -> None:
+    """A log's rows are first merged as growth. This cuts them apart where it began a step again."""
+    while True:
+        found = [each for split in SPLITS for each in _redone_steps(run, split, config)]
+        if not found:
+            return
+        _carry_out(run, min(found, key=lambda each: each.position), config)
+
+
+def _redone_steps(run: Run, split: str, config: Config) -> Iterator[_Found]:
+    suspects = [step for step in run.maybe_redone.values() if step.split == split]
+    redone: set[int] = set()
+    for step in sorted(suspects, key=lambda step: step.step):
+        lower = run.steps_before(step.split, step.step, USUAL_STEPS + len(redone))
+        usual = [each for each in lower if each.id not in redone][-USUAL_STEPS:]
+        # A run's first step is compared with later ones, but not the next, which a resume from
+        # the start may have redone as well.
+        later = [] if usual else run.steps_from(step.split, step.step)[2 : 2 + USUAL_STEPS]
+        tables = [_in_writing_order(run, each) for each in usual or later if each.settled or usual]
+        rows = _in_writing_order(run, step)
+        redo = _find_cuts(rows, tables, config)
+        if redo is None and later:
+            redo = _find_cuts(rows, [], config)
+        if redo and redo[0].is_sure:
+            redone.add(step.id)
+            file, generation, offset = rows.numbers[["file", "generation", "offset"]][redo[0].row]
+            cuts = redo[1] | {(int(file), int(generation)): int(offset)}
+            yield _Found(step, cuts, _position(run, int(file), int(generation), int(offset)))
+        elif redo and not tables:
+            note(
+                run,
+                f"{split} step {step.step} repeats its indices, and no other step shows yet "
+                "whether that is usual; its rows are added up. If it was redone, "
+                + _OVERRIDE.format("resume"),
+            )
+        else:
+            step.may_be_redone = False
+            run.add_step(step)
+            run.index.save(step)
+
+
+def _find_cuts(
+    rows: SampleTable, usual: list[SampleTable], config: Config
+) -> tuple[Redo, dict[tuple[int, int], int]] | None:
+    """Looks at each file by itself, as for ranks, and then at all in a row, as for shards."""
+    eager, files = config.repeated_rows == RepeatedRows.RESUME, rows.numbers["file"]
+    if len(set(files.tolist())) > 1:
+        first, cuts = None, {}
+        for file in dict.fromkeys(files.tolist()):
+            own = np.flatnonzero(files == file)
+            usual_own = [each.take(np.flatnonzero(each.numbers["file"] == file)) for each in usual]
+            if redo := find_redo(rows.take(own), [*filter(len, usual_own)], eager=eager):
+                first = first or Redo(int(own[redo.row]), redo.is_sure)
+            # A rank that has only just begun again is cut too.
+            if redo := redo or find_redo(rows.take(own), [], eager=True):
+                generation, offset = rows.numbers[["generation", "offset"]][own[redo.row]]
+                cuts[file, int(generation)] = int(offset)
+        if first:
+            return first, cuts
+    redo = find_redo(rows, [*filter(len, usual)], eager=eager)
+    return (redo, {}) if redo else None
+
+
+def _in_writing_order(run: Run, step: Step) -> SampleTable:
+    table = run.samples(step).table
+    if len(step.sources) < 2:
+        return table
+    rank = {file: _position(run, file, 0, 0) for file, *_ in step.sources}
+    ranks = {file: n for n, file in enumerate(sorted(rank, key=rank.__getitem__))}
+    numbers = table.numbers
+    by_file = np.array([ranks[file] for file in numbers["file"].tolist()])
+    return table.take(np.lexsort((numbers["offset"], numbers["generation"], by_file)))
+
+
+def _position(run: Run, file: int, generation: int, offset: int) -> tuple[float, str, int, int]:
+    return run.files[file].dumped_at, run.files[file].key, generation, offset
+
+
+def _carry_out(run: Run, found: _Found, config: Config) -> None:
+    first = found.step
+
+    def cut_of(source: Source) -> float:
+        """The offset from which the rows of this source are of the new attempt."""
+        is_later = _position(run, source.file, source.generation, 0) > found.position
+        return found.cuts.get(source[:2], 0 if is_later else math.inf)
+
+    def has_old_rows(step: Step) -> bool:
+        return any(source.first_offset < cut_of(source) for source in step.sources)
+
+    def has_new_rows(step: Step) -> bool:
+        return any(source.last_offset >= cut_of(source) for source in step.sources)
+
+    steps = [first]
+    if first.split == "train":
+        if _is_second_writer(run, first):
+            _take_back(run, config, f"step {first.step} repeats its indices too")
+            return
+        steps = [step for split in SPLITS for step in run.steps_from(split, first.step)]
+        written = (s.step for s in steps if not _is_old(run, s) and has_old_rows(s))
+        attempt = run.record.attempt
+        resume(run, first.step, Sign.REPEATED_INDICES, max(written, default=first.step))
+        if attempt == run.record.attempt:
+            steps = [step for step in steps if _is_old(run, step) or not has_old_rows(step)]
+    for step in filter(has_new_rows, steps):
+        if has_old_rows(step):
+            table = run.samples(step).table
+            cuts = {source[:2]: cut_of(source) for source in step.sources}
+            places = table.numbers[["file", "generation", "offset"]].tolist()
+            is_new = np.array([offset >= cuts[file, gen] for file, gen, offset in places])
+            rows = np.flatnonzero(is_new)
+            run.index.add_replaced(step, run.record.attempt, table.take(np.flatnonzero(~is_new)))
+            step.may_be_redone = True
+            change = counting.Change(table, table.take(rows), rows, np.zeros(len(rows), bool), True)
+            counting.store(run, step, change, config)
+        join(run, step)
+
+
+def _is_second_writer(run: Run, step: Step) -> bool:
+    """Two steps in a row that each seem to be redone, and no step above, are a pattern."""
+    resumes, before = run.record.resumes, run.steps_before("train", step.step, 1)
+    return (
+        bool(resumes and before)
+        and resumes[-1] == Resume(run.record.attempt, before[0].step, Sign.REPEATED_INDICES)
+        and (before[0].revision, step.revision) == (2, 1)
+        and len(run.index.replaced(before[0])) >= before[0].samples
+    )
+
+
+def _take_back(run: Run, config: Config, evidence: str) -> None:
+    record = run.record
+    wrong = record.resumes.pop()
+    for step in list(run.all_steps()):
+        if step.attempt == wrong.attempt and step.revision > 1 and not step.dropped:
+            _restore(run, step, wrong.attempt, config)
+        if step.attempt == wrong.attempt or step.superseded_in == wrong.attempt:
+            step.attempt = min(step.attempt, wrong.attempt - 1)
+            step.superseded, step.superseded_in = False, 0
+            run.save(step)
+    record.attempt -= 1
+    run.save(record)
+    text = f"step {wrong.step} was taken for a resume, but {evidence}; so it was none"
+    if wrong.sign == Sign.REPEATED_INDICES:
+        note(run, f"{text}. If both steps were redone, {_OVERRIDE.format('resume')}")
+    else:
+        log.info("run %s: %s", record.name, text)
+
+
+def _restore(run: Run, step: Step, attempt: int, config: Config) -> None:
+    table, replaced = run.samples(step).table, run.index.take_replaced(step, attempt)
+    was_at = np.concatenate([np.full(len(replaced), -1), np.arange(len(table))])
+    whole = SampleTable.joined([replaced, table])
+    counting.store(
+        run, step, counting.Change(table, whole, was_at, np.zeros(len(whole), bool)), config
+    )
+
+
+def _belongs_to_last_resume(run: Run, number: int, highest_written: int) -> bool:
+    resumes = run.record.resumes
+    if not resumes or resumes[-1].attempt != run.record.attempt:
+        return False
+    start = resumes[-1].step
+    return 0 < start - number <= OUT_OF_ORDER_STEPS and highest_written - start < OUT_OF_ORDER_STEPS
+
+
+def _is_old(run: Run, step: Step) -> bool:
+    return step.attempt < run.record.attempt
+
+
+def _steps_above(run: Run, number: int) -> list[Step]:
+    return [step for split in SPLITS for step in run.steps_from(split, number + 1)]

@@ -1,0 +1,162 @@
+"""Stores a step's samples with their summary, and adds each sample to the counters exactly once."""
+
+from collections.abc import Mapping
+from itertools import islice
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from exporter.config import Config
+from exporter.index.records import Counts, Source, Step, Summary
+from exporter.index.store import addresses_of
+from exporter.runs import labels
+from exporter.runs.run import Run
+from exporter.runs.verdicts import evidence_of
+from exporter.samples.stats import Stats, stats_of
+from exporter.samples.step import UNKNOWN, StepSamples
+from exporter.samples.table import Coded, SampleTable, codes_of
+
+SIGNALS = ("stop_reason", "status")
+WHOLE_RUN = ""
+# Trainers number the episodes of a prompt consecutively, so neighbours stand in for a group.
+STAND_IN_GROUP_SIZE = 8
+
+
+class Change(NamedTuple):
+    """A step's samples before and after a change."""
+
+    before: SampleTable
+    after: SampleTable
+    was_at: NDArray[np.int64]
+    """For each sample after, its position before; -1 if it is new to the step."""
+    counted: NDArray[np.bool_]
+    """The samples that the run's counters gain."""
+    rewritten: bool = False
+    reread: bool = False
+    """The samples may have been read differently than before."""
+
+
+def store(run: Run, step: Step, change: Change, config: Config) -> None:
+    samples, kept = StepSamples(change.after), np.flatnonzero(change.was_at >= 0)
+    only_grown = len(kept) == len(change.before) and not (change.rewritten or change.reread)
+    step.dropped &= not change.rewritten or bool(len(kept))
+    unchanged = 0
+    if len(change.before):
+        old = addresses_of(StepSamples(change.before)).take(change.was_at[kept], axis=1)
+        same = old == addresses_of(samples).take(kept, axis=1)
+        moved = len(kept) < len(change.before) or not same[:2].all()
+        step.revision += change.rewritten or (moved and not step.dropped)
+        if only_grown and same.all() and _begins_with(change.after, change.before):
+            unchanged = len(change.before)
+    run.index.set_samples(step, samples, unchanged)
+    _note_sources(run, step, change.after)
+
+    # What retention has dropped cannot be summarised again.
+    if step.dropped:
+        _count(run, step, samples, change.counted)
+    elif not (step.version and only_grown and len(samples) == len(kept)):
+        stats = stats_of(samples)
+        _admit_labels(run, step, samples, stats, config)
+        _count(run, step, samples, change.counted)
+        labelled = run.index.summary(step).labelled if only_grown and step.version else {}
+        unlabelled = change.was_at < 0 if only_grown else np.ones(len(samples), bool)
+        for signal in SIGNALS:
+            _add(labelled, signal, _by_label(run, signal, samples.endings(signal), unlabelled))
+        run.index.set_summary(step, Summary(stats, labelled, evidence_of(samples)))
+        step.samples, step.version = len(samples), step.version + 1
+    if step.settled:
+        settle(run, step)
+    else:
+        run.save(step)
+
+
+def settle(run: Run, step: Step) -> None:
+    """Moves what the step has gained into the run's counters."""
+    record = run.record
+    whole = record.counters.setdefault(step.split, {})
+    by_dataset = record.dataset_counters.setdefault(step.split, {})
+    for dataset, gained in step.uncounted.items():
+        totals = whole if dataset == WHOLE_RUN else by_dataset.setdefault(dataset, {})
+        for signal, counts in gained.items():
+            _add(totals, signal, counts)
+    step.settled, step.uncounted = True, {}
+    run.save(step)
+    run.save(record)
+
+
+def _begins_with(table: SampleTable, start: SampleTable) -> bool:
+    return table.numbers[: len(start)].tobytes() == start.numbers.tobytes()
+
+
+def _note_sources(run: Run, step: Step, table: SampleTable) -> None:
+    numbers = table.numbers
+    codes = codes_of(numbers["file"], numbers["generation"])
+    order, sizes = np.lexsort((numbers["offset"], codes)), np.bincount(codes)
+    firsts, lasts = numbers.take(order[np.cumsum(sizes) - sizes]), order[np.cumsum(sizes) - 1]
+    columns = (firsts["file"], firsts["generation"], sizes, firsts["offset"])
+    sources = list(map(Source, *(c.tolist() for c in (*columns, numbers["offset"][lasts]))))
+    old, new = set(step.sources), set(sources)
+    for sign, changed in ((-1, old - new), (1, new - old)):
+        for source in changed:
+            file = run.files[source.file]
+            file.indexed_rows += sign * source.rows
+            file.held_rows += sign * source.rows * (source.generation == file.generation)
+            run.save_file(file)
+    step.sources = sources
+
+
+def _count(run: Run, step: Step, samples: StepSamples, counted: NDArray[np.bool_]) -> None:
+    if not counted.any():
+        return
+    datasets, named = samples.table.column("dataset"), set(run.record.labels.get("dataset", ()))
+    chosen = {WHOLE_RUN: counted}
+    by_label = datasets.renamed([n and (n if n in named else labels.OTHER) for n in datasets.names])
+    for code, label in enumerate(by_label.names):
+        if label is not None:
+            chosen[label] = counted & (by_label.codes == code)
+    for dataset, rows in chosen.items():
+        for signal in SIGNALS:
+            if counts := _by_label(run, signal, samples.endings(signal), rows):
+                _add(step.uncounted.setdefault(dataset, {}), signal, counts)
+
+
+def _by_label(run: Run, signal: str, endings: Coded, rows: NDArray[np.bool_]) -> dict[str, int]:
+    totals = np.bincount(endings.codes[rows]).tolist()
+    exact = {name: total for name, total in zip(endings.names, totals, strict=False) if total}
+    return labels.folded(exact, run.record.labels[signal])
+
+
+def _admit_labels(run: Run, step: Step, samples: StepSamples, stats: Stats, config: Config) -> None:
+    always, remembered = {UNKNOWN, *config.normal_endings}, run.refused_labels
+    datasets = {name: numbers.samples for name, numbers in stats.datasets.items()}
+    for signal, column, counts in (
+        ("stop_reason", samples.stop_reasons, stats.stop_reasons),
+        ("status", samples.statuses, stats.statuses),
+        ("dataset", samples.table.column("dataset"), datasets),
+    ):
+        known = run.record.labels.setdefault(signal, [])
+        if counts.keys() <= set(known):
+            continue
+
+        def spans_groups(name: str, column: Coded = column) -> bool:
+            blocks = -2 - samples.indices // STAND_IN_GROUP_SIZE
+            groups = np.where(samples.group_codes < 0, blocks, samples.group_codes)
+            return len(set(groups[column.is_in({name})].tolist())) > 1
+
+        recurring = {name for name in counts if remembered.get((signal, name), step.id) != step.id}
+        # Unlike an error text, the name of a dataset is never a one-off.
+        welcome = counts if signal == "dataset" else always
+        limit = config.max_reason_labels
+        refused = labels.admit(known, limit, counts, spans_groups, recurring, welcome)
+        for name in refused[: labels.MOST_REMEMBERED // 10]:
+            remembered.setdefault((signal, name), step.id)
+        run.save(run.record)
+    for oldest in list(islice(remembered, max(len(remembered) - labels.MOST_REMEMBERED, 0))):
+        del remembered[oldest]
+
+
+def _add(totals: Counts, signal: str, counts: Mapping[str, int]) -> None:
+    by_label = totals.setdefault(signal, {})
+    for label, number in counts.items():
+        by_label[label] = by_label.get(label, 0) + number
