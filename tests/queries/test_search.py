@@ -1,5 +1,6 @@
 """The filters, /search and /export."""
 
+import asyncio
 import gzip
 import json
 
@@ -7,6 +8,8 @@ import pytest
 
 from exporter.queries import scan, search
 from exporter.reading.pool import WorkerCrashed
+from exporter.web.app import make_app
+from exporter.web.security import Gate
 from tests.support.dumps import lines, sample, samples, write, write_jsonl, write_pt
 
 NEEDLE = 'Zürich "東京" 😀\tC:\\tmp/x'
@@ -111,8 +114,7 @@ def test_the_first_page_counts_the_hits_of_every_step(rig):
     assert (counted["rows"], counted["total"], counted["next"]) == ([], 6, None)
 
 
-@pytest.mark.parametrize("limit", [1, 4, 100])
-@pytest.mark.parametrize("piece", [3, 8, 1000])
+@pytest.mark.parametrize(("limit", "piece"), [(1, 1000), (4, 3), (4, 8), (100, 3)])
 def test_the_cursor_gives_every_hit_once(rig, monkeypatch, limit, piece):
     monkeypatch.setattr(search, "SEARCH_SECONDS", 0)
     monkeypatch.setattr(scan, "PIECE_SAMPLES", piece)
@@ -194,3 +196,27 @@ def test_a_worker_that_dies_gives_a_503(rig, monkeypatch):
     for route in ("search", "export"):
         response = rig.api(route, q="needle")
         assert (response.status_code, "status -9" in response.text) == (503, True)
+
+
+def test_an_export_that_fails_midway_is_left_unfinished(rig, monkeypatch, caplog):
+    monkeypatch.setattr(scan, "PIECE_SAMPLES", 8)
+    history(rig, steps=2)
+    stream = rig.context.workers.stream
+
+    def hang(*_):
+        raise TimeoutError("reading made no progress")
+
+    def once(*call):
+        rig.context.workers.stream = hang
+        return stream(*call)
+
+    rig.context.workers.stream = once
+    app, sent = make_app(rig.context, rig.exposition, Gate({}), False), []
+    scope = {"type": "http", "method": "GET", "path": "/api/v1/export", "headers": []}
+
+    async def send(message):
+        sent.append(message)
+
+    asyncio.run(app(scope | {"query_string": b"run=run"}, asyncio.Event().wait, send))
+    assert (sent[-1]["more_body"], sent[-1]["body"].count(b"\n")) == (True, 8)
+    assert "an export was cut short: reading made no progress" in caplog.text

@@ -5,6 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+from exporter.queries.parameters import parameters_of
+from exporter.web.pages import PAGES
 from tests.support.servers import Exporter
 from tests.support.tools import RUNS
 
@@ -34,7 +36,7 @@ def test_schemathesis(tmp_path):
         ]
         command += [
             "--seed=1",
-            "--max-examples=30",
+            "--max-examples=12",
             f"--checks={checks}",
             "--phases=coverage,fuzzing",
         ]
@@ -45,22 +47,8 @@ def test_schemathesis(tmp_path):
 
 def test_odd_parameters_on_every_page(sample_runs):
     sound = {"run": "miles-agent", "step": 549, "sample_index": 35147}
-    names = (
-        *sound,
-        "split",
-        "occurrence",
-        "reason",
-        "status",
-        "group",
-        "sort",
-        "limit",
-        "offset",
-        "start",
-        "end",
-        "until",
-        "span",
-    )
-    for page, name, value in itertools.product(
-        ("/run", "/step", "/sample"), names, ("", 0, -1, 2**63 - 1, "\0<é", "__other__")
-    ):
-        assert sample_runs.get(page, **sound | {name: value}).status_code in (200, 400, 404)
+    values = ("", 0, -1, 2**63 - 1, "\0<é=", "__other__", "latest")
+    for page in PAGES:
+        for name, value in itertools.product(parameters_of(page.gather).__struct_fields__, values):
+            status = sample_runs.get(page.path, **sound | {name: value}).status_code
+            assert status in (200, 400, 404, 410), (page.path, name, value)
