@@ -20,7 +20,8 @@ class PrometheusPlugin {
   interpolate(query) {
     const { from, to } = sceneGraph.getTimeRange(this.scene).state.value;
     const range = { __range: { value: `${Math.round((to - from) / 1000)}s` } };
-    const escape = (value) => String(value).replace(/[\\"]/g, "\\$&");
+    // As the plugin does by default, which is wrong for both kinds of quote within double quotes.
+    const escape = (value) => String(value).replaceAll("\\", "\\\\").replaceAll("'", "\\\\'");
     return sceneGraph.interpolate(this.scene, query, range, escape);
   }
 
@@ -79,7 +80,12 @@ class InfinityPlugin {
         key,
         sceneGraph.interpolate(this.scene, value, {}, "glob"),
       ]);
-      const rows = (await getJson(this.url, url, parameters))[root_selector];
+      const [path, query] = sceneGraph.interpolate(this.scene, url, {}, "glob").split("?");
+      const answer = await getJson(this.url, path, [...new URLSearchParams(query), ...parameters]);
+      if (answer.ignored) {
+        throw new Error(`${path} has no parameter ${answer.ignored}`);
+      }
+      const rows = answer[root_selector];
       const fields = columns
         .toSorted((a, b) => (a.text < b.text ? -1 : 1))
         .map((column) => ({

@@ -2,32 +2,13 @@
 const data = require("@grafana/data");
 const { getDataSourceSrv } = require("@grafana/runtime");
 const { lastValueFrom } = require("rxjs");
+const { panelPlugin } = require("./registries");
 const { interpolateStrictly } = require("./variables");
 
 const theme = data.createTheme();
 
-data.standardTransformersRegistry.setInit(() =>
-  Object.values(data.standardTransformers)
-    .filter((transformer, position, all) => all.indexOf(transformer) === position)
-    .map((transformer) => ({ ...transformer, transformation: async () => transformer })),
-);
-
-// Grafana's application, not its libraries, registers the field options.
-const option = (id, process) => ({ id, path: id, name: id, process, shouldApply: () => true });
-const fieldConfigRegistry = new data.FieldConfigOptionsRegistry(() => [
-  option("displayName", data.displayNameOverrideProcessor),
-  option("unit", data.unitOverrideProcessor),
-  option("noValue", data.stringOverrideProcessor),
-  option("decimals", data.numberOverrideProcessor),
-  option("min", data.numberOverrideProcessor),
-  option("max", data.numberOverrideProcessor),
-  option("color", data.identityOverrideProcessor),
-  option("thresholds", data.thresholdsOverrideProcessor),
-  option("mappings", data.valueMappingsOverrideProcessor),
-  option("links", data.dataLinksOverrideProcessor),
-]);
-
 const FIELDS_READ_BY = {
+  calculateField: () => [],
   convertFieldType: ({ conversions }) => conversions.map(({ targetField }) => targetField),
   filterByValue: ({ filters }) => filters.map(({ fieldName }) => fieldName),
   groupBy: ({ fields }) => Object.keys(fields),
@@ -91,6 +72,10 @@ async function renderPanel(panel, scene) {
   missing.push(...missingFields(fieldsShownBy(panel), frames));
 
   const { fieldConfig } = panel;
+  const { fieldConfigRegistry } = panelPlugin(panel.type);
+  const unknownOptions = fieldConfig.overrides
+    .flatMap(({ properties }) => properties.map(({ id }) => id))
+    .filter((id) => !fieldConfigRegistry.getIfExists(id));
   const styled = data.applyFieldOverrides({
     data: frames,
     fieldConfig,
@@ -101,6 +86,7 @@ async function renderPanel(panel, scene) {
   return {
     frames: styled.map(({ fields }) => fields.map(describeField)),
     missingFields: [...new Set(missing)],
+    unknownOptions: [...new Set(unknownOptions)],
     emptyQueries,
   };
 }

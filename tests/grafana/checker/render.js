@@ -13,7 +13,7 @@ async function render({ dashboard, url, datasources }) {
   const scene = await openScene(dashboard, parameters, datasources);
   const panels = {};
   for (const panel of dashboard.panels.flatMap((entry) => entry.panels ?? [entry])) {
-    const failed = ({ message }) => ({ error: message, frames: [], missingFields: [], emptyQueries: [] });
+    const failed = ({ message }) => ({ error: message, frames: [] });
     panels[panel.title] = await renderPanel(panel, scene).catch(failed);
   }
   const variables = scene.state.$variables.state.variables.map(({ state }) => [

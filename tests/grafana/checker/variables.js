@@ -4,13 +4,14 @@ const scenes = require("@grafana/scenes");
 const { lastValueFrom } = require("rxjs");
 const { dataSourceService } = require("./datasources");
 
-function createVariable({ type, name, query, regex, sort, datasource, current }) {
-  const state = { name, value: current?.value ?? "", text: current?.text ?? "" };
+function createVariable({ type, name, label, hide, query, regex, sort, multi, datasource, current }) {
+  // Scenes has no controls menu. Grafana puts the variables with hide = 3 there.
+  const state = { name, label, hide: Math.min(hide ?? 0, 2), value: current?.value ?? "", text: current?.text ?? "" };
   switch (type) {
     case "datasource":
       return new scenes.DataSourceVariable({ ...state, pluginId: query, regex });
     case "query":
-      return new scenes.QueryVariable({ ...state, query, regex, sort, datasource });
+      return new scenes.QueryVariable({ ...state, query, regex, sort, datasource, isMulti: multi });
     case "custom":
       return new scenes.CustomVariable({ ...state, query });
     case "textbox":
@@ -30,7 +31,10 @@ async function openScene(dashboard, parameters, installed) {
   });
   setDataSourceSrv(dataSourceService(installed, scene));
   for (const variable of variables) {
-    variable.urlSync.updateFromUrl(pick(parameters, `var-${variable.state.name}`));
+    const key = `var-${variable.state.name}`;
+    if (parameters.has(key)) {
+      variable.urlSync.updateFromUrl({ [key]: variable.state.isMulti ? parameters.getAll(key) : parameters.get(key) });
+    }
     if (variable.validateAndUpdate) {
       await lastValueFrom(variable.validateAndUpdate());
     }
