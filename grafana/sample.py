@@ -1,17 +1,26 @@
 """Sample: what happened in this episode?"""
 
 from grafana.parts import Json, links
-from grafana.parts.columns import Column, ending, flag, number, passage, text, whole
+from grafana.parts.columns import Column, ending, flag, number, passage, text, verbatim, whole
 from grafana.parts.layout import Folded, Line, dashboard
 from grafana.parts.panels import table, trend
-from grafana.parts.queries import api
+from grafana.parts.queries import api, variables
 from grafana.parts.transforms import keep_fields
-from grafana.parts.variables import ONE_RUN, STEP, textbox
+from grafana.parts.variables import ONE_RUN, STEP, in_menu, textbox
 
-_ADDRESS = {name: f"${{{name}}}" for name in ("step", "sample_index", "occurrence", "revision")}
+_ADDRESS = variables("step", "id", "sample_index", "occurrence", "revision")
 _MAX_CHARS = 4000
+_TEXT = _ADDRESS | {"max_chars": str(_MAX_CHARS)}
 _CUT = f"Each text is cut at {_MAX_CHARS:,} characters; the exporter's page has it whole."
-_CHOOSE_A_SAMPLE = "No sample. Enter a step and an index, or open one from its step."
+_CHOOSE_A_SAMPLE = "No sample is chosen. Go up to the step, and click one."
+# Links set these, and hardly anyone types them.
+_VARIABLES = [
+    textbox("id", "Id", "Names the sample by its content. Clear it to choose by index."),
+    textbox("sample_index", "Index", "The sample's index within its step."),
+    textbox("occurrence", "Occurrence", "Counts the leaves of one index from 0.", "0"),
+    textbox("revision", "Revision", "Without an id, a rewritten step then gives error 410."),
+    textbox("first_token", "First token", "Blank for the start of the response."),
+]
 
 
 def build() -> Json:
@@ -19,19 +28,7 @@ def build() -> Json:
         "rollout-sample",
         "Sample",
         "One leaf of one episode: its ending, its conversation and what training made of it.",
-        variables=[
-            *ONE_RUN,
-            STEP,
-            textbox("sample_index", "Index", "The sample's index within its step."),
-            textbox("occurrence", "Occurrence", "Counts the leaves of one index from 0.", "0"),
-            textbox(
-                "revision",
-                "Revision",
-                "Set by links, so that a rewritten step gives error 410 and not another sample. "
-                "Blank for whatever the step holds now.",
-            ),
-            textbox("first_token", "First token", "Blank for the start of the response."),
-        ],
+        variables=[*ONE_RUN, STEP, *map(in_menu, _VARIABLES)],
         links=[
             links.to_runs(),
             links.to_run("Up to the run"),
@@ -40,84 +37,95 @@ def build() -> Json:
         ],
         lines=[
             Line(5, [_ending()]),
-            Line(16, [_conversation(), _siblings()], widths=[17, 7]),
-            Line(10, [_prompt_and_response()]),
-            Line(4, [_train_values()]),
-            Line(9, _token_charts()),
+            Line(20, [_conversation()]),
+            Line(11, [_siblings(), _metadata()], widths=[9, 15]),
         ],
-        folded=Folded("Tokens and metadata", [Line(12, [_tokens(), _source()], widths=[14, 10])]),
+        folded=[
+            Folded(
+                "The sample as dumped", [Line(4, [_source()]), Line(14, [_prompt_and_response()])]
+            ),
+            Folded(
+                "Training",
+                [Line(4, [_train_values()]), Line(9, _token_charts()), Line(10, [_tokens()])],
+            ),
+        ],
     )
 
 
 def _of_sample(title: str, description: str, columns: list[Column]) -> Json:
-    targets = api("sample", columns, **_ADDRESS, max_chars=str(_MAX_CHARS))
-    return table(title, description, targets, columns, empty=_CHOOSE_A_SAMPLE)
+    return table(title, description, api("sample", columns, _TEXT), columns, empty=_CHOOSE_A_SAMPLE)
 
 
 def _ending() -> Json:
     return _of_sample(
         "How it ended",
-        "The detail is the stop reason's uncut text. A click on the sample opens the exporter's "
-        "page, with the full text.",
+        "The error is shown wherever the trainer put it. Trained is no for a masked sample. A "
+        "click on the sample opens the exporter's page, with the full text.",
         [
-            text("label", "sample").wide(120).linked(links.to_address_in("url", "Full text")),
-            ending("stop_reason", "reason").wide(160),
-            passage("stop_detail", "detail"),
-            ending("status").wide(110),
-            whole("turns").wide(70),
-            flag("turns_recorded", "turns recorded").wide(130),
-            number("reward").wide(90),
+            verbatim("detail", "error").styled({"noValue": "none recorded"}),
+            ending("stop_reason", "reason").wide(140),
+            ending("status").wide(100),
+            number("reward").wide(80),
+            flag("trained").wide(80),
+            whole("turns").wide(65),
             whole("response_length", "tokens").wide(80),
-            whole("group_index", "group").wide(80),
-            text("dataset").wide(120),
+            text("dataset").wide(110),
+            text("label", "sample").wide(100).linked(links.to_address_in("url", "Full text")),
             text("url").hidden(),
         ],
     )
 
 
 def _conversation() -> Json:
-    columns = [
-        whole("position", "#").wide(50),
-        text("role").wide(90),
-        passage("content"),
-        passage("reasoning"),
-        passage("tool_calls_text", "tool calls"),
-    ]
+    columns = [verbatim("role").wide(100), verbatim("text", "message")]
     return table(
         "Conversation",
-        f"This leaf's own messages, as plain text. {_CUT}",
-        api("messages", columns, **_ADDRESS, max_chars=str(_MAX_CHARS)),
+        "Each message as plain text: its reasoning, its content, then its tool calls. Where no "
+        f"conversation was recorded, the prompt and the response. {_CUT}",
+        api("messages", columns, _TEXT | {"fallback": "true"}),
         columns,
-        empty="No conversation. The prompt and response are below.",
+        empty=_CHOOSE_A_SAMPLE,
     )
 
 
 def _siblings() -> Json:
     columns = [
-        text("label", "sample").linked(links.to_sample()),
+        text("label", "sample").wide(110).linked(links.to_sample()),
         ending("stop_reason", "reason"),
-        whole("turns").wide(60),
+        whole("turns").wide(65),
         number("reward").wide(80),
-        *(whole(name).hidden() for name in ("sample_index", "sample_occurrence", "revision")),
+        *links.sample_columns(),
     ]
     return table(
         "Group",
-        "All samples of the same prompt, by index and then occurrence. A click opens one.",
-        api("siblings", columns, **_ADDRESS),
+        "All samples of the same prompt. A click opens one.",
+        api("siblings", columns, _ADDRESS),
         columns,
         empty=_CHOOSE_A_SAMPLE,
+    )
+
+
+def _metadata() -> Json:
+    return _of_sample(
+        "Metadata",
+        f"All that the trainer put in the sample's metadata. {_CUT}",
+        [verbatim("metadata_text", "metadata")],
     )
 
 
 def _prompt_and_response() -> Json:
     return _of_sample(
         "Prompt and response",
-        f"As the dump holds them. The note says why a conversation is missing or in doubt. {_CUT}",
-        [
-            passage("prompt_text", "prompt"),
-            passage("response"),
-            passage("conversation_note", "note").wide(240),
-        ],
+        f"As the dump holds them. {_CUT}",
+        [verbatim("prompt_text", "prompt").wide(450), verbatim("response")],
+    )
+
+
+def _source() -> Json:
+    return _of_sample(
+        "Source",
+        "The sample's dump. The note says why its conversation is missing or in doubt.",
+        [passage("file"), text("task").wide(160), passage("conversation_note", "note").wide(400)],
     )
 
 
@@ -129,7 +137,7 @@ def _train_values() -> Json:
         [
             number("raw_reward", "raw reward"),
             number("advantage_mean", "mean advantage"),
-            number("mean_abs_lp_diff", "mean |train - rollout| log-prob", decimals=4),
+            number("mean_abs_lp_diff", "mean |train - rollout| log-prob", decimals=4).wide(260),
             number("mean_entropy", "mean entropy"),
             passage("train_note", "note"),
         ],
@@ -137,7 +145,7 @@ def _train_values() -> Json:
 
 
 def _token_query(columns: list[Column]) -> list[Json]:
-    return api("tokens", columns, **_ADDRESS, start="${first_token}")
+    return api("tokens", columns, _ADDRESS | {"start": "${first_token}"})
 
 
 def _token_charts() -> list[Json]:
@@ -148,6 +156,7 @@ def _token_charts() -> list[Json]:
             _token_query([whole("position"), *map(number, lines)]),
             [keep_fields("position", *lines)],
             unit="none",
+            distinct_colours=True,
             x="position",
             from_zero=False,
         )
@@ -180,12 +189,4 @@ def _tokens() -> Json:
         _token_query(columns),
         columns,
         empty="No tokens were recorded.",
-    )
-
-
-def _source() -> Json:
-    return _of_sample(
-        "Metadata",
-        "The sample's metadata as JSON, and the dump that it was read from.",
-        [passage("metadata"), passage("file").wide(240)],
     )

@@ -4,13 +4,27 @@ from grafana.parts import Json, links
 from grafana.parts.columns import ending, flag, number, passage, share, text, whole
 from grafana.parts.layout import Line, dashboard
 from grafana.parts.panels import REASON_COLOUR, scatter, table
-from grafana.parts.queries import api
+from grafana.parts.queries import api, variables
 from grafana.parts.transforms import keep_rows, sort_by
-from grafana.parts.variables import ONE_RUN, STEP, textbox
+from grafana.parts.variables import ONE_RUN, STEP, in_menu, textbox
 
 _THIS_STEP = links.variable("step")
-_FILTERS = ("reason", "status", "group")
-_SELECTION = {name: f"${{{name}}}" for name in ("step", *_FILTERS)} | {"limit": "10000"}
+_STEP = variables("step")
+_SELECTION = variables("step", *links.STEP_FILTERS) | {"limit": "10000"}
+# A filter that leaves samples out stays in sight, so that nobody takes a part for the whole.
+_FILTERS = [
+    textbox("reason", "Reason", "Only samples with this stop reason."),
+    textbox("status", "Status", "Only samples with this status."),
+    textbox("dataset", "Dataset", "Only samples of this dataset."),
+    textbox("meta", "Metadata", "Only samples with this key=value in their metadata."),
+    textbox("cause", "Cause", "Only samples with this error, as Leads words it."),
+    textbox("task", "Task", "Only samples of this task."),
+    textbox("group", "Group", "Only samples of this group."),
+    textbox("scored", "Scored", "false for only the samples without a reward."),
+    textbox("flat", "Flat", "true for only the groups whose rewards are all equal."),
+    textbox("reward_max", "Reward up to", "Only samples with at most this reward."),
+    in_menu(textbox("sort", "Sort", "A column of the API, such as reward or -turns.")),
+]
 
 
 def build() -> Json:
@@ -18,32 +32,27 @@ def build() -> Json:
         "rollout-step",
         "Step",
         "The samples of one training step. A click on a sample opens it.",
-        variables=[
-            *ONE_RUN,
-            STEP,
-            textbox("reason", "Reason", "Only samples with this stop reason. Blank for all."),
-            textbox("status", "Status", "Only samples with this status. Blank for all."),
-            textbox("group", "Group", "Only samples of this group. Blank for all."),
-        ],
+        variables=[*ONE_RUN, STEP, *_FILTERS],
         links=[
             links.to_runs(),
             links.to_run("Up to the run"),
             links.to_step(_THIS_STEP, "Clear filters"),
-            links.to_page("step", "step", *_FILTERS),
+            links.to_page("step", "step", *links.STEP_FILTERS),
         ],
         lines=[
             Line(4, [_summary()]),
+            Line(8, [_leads()]),
+            Line(13, [_samples()]),
             Line(
                 8,
                 [
-                    _breakdown("stop_reason", "Stop reasons"),
-                    _breakdown("status", "Statuses"),
-                    _why(),
+                    _endings("stop_reason", "Stop reasons"),
+                    _endings("status", "Statuses"),
+                    _datasets(),
                 ],
-                widths=[6, 6, 12],
+                widths=[7, 7, 10],
             ),
-            Line(13, [_samples()]),
-            Line(11, [_reward_against_length(), _groups()], widths=[14, 10]),
+            Line(11, [_reward_against_length(), _groups()], widths=[12, 12]),
         ],
     )
 
@@ -53,112 +62,119 @@ def _summary() -> Json:
         whole("step").linked(links.to_step(links.cell_number("step"))),
         whole("samples"),
         number("reward_mean", "mean reward"),
+        share("unscored_ratio", "unscored"),
+        whole("masked"),
         number("median_turns", "median turns", decimals=1).read_from("turns.p50"),
-        share("reason_recorded", "reason recorded").read_from("recorded.stop_reason"),
-        share("turns_recorded", "turns recorded").read_from("recorded.turns"),
+        share("reason_recorded", "reason recorded").read_from("recorded.stop_reason").wide(145),
+        share("turns_recorded", "turns recorded").read_from("recorded.turns").wide(135),
         flag("settled"),
         flag("superseded"),
         whole("attempt"),
-        whole("revision"),
     ]
     return table(
         "Step",
-        "The chosen step, or all steps while Step is blank. Until it has settled a step may still "
-        "grow; a superseded one was left behind by a resume.",
-        api("steps", columns, step="${step}"),
+        "The whole step, whatever the filters. Until it has settled a step may still grow; a "
+        "superseded one was left behind by a resume. Masked samples were not trained on.",
+        api("steps", columns, _STEP),
         columns,
-        transforms=[sort_by("step", descending=True)],
-        empty="No such step. Clear Step to list them all.",
+        empty="No such step. Clear Step to open the newest.",
     )
 
 
-def _breakdown(signal: str, title: str) -> Json:
-    label = signal.removeprefix("stop_")
-    only_these = links.to_step(_THIS_STEP, "Show these samples", **{label: links.cell("name")})
-    bar = {
-        "custom.cellOptions": {"type": "gauge", "mode": "basic", "valueDisplayMode": "text"},
-        "color": {"mode": "fixed", "fixedColor": "blue"},
-        "min": 0,
-        "max": 1,
-    }
+def _leads() -> Json:
+    only_these = links.to_selection(_THIS_STEP, "Show these samples")
     columns = [
-        ending("name", label).linked(only_these),
-        whole("count").wide(70),
-        share("ratio", "share").styled(bar),
+        text("signal").wide(110),
+        ending("name").wide(130),
+        passage("field").wide(220),
+        passage("value").linked(only_these),
+        whole("count", "cases").wide(80),
+        passage("comparison", "how common").wide(340),
+        *links.selection_columns(),
     ]
     return table(
-        title,
-        f"The whole step, whatever the filters. A click on a {label} filters the samples to it.",
-        api("ratios", [whole("step"), *columns], signal=signal, step="${step}"),
+        "Leads",
+        "For each shift that covers this step: its error texts, and the datasets, metadata values "
+        "and groups where it is commoner than chance allows. The numbers pool the shift's steps. "
+        "A click on a value filters the samples to it.",
+        api("explain", columns, _STEP),
         columns,
-        transforms=[
-            # While step is blank, the answer holds the whole run.
-            keep_rows("step", "regex", value="^${step}$"),
-            sort_by("count", descending=True),
-        ],
-        empty="Choose a step above. An empty step has no breakdown.",
-    )
-
-
-def _why() -> Json:
-    columns = [
-        ending("name", "shift"),
-        text("field"),
-        passage("value").wide(280),
-        whole("count"),
-        share("rate"),
-        share("baseline_rate", "before"),
-    ]
-    return table(
-        "Where the shift is concentrated",
-        "For each shift that covers this step: the detail texts, datasets, metadata values and "
-        "groups that account for the rise, with their rate now and before the shift.",
-        api("explain", columns, step="${step}"),
-        columns,
-        empty="No rise of a reason or status covers this step.",
+        empty="No shift covers this step, or nothing stands out in it.",
     )
 
 
 def _samples() -> Json:
     leaf = links.to_sample()
     columns = [
-        whole("sample_index").wide(120).linked(leaf),
-        whole("sample_occurrence").wide(160).linked(leaf),
-        whole("group_index", "group").wide(80),
-        ending("stop_reason", "reason").wide(150),
-        text("stop_detail", "detail").styled({"custom.inspect": True}),
+        text("label", "sample").wide(100).linked(leaf),
+        ending("stop_reason", "reason").wide(140),
         ending("status").wide(100),
-        whole("turns").wide(70),
         number("reward").wide(80),
+        whole("turns").wide(65),
         whole("response_length", "tokens").wide(80),
         text("dataset").wide(110),
-        text("preview").linked(leaf),
-        whole("revision").hidden(),
+        passage("detail", "error"),
+        text("preview").wide(280).linked(leaf),
+        *links.sample_columns(),
     ]
     return table(
         "Samples",
-        "The first 10,000 samples that match the filters, in file order. Leaves of one episode "
-        "share an index and differ in occurrence. A click on either, or on the preview, opens "
-        "the leaf.",
-        api("samples", columns, **_SELECTION),
+        "The first 10,000 samples that pass the filters. A sample such as 7 #2 is the second leaf "
+        "of episode 7. A click on the sample or its preview opens it.",
+        api("samples", columns, _SELECTION),
         columns,
-        empty="No samples. Choose a step above, or clear the filters.",
+        empty="No sample passes the filters. Clear filters, at the top, shows them all.",
+    )
+
+
+def _endings(signal: str, title: str) -> Json:
+    label = signal.removeprefix("stop_")
+    only_these = links.to_step(_THIS_STEP, "Show these samples", **{label: links.cell("name")})
+    columns = [
+        ending("name", label).linked(only_these),
+        whole("count").wide(70),
+        share("ratio", "share").as_bar(),
+    ]
+    return table(
+        title,
+        f"The whole step, whatever the filters. A click on a {label} filters the samples to it.",
+        api("ratios", columns, _STEP | {"signal": signal}),
+        columns,
+        transforms=[keep_rows("count", "greater", value=0), sort_by("count", descending=True)],
+        empty="No samples.",
+    )
+
+
+def _datasets() -> Json:
+    only_these = links.to_step(_THIS_STEP, "Show these samples", dataset=links.cell("dataset"))
+    columns = [
+        text("dataset").linked(only_these),
+        whole("samples").wide(90),
+        share("abnormal_ratio", "abnormal").wide(100),
+        share("unscored_ratio", "unscored").wide(100),
+        number("reward_mean", "reward").wide(80),
+    ]
+    return table(
+        "Datasets",
+        "The whole step, whatever the filters. A click on a dataset filters the samples to it.",
+        api("datasets", columns, _STEP),
+        columns,
+        transforms=[sort_by("samples", descending=True)],
+        empty="The dumps name no dataset.",
     )
 
 
 def _reward_against_length() -> Json:
     x = whole("response_length", "response tokens")
-    y = number("reward").linked(links.to_sample() | {"oneClick": True})
-    rest = [
-        text("label", "sample"),
-        text("stop_reason", "reason"),
-        *(whole(name).hidden() for name in ("sample_index", "sample_occurrence", "revision")),
-    ]
+    # If every sample has the same reward, the axis would otherwise reach 100.
+    axis = {"custom.axisSoftMin": 0, "custom.axisSoftMax": 1, "decimals": 2}
+    y = number("reward").styled(axis).linked(links.to_sample() | {"oneClick": True})
+    rest = [text("label", "sample"), text("stop_reason", "reason"), *links.sample_columns()]
     return scatter(
         "Reward against length",
         "One point for each sample of the table that has a reward and a length, coloured by stop "
-        "reason. A click opens the leaf.",
-        api("samples", [x, y, REASON_COLOUR, *rest], **_SELECTION),
+        "reason. A click opens the sample.",
+        api("samples", [x, y, REASON_COLOUR, *rest], _SELECTION),
         x,
         y,
         *rest,
@@ -168,17 +184,18 @@ def _reward_against_length() -> Json:
 def _groups() -> Json:
     members = links.to_step(_THIS_STEP, "Show this group", group=links.cell_number("group_index"))
     columns = [
-        whole("group_index", "group").linked(members),
-        whole("samples"),
-        number("reward_mean", "mean reward"),
-        number("reward_std", "deviation"),
-        flag("flat"),
+        whole("group_index", "group").wide(80).linked(members),
+        text("task"),
+        whole("samples").wide(90),
+        number("reward_mean", "mean reward").wide(120),
+        number("reward_std", "deviation").wide(100),
+        flag("flat").wide(60),
     ]
     return table(
         "Groups",
         "The samples of one prompt form a group. In a flat group all rewards are equal. A click "
         "filters the samples to the group.",
-        api("groups", columns, step="${step}"),
+        api("groups", columns, _STEP),
         columns,
-        empty="No groups. Choose a step above; some trainers record none.",
+        empty="The dumps record no groups.",
     )

@@ -34,17 +34,18 @@ def dashboard(
     variables: Sequence[Json],
     links: Sequence[Json],
     lines: Sequence[Line],
-    folded: Folded | None = None,
+    folded: Sequence[Folded] = (),
     refresh: str = "",
 ) -> Json:
     ids = count(1)
     panels = list(_place(lines, ids, top=0))
-    if folded:
-        top = sum(line.height for line in lines)
-        row = {"type": "row", "title": folded.title, "id": next(ids), "collapsed": True}
+    top = sum(line.height for line in lines)
+    for section in folded:
+        row = {"type": "row", "title": section.title, "id": next(ids), "collapsed": True}
         position = {"x": 0, "y": top, "w": _GRID_WIDTH, "h": 1}
-        inside = list(_place(folded.lines, ids, top=top + 1))
+        inside = list(_place(section.lines, ids, top=top + 1))
         panels.append(row | {"gridPos": position, "panels": inside})
+        top += 1 + sum(line.height for line in section.lines)
     return {
         "uid": uid,
         "title": f"Rollouts / {title}",

@@ -1,6 +1,13 @@
 """Links between the dashboards, and out to the exporter's pages."""
 
+from exporter.queries.rows import Filters
 from grafana.parts import Json
+from grafana.parts.columns import Column, text, whole
+
+FILTERS = Filters.__struct_fields__
+"""The parameters by which the API selects the samples of a shift or a lead."""
+STEP_FILTERS = (*FILTERS, "group")
+"""Step has a variable for each."""
 
 # Grafana encodes too little by default: a run named "a&b" would end at the ampersand.
 SERIES_NAME = "${__field.name:percentencode}"
@@ -31,20 +38,41 @@ def to_run(title: str = "Open this run", **values: str) -> Json:
 def to_step(step: str, title: str = "Open this step", **values: str) -> Json:
     # Grafana remembers a dashboard's variables, so a link clears the filters that it does not set.
     run = {} if "run" in values else _current_run()
-    filters = {"reason": "", "status": "", "group": ""}
+    filters = dict.fromkeys(STEP_FILTERS, "")
     return _to_dashboard("rollout-step", title, run | {"step": step} | filters | values)
 
 
+def to_selection(step: str, title: str) -> Json:
+    """The samples that the clicked row's `selection_columns` choose."""
+    return to_step(step, title, **{name: cell(f"filters.{name}") for name in FILTERS})
+
+
+def to_encoded_selection(step: str, name: str, **run: str) -> Json:
+    """The cell `name` holds a `var-NAME=VALUE` for each filter, already encoded."""
+    link = _to_dashboard("rollout-step", "Open these samples", run | {"step": step, "group": ""})
+    return link | {"url": f'{link["url"]}&${{__data.fields["{name}"]:raw}}'}
+
+
+def selection_columns() -> list[Column]:
+    return [text(f"filters.{name}").hidden() for name in FILTERS]
+
+
 def to_sample() -> Json:
-    """The leaf in the row that was clicked."""
+    """The sample that the clicked row's `sample_columns` name."""
     address = {
-        "step": variable("step"),
+        "step": cell_number("step"),
+        "id": cell("id"),
         "sample_index": cell_number("sample_index"),
         "occurrence": cell_number("sample_occurrence"),
         "revision": cell_number("revision"),
         "first_token": "",
     }
     return _to_dashboard("rollout-sample", "Open this sample", _current_run() | address)
+
+
+def sample_columns() -> list[Column]:
+    numbers = map(whole, ("step", "sample_index", "sample_occurrence", "revision"))
+    return [column.hidden() for column in (text("id"), *numbers)]
 
 
 def to_page(page: str, *variables: str) -> Json:

@@ -1,17 +1,38 @@
 """The kinds of panel that the dashboards use."""
 
+import json
 from collections.abc import Sequence
 
 from exporter.colours import KNOWN_COLOURS
-from grafana.parts import Json
-from grafana.parts.columns import Column, override, text, value_mappings, whole
-from grafana.parts.transforms import convert, keep_fields, keep_rows, pivot, sort_by
+from grafana.parts import Json, links
+from grafana.parts.columns import CELL_STYLE, Column, override, text, value_mappings, whole
+from grafana.parts.transforms import constant, convert, keep_fields, keep_rows, pivot, sort_by
 
 # Without a version, Grafana takes a panel for an old one and migrates the scatter's options away.
 _PLUGIN_VERSION = "13.2.3"
 _LEGEND = {"showLegend": True, "displayMode": "list", "placement": "bottom", "calcs": []}
 _COLOUR_BY_NAME = {"mode": "palette-classic-by-name"}
+_COLOUR_BY_PLACE = {"mode": "palette-classic"}
 _OTHER_REASON_COLOUR = "#4c8dd9"
+# A wrapped cell otherwise drops leading spaces, and centres short text in a tall row.
+_VERBATIM = {"whiteSpace": "pre-wrap", "alignItems": "flex-start"}
+# Unlike a table, a chart takes this option as a whole.
+_NOT_IN_CHART = {"custom.hideFrom": {"viz": True, "legend": True, "tooltip": True}}
+
+SHIFT_MARK = "shift begins"
+"""A series of this name is drawn as a band across a trend, since trends take no annotations."""
+_SHIFT_MARK_STYLE: Json = {
+    "color": {"mode": "fixed", "fixedColor": "#a0a6b1"},
+    "links": [links.to_step(links.cell_number("step")) | {"oneClick": True}],
+    "unit": "bool_yes_no",
+    "min": 0,
+    "max": 1,
+    "custom.axisPlacement": "hidden",
+    "custom.drawStyle": "bars",
+    "custom.fillOpacity": 35,
+    "custom.lineWidth": 0,
+    "custom.showPoints": "never",
+}
 
 
 def fixed_colours(colours: dict[str, str]) -> list[Json]:
@@ -22,13 +43,27 @@ def fixed_colours(colours: dict[str, str]) -> list[Json]:
 
 
 ENDING_COLOURS = fixed_colours(KNOWN_COLOURS)
+STATISTIC_COLOURS = fixed_colours(
+    {
+        **dict.fromkeys(("mean", "mean characters", "share", "samples"), "#3fb0d4"),
+        **dict.fromkeys(("min", "max", "not recorded"), "#6e7582"),
+        "p50": "#4c8dd9",
+        "p90": "#8a7bea",
+        "p95": "#c75fd1",
+        "p99": "#e05a9c",
+    }
+)
 
 
 def stat(title: str, description: str, targets: list[Json], value: Column) -> Json:
-    defaults = {key: setting for key, setting in value.style.items() if key != "displayName"}
+    defaults = {
+        key: setting
+        for key, setting in value.style.items()
+        if key in ("unit", "decimals", "noValue", "mappings", "links")
+    }
     options = {
-        "reduceOptions": {"calcs": ["lastNotNull"], "values": False},
-        "colorMode": "none",
+        "reduceOptions": {"calcs": ["lastNotNull"], "values": False, "fields": f"/^{value.name}$/"},
+        "colorMode": "value" if "mappings" in defaults else "none",
         "graphMode": "none",
         "textMode": "value",
     }
@@ -45,6 +80,9 @@ def table(
     transforms: Sequence[Json] = (),
 ) -> Json:
     custom = {"align": "left", "cellOptions": {"type": "auto"}, "minWidth": 80}
+    if any("custom.styleField" in column.style for column in columns):
+        transforms = [*transforms, *constant(CELL_STYLE, json.dumps(_VERBATIM))]
+        columns = [*columns, text(CELL_STYLE).hidden()]
     return _panel(
         "table",
         title,
@@ -68,24 +106,40 @@ def trend(
     link: Json | None = None,
     colours: Sequence[Json] = (),
     from_zero: bool = True,
+    marks_shifts: bool = False,
+    distinct_colours: bool = False,
 ) -> Json:
     """Lines over a numeric field. A step label is text, which would sort as 1, 10, 100, 11."""
     # Defaults reach the x field too, so what suits only the lines is set on every field but x.
     lines: Json = {"min": 0} if from_zero else {}
+    if unit == "percentunit":
+        # A share that is always 0 would otherwise get an axis up to 10,000%.
+        lines["custom.axisSoftMax"] = 0.1
+    others = f"{x}|{SHIFT_MARK}" if marks_shifts else x
     if link:
         lines["links"] = [link | {"oneClick": True}]
-    custom = {"drawStyle": "line", "lineWidth": 1, "showPoints": "always", "pointSize": 4}
+    custom = {"drawStyle": "line", "lineWidth": 1, "showPoints": "always", "pointSize": 3}
     return _panel(
         "trend",
         title,
         description,
         targets,
         [*transforms, convert(x, "number"), sort_by(x)],
-        {"unit": unit, "color": _COLOUR_BY_NAME, "custom": custom},
+        {
+            "unit": unit,
+            "color": _COLOUR_BY_PLACE if distinct_colours else _COLOUR_BY_NAME,
+            "custom": custom,
+        },
         [
             override(x, {"unit": "none", "decimals": 0, "custom.axisLabel": x}),
-            *([override(f"/^(?!{x}$).*/", lines, "byRegexp")] if lines else []),
+            *([override(f"/^(?!({others})$).*/", lines, "byRegexp")] if lines else []),
             *colours,
+            # Not by name: the series is there only during a shift.
+            *(
+                [override(f"/^{SHIFT_MARK}$/", _SHIFT_MARK_STYLE, "byRegexp")]
+                if marks_shifts
+                else []
+            ),
         ],
         {"xField": x, "legend": _LEGEND, "tooltip": {"mode": "multi", "sort": "desc"}},
     )
@@ -148,7 +202,7 @@ def scatter(
             convert(colour.name, "number"),
         ],
         {"unit": "none", "custom": {"show": "points", "pointSize": {"fixed": 8}}},
-        [override(column.name, column.style) for column in (*axes.values(), *rest)],
+        [override(column.name, _in_chart(column.style)) for column in (*axes.values(), *rest)],
         {
             "mapping": "auto",
             "series": [
@@ -161,6 +215,11 @@ def scatter(
             "tooltip": {"mode": "single", "sort": "none"},
         },
     )
+
+
+def _in_chart(style: Json) -> Json:
+    kept = {key: value for key, value in style.items() if key != "custom.hideFrom.viz"}
+    return kept if kept == style else kept | _NOT_IN_CHART
 
 
 def _panel(

@@ -1,14 +1,17 @@
 """Queries to Prometheus and, through the Infinity plugin, to the exporter's JSON API."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
+from exporter.queries.parameters import LATEST
 from grafana.parts import Json
 from grafana.parts.columns import Column
 
 PROMETHEUS = {"type": "prometheus", "uid": "${prometheus}"}
 API = {"type": "yesoreyeram-infinity-datasource", "uid": "${api}"}
 
-THIS_RUN = 'instance="$instance", run="$run"'
+# The Prometheus plugin's own escaping breaks names with either kind of quote.
+ANY_EXPORTER = "run=${run:doublequote}"
+THIS_RUN = f'instance="$instance", {ANY_EXPORTER}'
 THIS_SPLIT = f'{THIS_RUN}, split="$split"'
 
 
@@ -31,9 +34,17 @@ def labelled(expression: str, label: str, value: str) -> str:
     return f'label_replace({expression}, "{label}", "{value}", "", "")'
 
 
-def api(route: str, columns: Iterable[Column], **parameters: str) -> list[Json]:
+def variables(*names: str) -> dict[str, str]:
+    """API parameters that take the values of the variables of the same names."""
+    return {name: f"${{{name}}}" for name in names}
+
+
+def api(route: str, columns: Iterable[Column], parameters: Mapping[str, str] = {}) -> list[Json]:
     """Rows of the chosen run and split. Infinity encodes `params`, but nothing inside `url`."""
-    parameters = {"run": "${run}", "split": "${split}", **parameters}
+    pairs = [("run", "${run}"), ("split", "${split}"), *parameters.items()]
+    if "step" in parameters:
+        # The API takes the last value that is not blank.
+        pairs.insert(0, ("step", LATEST))
     return [
         {
             "refId": "A",
@@ -45,7 +56,7 @@ def api(route: str, columns: Iterable[Column], **parameters: str) -> list[Json]:
             "url": f"/api/v1/{route}",
             "url_options": {
                 "method": "GET",
-                "params": [{"key": key, "value": value} for key, value in parameters.items()],
+                "params": [{"key": key, "value": value} for key, value in pairs],
             },
             "root_selector": "rows",
             "columns": [

@@ -14,7 +14,7 @@ def pivot(row: str, column: str, value: str, *, gaps: str) -> list[Json]:
     ]
 
 
-def convert(name: str, kind: str, **options: Json) -> Json:
+def convert(name: str, kind: str, **options: object) -> Json:
     conversion = {"targetField": name, "destinationType": kind, **options}
     return {"id": "convertFieldType", "options": {"conversions": [conversion]}}
 
@@ -47,3 +47,9 @@ def range_by(key: str, name: str) -> Json:
         name: {"operation": "aggregate", "aggregations": ["min", "max"]},
     }
     return {"id": "groupBy", "options": {"fields": fields}}
+
+
+def constant(name: str, text: str) -> list[Json]:
+    """Adds a field of one text. No transformation does just that, but a date format can."""
+    row_numbers = {"id": "calculateField", "options": {"mode": "index", "alias": name}}
+    return [row_numbers, convert(name, "time"), convert(name, "string", dateFormat=f"[{text}]")]

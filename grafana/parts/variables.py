@@ -1,11 +1,17 @@
 """The pickers at the top of a dashboard."""
 
+from exporter.queries.parameters import LATEST
 from grafana.parts import Json
-from grafana.parts.queries import API, PROMETHEUS, THIS_RUN
+from grafana.parts.queries import ANY_EXPORTER, API, PROMETHEUS, THIS_RUN
 
 _ON_LOAD, _ON_EVERY_REFRESH = 1, 2
 _ASCENDING, _DESCENDING = 1, 2
-_HIDDEN = 2
+_HIDDEN, _IN_MENU = 2, 3
+
+
+def in_menu(variable: Json) -> Json:
+    """Moves a picker that few people need from the top line to the dashboard's controls menu."""
+    return variable | {"hide": _IN_MENU}
 
 
 def textbox(name: str, label: str, description: str, default: str = "") -> Json:
@@ -45,6 +51,7 @@ PROMETHEUS_SOURCE: Json = {
     "name": "prometheus",
     "label": "Prometheus",
     "query": PROMETHEUS["type"],
+    "hide": _IN_MENU,
     "current": {"text": "Prometheus", "value": "rollout-prometheus"},
 }
 ANY_SPLIT: Json = {
@@ -60,9 +67,12 @@ ONE_RUN: list[Json] = [
     _from_prometheus("run", "Run", "label_values(rollout_run_info, run)"),
     # Descending puts train before eval.
     _from_prometheus(
-        "split", "Split", 'label_values(rollout_current_step{run="$run"}, split)', sort=_DESCENDING
+        "split",
+        "Split",
+        f"label_values(rollout_current_step{{{ANY_EXPORTER}}}, split)",
+        sort=_DESCENDING,
     ),
-    _current_label("instance", "Exporter", "instance", 'run="$run"'),
+    _current_label("instance", "Exporter", "instance", ANY_EXPORTER, hide=_IN_MENU),
     _current_label("exporter_url", "Exporter's address", "url", THIS_RUN, hide=_HIDDEN),
     {
         "type": "datasource",
@@ -70,7 +80,15 @@ ONE_RUN: list[Json] = [
         "label": "API",
         "description": 'The Infinity data source "Rollout API", or "Rollout API <exporter>".',
         "query": API["type"],
+        "hide": _IN_MENU,
         "regex": "/^Rollout API( ${instance})?$/",
     },
 ]
-STEP = textbox("step", "Step", "The training step.")
+STEP = textbox("step", "Step", "The training step. Blank or latest for the newest.", LATEST)
+OTHER_RUNS = _from_prometheus(
+    "compare",
+    "Compare with",
+    'label_values(rollout_run_info{instance="$instance"}, run)',
+    description="The runs of the row Comparison.",
+    multi=True,
+)

@@ -29,7 +29,8 @@ def with_mistake(uid, right, wrong):
 
 
 def address(uid, **variables):
-    return f"/d/{uid}?" + urlencode({f"var-{name}": value for name, value in variables.items()})
+    query = {f"var-{name}": value for name, value in variables.items()}
+    return f"/d/{uid}?{urlencode(query, doseq=True)}"
 
 
 def node_command(script):
@@ -63,6 +64,8 @@ class Panel:
 
 
 class Page:
+    """A dashboard as the checker has opened it."""
+
     def __init__(self, dashboard, rendered):
         assert "error" not in rendered, rendered["error"]
         self.dashboard = dashboard

@@ -7,7 +7,16 @@ from tests.grafana.browser import UIDS, load, panels_of
 
 
 def faults_of(page, known_metrics):
-    return [*_unknown_metrics(page, known_metrics), *_panel_faults(page), *_link_faults(page)]
+    unknown_options = [
+        f"{title}: its panel type has no option {name}"
+        for title, panel in page.panels.items()
+        for name in panel.get("unknownOptions", [])
+    ]
+    return [*query_faults(page, known_metrics), *unknown_options, *_link_faults(page)]
+
+
+def query_faults(page, known_metrics):
+    return [*_unknown_metrics(page, known_metrics), *_panel_faults(page)]
 
 
 def _unknown_metrics(page, known_metrics):
@@ -29,7 +38,7 @@ def _panel_faults(page):
         if len(panel["frames"]) != 1:
             yield f"{title}: {len(panel['frames'])} frames"
         for field in (field for frame in panel["frames"] for field in frame):
-            if field["name"] == "no data" or not field["values"]:
+            if field["name"] in ("no data", "not recorded") or not field["values"]:
                 yield f"{title}: nothing to show"
 
 

@@ -5,20 +5,32 @@ import time
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
-from tests.grafana.browser import Browser
+from tests.grafana.browser import Browser, address
 from tests.support.dumps import sample, samples, write_jsonl
 from tests.support.servers import Exporter, Prometheus, eventually
 from tests.support.tools import REPO, RUNS
 
 INCIDENT = "team a/r&d #1 + 100%"
+QUOTED = """Ann's "best" run"""
+CODE = "def f():\n    return 1"
 ODD_REASON = "tool:a&b limit"
 STEPS = [*range(30), 1000, 1001, 1002]
 STEP_SECONDS = 600
 INFINITY = "yesoreyeram-infinity-datasource"
+FULL_PAGES = {
+    "rollout-runs": address("rollout-runs"),
+    "rollout-run": address("rollout-run", run=INCIDENT),
+    "rollout-step": address("rollout-step", run=INCIDENT, step=1000),
+    "rollout-sample": address(
+        "rollout-sample", run="miles-agent", step=549, sample_index=35147, occurrence=1
+    ),
+}
 
 
 @dataclass
 class Stack:
+    """The running servers, and the checker that opens dashboards against them."""
+
     exporter: Exporter
     second_exporter: Exporter
     prometheus: Prometheus
@@ -26,7 +38,7 @@ class Stack:
 
 
 def incident_rows(step):
-    """128 samples. From step 1000 a quarter fail in the sandbox, and all take fewer turns."""
+    """128 samples. From step 1000 those on one host fail, and all take fewer turns."""
     broken = step >= 1000
 
     def row(index):
@@ -38,7 +50,11 @@ def incident_rows(step):
             return sample(index, turns=turns, metadata={"rollout_stop_reason": ODD_REASON})
         return sample(index, "max_turns" if index % 16 == 2 else "env_done", turns=turns)
 
-    return [row(index) for index in range(128)]
+    rows = [row(index) for index in range(128)]
+    for index, each in enumerate(rows):
+        each["dataset"] = "math" if index >= 96 else "code"
+        each["metadata"]["host"] = f"node {index % 4}"
+    return rows
 
 
 def write_runs(folder):
@@ -48,6 +64,11 @@ def write_runs(folder):
         os.utime(path, (written, written))
     write_jsonl(folder / INCIDENT / "eval_10.jsonl", samples(8, "timeout"))
     write_jsonl(folder / "007" / "eval_3.jsonl", [{"response": "no reason, reward or group"}])
+    for step in range(15):
+        math = samples(24, "timeout" if step >= 12 else "env_done", dataset="math")
+        write_jsonl(folder / "mixed" / f"{step}.jsonl", math + samples(96, dataset="code")[24:])
+    messages = [{"role": "user", "content": "Write f."}, {"role": "assistant", "content": CODE}]
+    write_jsonl(folder / QUOTED / "7.jsonl", [sample(0, messages=messages)])
     for step in range(5):
         write_jsonl(folder / "resumed" / f"{step}.jsonl", samples(4))
 

@@ -1,6 +1,8 @@
 """The dashboards against the running exporter and a real Prometheus."""
 
+import gzip
 import json
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import pytest
@@ -8,24 +10,20 @@ import yaml
 
 from exporter.colours import colour_of
 from tests.grafana.browser import UIDS, address, panels_of, with_mistake
-from tests.grafana.faults import faults_of
-from tests.grafana.stack import INCIDENT, INFINITY, ODD_REASON, STEP_SECONDS, STEPS, running_stack
+from tests.grafana.faults import faults_of, query_faults
+from tests.grafana.stack import (
+    FULL_PAGES,
+    INCIDENT,
+    INFINITY,
+    ODD_REASON,
+    QUOTED,
+    STEP_SECONDS,
+    STEPS,
+)
 from tests.support.tools import REPO
 
-FULL_PAGES = {
-    "rollout-runs": address("rollout-runs"),
-    "rollout-run": address("rollout-run", run=INCIDENT),
-    "rollout-step": address("rollout-step", run=INCIDENT, step=1000),
-    "rollout-sample": address(
-        "rollout-sample", run="miles-agent", step=549, sample_index=35147, occurrence=1
-    ),
-}
-
-
-@pytest.fixture(scope="module")
-def stack(tmp_path_factory):
-    with running_stack(tmp_path_factory.mktemp("dashboards")) as stack:
-        yield stack
+RED = "#F2495C"
+FAILED = list(range(0, 128, 4))
 
 
 @pytest.fixture(scope="module")
@@ -69,17 +67,28 @@ def test_every_query_answers_with_the_fields_that_its_panel_uses(pages, known_me
     assert faults_of(pages[uid], known_metrics) == []
 
 
+@pytest.mark.parametrize("uid", UIDS)
+def test_the_first_releases_dashboards_still_work(browser, pages, known_metrics, uid):
+    archive = Path(__file__).with_name("released-dashboards.json.gz")
+    released = json.loads(gzip.decompress(archive.read_bytes()))[uid]
+    page = browser.open(FULL_PAGES[uid], dashboard=released)
+    assert query_faults(page, known_metrics) == []
+    assert page.variables.keys() <= pages[uid].variables.keys()
+
+
 @pytest.mark.parametrize(
     ("uid", "right", "wrong", "fault"),
     [
         ("rollout-run", "turns_max", "turns_most", "unknown metric rollout_step_turns_most"),
         ("rollout-run", "(step, reason)", "(step, cause)", "Stop reasons: no field reason"),
         ("rollout-run", '"sortBy"', '"sortRows"', 'unknown transformation "sortRows"'),
-        ("rollout-run", "var-reason=", "var-cause=", "rollout-step: it has no variable cause"),
+        ("rollout-run", "var-reason=", "var-why=", "rollout-step: it has no variable why"),
         ("rollout-run", "var-step=${__value", "var-step=${__valu", "unknown variable ${__valu"),
         ("rollout-step", "&var-first_token=", "", "first_token keeps its last value"),
         ("rollout-step", '[\\"sample_occurrence\\"]', '[\\"leaf\\"]', "Samples: no field leaf"),
         ("rollout-step", '"selector": "turns"', '"selector": "turn"', 'has no column "turn"'),
+        ("rollout-step", '"custom.hideFrom.viz"', '"custom.hideFrom"', "no option custom.hideFrom"),
+        ("rollout-step", '"key": "limit"', '"key": "most"', "has no parameter most"),
         ("rollout-sample", "/api/v1/siblings", "/api/v1/cousins", "answered 404"),
     ],
 )
@@ -103,7 +112,6 @@ def test_every_chart_of_a_run_has_numeric_ascending_steps(pages):
     [
         (["Stop reasons", "Whole run: stop reason"], "env_error", 0, 0.25),
         (["Stop reasons", "Whole run: stop reason"], "env_done", 119 / 128, 87 / 128),
-        (["Stop reason counts"], "env_error", 0, 32),
         (["Statuses", "Whole run: status"], "failed", 0, 0.25),
         (["Turns", "Whole run: turns"], "min", 1, 1),
         (["Turns", "Whole run: turns"], "mean", 1080 / 128, 318 / 128),
@@ -111,7 +119,10 @@ def test_every_chart_of_a_run_has_numeric_ascending_steps(pages):
         *((["Turns", "Whole run: turns"], name, 9, 3) for name in ("p90", "p95", "p99", "max")),
         (["Response length", "Whole run: response length"], "mean", 5, 5),
         (["Reward", "Whole run: reward"], "mean", 0.5, 64 / 96),
-        (["Recorded"], "reward", 1, 0.75),
+        (["Recorded"], "turns", 127 / 128, 127 / 128),
+        (["Unscored"], "share", 0, 0.25),
+        (["By dataset: unscored"], "math", 0, 0.25),
+        (["By run: reward"], INCIDENT, 0.5, 64 / 96),
         (["Samples"], "samples", 128, 128),
     ],
 )
@@ -132,12 +143,12 @@ def test_links_lead_from_the_runs_to_one_leaf_and_its_own_conversation(stack, br
     ]
 
     leaf = {"sample_index": 35147, "sample_occurrence": 1}
-    link = step["Samples"].link("sample_index", **leaf)
+    link = step["Samples"].link("label", **leaf)
     assert step["Reward against length"].link("reward", **leaf) == link
     sample = browser.open(link)
-    assert sample.variables["revision"] == "1"
+    assert sample.variables["id"] == step["Samples"].cell("id", **leaf)
     assert sample["How it ended"].rows("label", "status", "turns") == [("35147 #2", "truncated", 3)]
-    assert sample["Conversation"]["content"][-1] == "final answer of 549/35147/1"
+    assert sample["Conversation"]["text"][-1] == "final answer of 549/35147/1"
     (expected,) = (row for row in rows if leaf.items() <= row.items())
     difference = sample["Train-side values"]["mean_abs_lp_diff"]
     assert difference == pytest.approx([expected["mean_abs_lp_diff"]], abs=1e-5)
@@ -161,7 +172,14 @@ def test_the_occurrence_defaults_to_the_first_leaf(browser):
     page = browser.open(address("rollout-sample", run="miles-agent", step=549, sample_index=35147))
     assert page.variables["occurrence"] == "0"
     assert page["Prompt and response"]["response"] == ["final answer of 549/35147/0"]
-    assert page.panels["Conversation"]["frames"] == []
+
+
+def test_a_sample_without_a_conversation_shows_its_error_prompt_and_response(browser, pages):
+    page = browser.open(pages["rollout-step"]["Samples"].link("label", sample_index=4))
+    assert next(iter(page["How it ended"].fields.values()))["values"] == [
+        "env_error: sandbox 4 died"
+    ]
+    assert page["Conversation"].rows("role", "text")[-1] == ("response", "answer 4")
 
 
 def test_first_token_moves_the_token_window(browser, pages):
@@ -192,8 +210,17 @@ def test_awkward_names_survive_the_way_down_and_back_up(stack, browser, pages):
     assert urlsplit(run.links["All runs"]).path == "/d/rollout-runs"
 
 
+def test_a_run_with_quotes_in_its_name_opens(browser, pages):
+    run = browser.open(pages["rollout-runs"]["Runs"].link("run", run=QUOTED))
+    assert run.errors() == {}
+    step = browser.open(run["Samples"].link("samples", step=7))
+    assert step["Samples"]["sample_index"] == [0]
+    assert step.variables["run"] == QUOTED
+
+
 def test_every_link_within_a_run_keeps_its_name(pages):
     links = pages["rollout-run"].all_links() | pages["rollout-step"].all_links()
+    links -= {link for link in links if "var-run=007&" in link}  # From the comparison.
     encoded = "run=team%20a%2Fr%26d%20%231%20%2B%20100%25&"
     assert {urlsplit(link).path for link in links if encoded not in link} == {"/d/rollout-runs"}
 
@@ -205,26 +232,102 @@ def test_the_runs_table_has_one_row_for_each_run_and_split(stack, pages):
         (row["run"], row["split"], row["current_step"], row["attempt"], row["trainer"])
         for row in listed
     )
-    assert runs["run"] == sorted(runs["run"])
+    assert runs["run"][0] == INCIDENT
+    assert sorted(runs.rows("run", "split", "verdict")) == sorted(
+        (row["run"], row["split"], f"{row['state']} {row['severity']}") for row in listed
+    )
     incident = {"run": INCIDENT, "split": "train"}
     assert runs.cell("Value #D", **incident) == pytest.approx(STEP_SECONDS, abs=1)
-    assert runs.cell("Value #E", **incident) >= 1
+    assert runs.cell("verdict", "texts", **incident) == "shifted"
+    assert runs.cell("verdict", "colours", **incident) == RED
     assert pages["rollout-runs"]["Latest stop reasons ($split)"].cell(
         "env_error", run=INCIDENT
     ) == pytest.approx(0.25)
     assert pages["rollout-runs"]["Exporters"].fields["Value #A"]["texts"] == ["yes", "yes"]
 
 
-def test_shifts_are_listed_and_open_the_samples_behind_them(browser, pages):
-    shifts = pages["rollout-run"]["Shifts"]
-    assert shifts.cell("Value #C", "texts", name="env_error") == "active"
-    assert shifts.cell("Value #B", name="env_error") == pytest.approx(0.25)
-    assert pages["rollout-run"]["Whole run: shifts"].cell("start_step", name="env_error") == 1000
-    for name in ("env_error", "failed"):
-        step = browser.open(shifts.link("detected_step", name=name))
-        assert step["Samples"]["sample_index"] == list(range(0, 128, 4))
-    turns = shifts.fields["detected_step"]["links"][shifts["signal"].index("turns")]
-    assert len(browser.open(turns)["Samples"]["sample_index"]) == 128
+def test_an_incident_is_one_row_of_runs_which_opens_its_samples(browser, pages):
+    attention = pages["rollout-runs"]["Needs attention"]
+    sentence = "stop reason env_error rose from 0% to 25% since train step 1000"
+    critical = [row for row in attention.rows("run", "severity", "summary") if row[0] == INCIDENT]
+    assert critical[0] == (INCIDENT, "critical", sentence)
+    assert not [row for row in critical if "status failed" in row[2]]
+    step = browser.open(attention.link("step", summary=sentence))
+    assert step["Samples"]["sample_index"] == FAILED
+
+
+def test_an_exporter_that_is_down_needs_attention(browser):
+    # The same query, with the exporters that are up taken for ones that are down.
+    dashboard = with_mistake("rollout-runs", "))) == 0", "))) == 1")
+    rows = browser.open(FULL_PAGES["rollout-runs"], dashboard=dashboard)["Needs attention"]
+    down = [severity for severity, text in rows.rows("severity", "summary") if "is down" in text]
+    assert down == ["critical", "critical"]
+
+
+@pytest.mark.parametrize(
+    ("title", "column"), [("What is happening", "step"), ("Whole run: shifts", "detected_step")]
+)
+def test_each_shift_of_a_run_opens_the_samples_behind_it(browser, pages, title, column):
+    shifts = pages["rollout-run"][title]
+
+    def samples_of(subject):
+        sentence = next(text for text in shifts["summary"] if text.startswith(subject))
+        return browser.open(shifts.link(column, summary=sentence))["Samples"]
+
+    for subject in ("stop reason env_error", "status failed", "the share of samples without"):
+        assert samples_of(subject)["sample_index"] == FAILED, subject
+    turns = samples_of("mean turns fell")["turns"]
+    assert (len(turns), turns) == (128, sorted(turns))
+
+
+def test_a_shift_is_marked_on_the_chart_of_its_signal_alone(pages):
+    run = pages["rollout-run"]
+    marked = {
+        title: [step for step, mark in run[title].rows("step", "shift begins") if mark]
+        for title, panel in run.panels.items()
+        if any(field["name"] == "shift begins" for field in panel["frames"][0])
+    }
+    assert marked == {title: [1000] for title in ("Stop reasons", "Statuses", "Unscored", "Turns")}
+
+
+def test_datasets_are_listed_and_open_their_newest_samples(browser, pages):
+    datasets = pages["rollout-run"]["Datasets, over the last 10 steps"]
+    assert datasets.rows("dataset", "Value #A") == [("code", 0.75), ("math", 0.25)]
+    assert datasets.cell("reason", dataset="math") == "env_error"
+    assert datasets.cell("Value #D", dataset="math") == pytest.approx(0.25 * 3 / 10)
+    step = browser.open(datasets.link("dataset", dataset="math"))
+    assert step["Samples"].rows("step", "sample_index") == [(1002, n) for n in range(96, 128)]
+
+
+def test_a_shift_of_one_dataset_names_it_and_opens_only_its_samples(browser, pages):
+    attention = pages["rollout-runs"]["Needs attention"]
+    assert "timeout in dataset math rose from 0% to 100% since train step 12" in attention.cell(
+        "summary", run="mixed"
+    )
+    step = browser.open(attention.link("step", run="mixed"))
+    assert (step.variables["dataset"], step.variables["reason"]) == ("math", "timeout")
+    datasets = browser.open(attention.link("run", run="mixed"))["Datasets, over the last 10 steps"]
+    assert datasets.fields["verdict"]["texts"] == ["–", "stop_reason"]
+
+
+def test_several_runs_are_compared_by_step(browser):
+    page = browser.open(address("rollout-run", run="resumed", compare=[INCIDENT, QUOTED]))
+    turns = page["By run: turns"]
+    assert turns.fields.keys() == {"step", "resumed", INCIDENT, QUOTED}
+    assert turns.cell(INCIDENT, step=1000) == pytest.approx(318 / 128)
+    assert turns.cell("resumed", step=1000) is None
+    assert browser.open(turns.link(QUOTED, step=7)).variables["run"] == QUOTED
+
+
+def test_each_lead_filters_the_samples(browser, pages):
+    leads = pages["rollout-step"]["Leads"]
+    assert "node 0" in leads["value"]
+    assert any("sandbox" in value for value in leads["value"])
+    for name, link in zip(leads["name"], leads.fields["value"]["links"], strict=True):
+        if name == "env_error":
+            step = browser.open(link)
+            assert step.variables["meta"] or step.variables["cause"]
+            assert step["Samples"]["sample_index"] == FAILED
 
 
 def test_a_resume_is_listed_and_superseded_steps_are_not_plotted(browser):
@@ -240,7 +343,6 @@ def test_a_step_shows_its_breakdown_and_filters_by_it(browser, pages):
     assert step["Step"].cell("settled", "texts") == "yes"
     counts = [("env_done", 87), ("env_error", 32), ("max_turns", 8), (ODD_REASON, 1)]
     assert step["Stop reasons"].rows("name", "count") == counts
-    assert any("sandbox" in value for value in step["Where the shift is concentrated"]["value"])
     assert len(step["Reward against length"]["reward"]) == 96
 
     failed = browser.open(step["Statuses"].link("name", name="failed"))
@@ -272,7 +374,6 @@ def test_a_reason_has_the_colour_of_the_exporters_pages_everywhere(pages, reason
     charts = [
         runs["Latest stop reasons ($split)"],
         run["Stop reasons"],
-        run["Stop reason counts"],
         run["Whole run: stop reason"],
     ]
     colours = {colour for chart in charts for colour in chart.fields[reason]["colours"]}
@@ -299,18 +400,20 @@ def test_variables_offer_what_exists(stack, pages):
     assert run.options["exporter_url"] == [stack.exporter.url]
 
 
-def test_a_blank_step_lists_the_steps_to_choose_from(browser):
-    page = browser.open(address("rollout-step", run=INCIDENT))
-    assert page["Step"]["step"] == STEPS[::-1]
-    assert page["Stop reasons"]["name"] == []
-    assert browser.open(page["Step"].link("step", step=0))["Step"]["step"] == [0]
+@pytest.mark.parametrize("chosen", [{}, {"step": ""}])
+def test_without_a_step_the_newest_opens(browser, chosen):
+    page = browser.open(address("rollout-step", run=INCIDENT, **chosen))
+    assert page["Step"]["step"] == [1002]
+    assert sum(page["Stop reasons"]["count"]) == 128
+    assert browser.open(page["Samples"].link("label", sample_index=0)).variables["step"] == "1002"
 
 
 def test_what_was_not_recorded_is_not_shown_as_zero(browser, pages):
     run = browser.open(pages["rollout-runs"]["Runs"].link("run", run="007"))
     assert (run.variables["run"], run.variables["split"]) == ("007", "eval")
-    assert run["Reward"].rows("no data") == [(None,)]
-    assert run["Recorded"].rows("stop_reason", "reward") == [(0, 0)]
+    assert run["Reward"].rows("not recorded") == run["Turns"].rows("not recorded") == [(None,)]
+    assert run["Recorded"].rows("stop_reason", "turns") == [(0, 0)]
+    assert run["State"].cell("verdict", "texts") == "unrecorded"
     step = browser.open(run["Stop reasons"].link("unknown", step=3))
     assert step["Samples"].cell("reward", "texts") == "–"
     assert step["Reward against length"]["reward"] == []
@@ -322,10 +425,9 @@ def test_the_api_follows_the_exporter_that_has_the_run(browser):
     assert page["Samples"]["sample_index"] == [0, 1, 2]
 
 
-def test_without_the_plugin_only_the_folded_row_is_lost(browser):
+def test_without_the_plugin_only_the_folded_rows_are_lost(browser):
     prometheus = [source for source in browser.datasources if source["type"] == "prometheus"]
     assert browser.open(FULL_PAGES["rollout-runs"], datasources=prometheus).errors() == {}
     run = browser.open(FULL_PAGES["rollout-run"], datasources=prometheus)
-    folded = run.dashboard["panels"][-1]
-    assert folded["collapsed"]
-    assert run.errors().keys() == {panel["title"] for panel in folded["panels"]}
+    folded = [entry for entry in run.dashboard["panels"] if entry.get("collapsed")]
+    assert run.errors().keys() == {panel["title"] for row in folded for panel in row["panels"]}
