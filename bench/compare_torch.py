@@ -132,6 +132,10 @@ def generate(folder: Path) -> Iterator[Path]:
     yield torch_dumps.make_plain(folder / "plain.pt", samples=1100, tokens=256)
     yield torch_dumps.make_routed(folder / "routed.pt", samples=8)
     yield torch_dumps.make_relax(folder / "relax.pt", samples=24)
+    yield torch_dumps.make_agent(folder / "agent.pt", samples=200, tokens=2048)
+    top = [[(-k / 8, n + k, None) for k in range(20)] for n in range(40_000)]
+    torch.save({"samples": [{"top": top, "index": 0}, {"index": 1}]}, folder / "top-20.pt")
+    yield folder / "top-20.pt"
     grid = torch.arange(24).reshape(4, 6)
     dtypes = "float64 float32 float16 bfloat16 int32 int16 int8 uint8 uint16 uint32 bool"
     tensors = [grid.to(getattr(torch, dtype)) for dtype in dtypes.split()]

@@ -15,8 +15,10 @@ import pickletools
 import sys
 import warnings
 import zipfile
+from collections import UserDict
 from collections.abc import Iterator
 from pathlib import Path
+from types import SimpleNamespace
 
 import atheris
 import numpy as np
@@ -39,7 +41,7 @@ NAMES = [
     *("numpy._core.numeric _frombuffer", "torch._utils _rebuild_tensor_v2", "builtins set"),
     *("collections OrderedDict", "collections Counter", "collections deque", "torch Size"),
 ]
-TEXTS = ["", "latin1", "storage", "0", "f4", "U1", "S2", ">", "C", "abcd", "samples", "é" * 4100]
+TEXTS = ["", "latin1", "storage", "0", "f4", "U1", "S2", ">", "C", "data", "samples", "é" * 4100]
 # Whole opcodes, so that most inputs get past the syntax. Memo ids are implicit.
 VOCABULARY = [
     *(
@@ -109,6 +111,8 @@ def seeds() -> Iterator[tuple[int, bytes]]:
         for shared in (pieces, tokens, arrays, "e" * 4100, bytes(4100)):
             rows = [{"a": shared, "b": shared[1]}, {"a": shared, "b": shared[-1]}]
             yield PICKLE, pickle.dumps({"samples": rows}, protocol)
+        objects = [SimpleNamespace(metadata=UserDict(a=1)), {"top": [[] for _ in range(1100)]}]
+        yield PICKLE, pickle.dumps({"samples": objects}, protocol)
     for choice in range(len(VOCABULARY)):
         yield PHRASES, bytes([choice])
     yield BATCHES, b"K\1MKeJKMJee(M(eKKe"
@@ -135,6 +139,7 @@ def main(arguments: list[str]) -> None:
     warnings.simplefilter("error")
     limits.LOADED_BYTES = limits.MIB  # Loading a gigabyte is allowed, but teaches nothing.
     memo.KEPT_WEIGHT = 2000  # So that small inputs make the memo forget, too.
+    memo.Memo.sample_is_heavy = lambda _: True  # type: ignore[assignment]  # And drop list items.
     corpus = WORK / "corpus"
     corpus.mkdir(parents=True, exist_ok=True)
     for number, (target, content) in enumerate(seeds()):

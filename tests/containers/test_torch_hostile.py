@@ -1,5 +1,6 @@
 """Pickles that try to run code, or to take unbounded time or memory."""
 
+import argparse
 import codecs
 import json
 import os
@@ -151,11 +152,12 @@ def test_a_tensor_expanded_beyond_the_limit_is_not_loaded(path):
         read_all_ways(write_with_tensors(path, {"samples": [{"a": expanded}]}))
 
 
-def test_the_memory_limit_is_for_one_sample_and_not_for_the_file(path, monkeypatch):
+@pytest.mark.parametrize("kind", [dict, argparse.Namespace])
+def test_the_memory_limit_is_for_one_sample_and_not_for_the_file(path, monkeypatch, kind):
     monkeypatch.setattr(limits, "SAMPLE_WEIGHT", 1_000_000)
     monkeypatch.setattr(memo, "KEPT_WEIGHT", 50_000)
-    rows = [None] + [{"turns": [f"{turn:4000}" for turn in range(150)]} for _ in range(20)]
-    assert read_all_ways(write_pt(path, rows)) == rows
+    rows = [None] + [{"n": n, "turns": [f"{turn:4000}" for turn in range(150)]} for n in range(20)]
+    assert read_all_ways(write_pt(path, [row and kind(**row) for row in rows])) == rows
     with pytest.raises(Unreadable, match="one sample"):
         read_all_ways(write_pt(path, [{"all": rows}]))
 

@@ -109,7 +109,7 @@ def test_a_pickle_of_over_4_gib_is_walked_and_its_last_sample_found(path):
     extra = struct.pack("<HHQQ", 1, 16, size, size)
     sizes = b"\xff" * 8 + struct.pack("<HH14x", len(name), len(extra))
     member = b"PK\1\2" + bytes(16) + sizes + name + extra
-    end = struct.pack("<4s36xQQ", b"PK\6\6", len(member), len(local) + size)
+    end = struct.pack("<4sQ28xQQ", b"PK\6\6", 44, len(member), len(local) + size)
     end += struct.pack("<4s4xQ4x", b"PK\6\7", len(local) + size + len(member))
     with path.open("wb") as stream:
         stream.write(local + before)

@@ -154,30 +154,24 @@ class _Walk:
         bottom, level = len(stack), len(marks)
         # Value n of the batch lies between bounds n and n + 1, each an offset and a memo id.
         bounds = [(machine.offset, machine.next_id)]
-        while machine.peek() != op.APPENDS:
+        while (opcode := machine.peek()) != op.APPENDS:
+            # Large samples cannot wait for so many others: the start of the next has to do.
+            if self._memo.sample_is_large() and _starts_next_sample(opcode, stack[-1]):
+                while len(stack) > bottom:
+                    yield self._release(bottom, bounds)
             machine.run(level)
             held = len(stack) - bottom
             if held < 0 or len(marks) != level or machine.stopped:
                 raise machine.damage("the list of samples has no end")
             if held:
                 bounds[held:] = [(machine.offset, machine.next_id)]
-            for _ in range(self._whole_samples(held)):
+            is_sure = held > _ABOVE_A_DICT and _is_filled(stack[-_ABOVE_A_DICT - 1])
+            for _ in range(held - (_ABOVE_A_DICT if is_sure else _ABOVE_ANYTHING)):
                 yield self._release(bottom, bounds)
         while len(stack) > bottom:
             yield self._release(bottom, bounds)
         marks.pop()
         machine.offset += 1
-
-    def _whole_samples(self, held: int) -> int:
-        """How many values at the bottom of the batch can be handed out."""
-        stack = self._machine.stack
-        # Large samples cannot wait for so many others: the start of the next dict has to do.
-        above = 1 if self._memo.sample_is_large() and type(stack[-1]) is dict else _ABOVE_A_DICT
-        if held > above:
-            below = stack[-above - 1]
-            if (type(below) is dict and below) or (type(below) is Placeholder and below.state):
-                return held - above
-        return held - _ABOVE_ANYTHING
 
     def _release(self, bottom: int, bounds: list[tuple[int, int]]) -> Record:
         (start, first_id), (stop, next_id) = bounds.pop(0), bounds[0]
@@ -203,6 +197,18 @@ class _Walk:
                 f'the list of "{SAMPLES}" cannot be told from another list in the file'
             )
         self.header = {key: value for key, value in top.items() if key != SAMPLES}
+
+
+def _is_filled(value: Any) -> bool:
+    """Whether it is a dict with items, or an object with attributes."""
+    return bool(value if type(value) is dict else type(value) is Placeholder and value.state)
+
+
+def _starts_next_sample(opcode: int, last: Any) -> bool:
+    """A dict starts empty, and an object with a reference to its class."""
+    return _is_filled(last) and (
+        opcode == op.EMPTY_DICT if type(last) is dict else opcode in op.GETS
+    )
 
 
 def _record(sample: Any, span: Span, digester: Digester) -> Record:

@@ -132,9 +132,11 @@ class Memo:
         self._reread_allowance = limits.SAMPLE_WEIGHT + REREAD_WEIGHT_PER_BYTE * self.pickle.size
 
     def sample_is_large(self) -> bool:
+        """Whether it is too large to be held until others have followed it."""
         return self.sample_weight > KEPT_WEIGHT
 
     def sample_is_heavy(self) -> bool:
+        """Whether its long lists of objects should no longer be kept."""
         return self.sample_weight > limits.SAMPLE_WEIGHT // 8
 
     @contextmanager

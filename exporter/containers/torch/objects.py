@@ -25,6 +25,7 @@ from exporter.containers.torch.values import (
     Placeholder,
     UnwrappedDict,
     UnwrappedList,
+    no_hash,
 )
 from exporter.errors import Unreadable
 
@@ -166,7 +167,7 @@ def read_text(window: Window, start: int, size: int, *, is_bulk: bool) -> str | 
     head = window.take(start, HEAD_BYTES)
     hashed = xxhash.xxh3_64_intdigest(head) if is_bulk else _hash(window, start, size)
     read = partial(_decode, partial(_load, window.entry, start, size), "utf-8")
-    hasher = partial(_hash_of_pieces, window.entry, start, size) if is_bulk else int
+    hasher = partial(_hash_of_pieces, window.entry, start, size) if is_bulk else no_hash
     return LazyText(read, head.decode(errors="ignore"), size, hashed, hasher)
 
 

@@ -26,6 +26,10 @@ LEFT_OUT = "<left out>"
 _WIDEST_JSON_INTEGER = 64
 
 
+def no_hash() -> int:
+    return 0
+
+
 class _RecordItems(NamedTuple):
     fields: Any
     offset: int
@@ -141,7 +145,7 @@ class _LazyString(Lazy, Generic[String]):
         head: String,
         size: int,
         hashed: int,
-        content_hasher: Callable[[], int] = int,
+        content_hasher: Callable[[], int] = no_hash,
     ) -> None:
         self.content_hasher = content_hasher
         self._read: Callable[[], String] = read
@@ -187,7 +191,7 @@ class LazyArray(Lazy):
         shape: tuple[int, ...],
         dtype: str,
         read: Callable[[], NDArray[Any]],
-        content_hasher: Callable[[], int] = int,
+        content_hasher: Callable[[], int] = no_hash,
     ) -> None:
         self._content_hasher = content_hasher
         self.shape = shape
