@@ -113,6 +113,7 @@ def _episode_of(context: QueryContext, found: OpenSample) -> Episode:
     return Episode(
         sample_index=None if index == MISSING else index,
         leaves=list(leaves.values()),
+        response_lengths=step.samples.table.numbers["response_length"][list(leaves)].tolist(),
         occurrence=list(leaves).index(position),
         split=record.split,
         step=record.step,

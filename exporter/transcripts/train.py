@@ -7,8 +7,8 @@ import numpy as np
 
 from exporter.errors import DumpError
 from exporter.formats.format import Row
-from exporter.samples import values
 from exporter.samples.stats import mean_of
+from exporter.samples.table import MISSING
 from exporter.transcripts.train_dumps import (
     PER_TOKEN_COLUMNS,
     BatchRewards,
@@ -71,11 +71,11 @@ def train_row(episode: Episode, sample: Row, progress: Callable[[], None]) -> Tr
     """`sample` is the episode's own leaf, opened."""
     dumps = train_dumps_beside(episode.leaf.path, episode.step)
     own = _own_columns(sample) if dumps else {}
-    length = values.count(sample.get("response_length"))
-    if "tokens" not in own or length is None:
+    length = episode.response_lengths[episode.occurrence]
+    if "tokens" not in own or length == MISSING:
         return TrainRow()
     key = RowKey(episode.sample_index, length, len(own["tokens"]))
-    twins = _twins(episode, own, length, progress)
+    twins = _twins(episode, own, progress)
     rows, note = [], NO_ROW
     for path, read in dumps:
         progress()
@@ -84,12 +84,7 @@ def train_row(episode: Episode, sample: Row, progress: Callable[[], None]) -> Tr
         except (DumpError, FileNotFoundError, PermissionError):
             note = DAMAGED
             continue
-        if not alike:
-            continue
-        if len(alike) == len(twins) and all(row.rollout_position is not None for row in alike):
-            alike.sort(key=lambda row: row.rollout_position or 0)
-            rows.append(alike[list(twins).index(episode.occurrence)])
-        elif (row := _own_row(alike, twins, episode.occurrence, length)) is not None:
+        if (row := _own_row(alike, twins, episode, length)) is not None:
             rows.append(row)
         elif any(_fits(row, own, length) for row in alike):
             note = TWINS
@@ -103,36 +98,42 @@ def _own_columns(sample: Row) -> dict[str, Vector]:
 
 
 def _twins(
-    episode: Episode, own: dict[str, Vector], length: int, progress: Callable[[], None]
+    episode: Episode, own: dict[str, Vector], progress: Callable[[], None]
 ) -> dict[int, dict[str, Vector]]:
     """By occurrence, the columns of each leaf with the sample's tokens, itself included."""
-    twins = {}
+    twins, lengths = {}, episode.response_lengths
     for occurrence, leaf in enumerate(episode.leaves):
-        progress()
         if occurrence == episode.occurrence:
             twins[occurrence] = own
-            continue
-        with leaf.open() as other:
-            if values.count(other.get("response_length")) != length:
-                continue
-            if _same(own["tokens"], (columns := _own_columns(other)).get("tokens")):
+        elif lengths[occurrence] == lengths[episode.occurrence]:
+            progress()
+            with leaf.open() as other:
+                columns = _own_columns(other)
+            if _same(own["tokens"], columns.get("tokens")):
                 twins[occurrence] = columns
     return twins
 
 
 def _own_row(
-    rows: Sequence[DumpRow], twins: dict[int, dict[str, Vector]], occurrence: int, length: int
+    rows: list[DumpRow], twins: dict[int, dict[str, Vector]], episode: Episode, length: int
 ) -> DumpRow | None:
-    """The row that fits this leaf's mask and log-probabilities, and none of its twins'."""
-    if len(twins) == 1:
-        return rows[0]
-    for row in rows:
-        if [n for n, columns in twins.items() if _fits(row, columns, length)] == [occurrence]:
-            return row
-    return None
+    """Which of one file's rows with the sample's tokens is its own, if that can be told."""
+    if len(rows) == len(twins) and all(row.rollout_position is not None for row in rows):
+        in_order = sorted(rows, key=lambda row: row.rollout_position or 0)
+        return in_order[list(twins).index(episode.occurrence)]
+    # Without an index, a sample may have twins that are not among the leaves.
+    if len(twins) == 1 and (episode.sample_index is not None or len(rows) == 1):
+        return next(iter(rows), None)
+    fitting = [
+        row
+        for row in rows
+        if [n for n, own in twins.items() if _fits(row, own, length)] == [episode.occurrence]
+    ]
+    return fitting[0] if len(fitting) == 1 else None
 
 
 def _fits(row: DumpRow, own: dict[str, Vector], length: int) -> bool:
+    """Whether the row has this leaf's loss mask and log-probabilities."""
     for name in own.keys() & row.columns.keys():
         ours, theirs = own[name], row.columns[name]
         if len(theirs) < len(ours) == length:  # A context-parallel slice.

@@ -57,6 +57,8 @@ class Episode:
 
     sample_index: int | None
     leaves: Sequence[Leaf]
+    response_lengths: Sequence[int]
+    """Of each leaf, as indexed."""
     occurrence: int
     """Which of the leaves is asked for."""
     split: Split

@@ -227,6 +227,11 @@ def test_slimes_train_dump_is_joined(rig, dump, train_dump, options):
     ]
 
 
+def test_equal_samples_without_indices_are_not_guessed_apart(rig):
+    rows = slime_step(rig, "rollout_data/3.pt", "train_data/3.pt", indices=(None, None))
+    assert [(r["raw_reward"], "told apart" in r["train_note"]) for r in rows] == [(None, True)] * 2
+
+
 def test_a_slime_train_dump_of_another_attempt_is_not_joined(rig):
     row, _ = slime_step(rig, "rollout_data/3.pt", "train_data/3.pt", trained_tokens=9)
     assert (row["raw_reward"], "another attempt" in row["train_note"]) == (None, True)
