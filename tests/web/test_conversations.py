@@ -150,6 +150,19 @@ def test_prompt_and_response_can_stand_in_for_a_conversation(rig):
     ]
 
 
+def test_each_policy_shows_its_own_conversations(rig):
+    for policy in ("solver", "verifier"):
+        row = sidecar_row(f"I am the {policy}", sample_occurrence=0)
+        write_jsonl(rig.run / "trajectory" / f"{policy}_0.jsonl", [row])
+        own = leaf(f"I am the {policy}", routing_key=None, reward_spec=None)
+        write_pt(rig.run / "rollout_data" / f"{policy}_0.pt", [own])
+    replies = [
+        rig.rows("messages", run=run, step=0, sample_index=7)[-1]["content"]
+        for run in rig.scan().runs()
+    ]
+    assert replies == ["I am the solver", "I am the verifier"]
+
+
 def test_shapes_of_messages():
     arguments = json.dumps({"cmd": "if x:\n    y", "n": 1})
     call = json.dumps({"function": {"name": "bash", "arguments": arguments}})

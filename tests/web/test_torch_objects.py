@@ -59,3 +59,16 @@ def test_twenty_candidates_for_each_of_forty_thousand_tokens(rig):
     write_pt(rig.run / "0.pt", [sample(1, top_log_probs=top), sample(0, "timeout")])
     assert only_sample(rig)["stop_reason"] == "timeout"
     assert rig.column("samples") == {0: 2}
+
+
+def test_a_link_does_not_open_a_sample_whose_tensors_alone_were_rewritten(rig):
+    def save(value):
+        rows = [sample(0, rollout_log_probs=np.full(5, value, np.float32), tokens=[1] * 6)]
+        write_with_tensors(rig.run / "0.pt", {"samples": rows})
+
+    save(-1)
+    link = {"step": 0, "sample_index": 0, "id": only_sample(rig)["id"]}
+    assert rig.rows("tokens", **link)[0]["rollout_log_prob"] == -1
+    save(-2)
+    assert rig.api("tokens", **link).status_code == 410
+    assert rig.scan().api("tokens", **link).status_code == 410
