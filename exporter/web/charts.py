@@ -20,7 +20,7 @@ from exporter.text import counted
 MOST_STACKED = 10
 MOST_TICKS = 12
 # A few steps are drawn as bars at the left, not as blocks that fill the chart.
-FEWEST_COLUMNS = 12
+FEWEST_COLUMNS = 6
 ALL_OTHERS = "all others"
 BLUE, AMBER, PURPLE, TEAL = "#3b82d6", "#e38b2d", "#9a6fd0", "#2f9e9b"
 LINE_COLOURS = (BLUE, AMBER, PURPLE, TEAL, "#e05a9c", "#8c6d4f", "#8b929e", "#8bbf5a")
@@ -286,7 +286,7 @@ class StepAxis:
         """At round step numbers, where the steps allow it."""
         longest = len(str(self.spans[-1].last))
         most = MOST_TICKS if longest <= 6 else 4
-        every = int(round_up(max(len(self.spans), FEWEST_COLUMNS) / most))
+        every = int(round_up(max(len(self.spans) / most, 1)))
         size = max(self.spans[-1].first - self.spans[0].first, 1) / max(len(self.spans) - 1, 1)
         unit = max(round(size), 1) * every
         first = next((n for n, s in enumerate(self.spans[:every]) if s.first % unit == 0), 0)

@@ -40,6 +40,8 @@ class Comparison(NamedTuple):
     title: str
     chart: Chart | None
     means: list[str]
+    field: str | None
+    """What a sample must record to count in it."""
 
 
 def compare_page(context: QueryContext, asked: ComparePageQuery) -> dict[str, Any]:
@@ -57,7 +59,10 @@ def compare_page(context: QueryContext, asked: ComparePageQuery) -> dict[str, An
     wholes = [timeline.pooled([c.whole[nth] for nth in shared or c.whole]) for c in curves]
 
     def compared(
-        title: str, measure: Callable[[Stats, Curve], float | None], as_percent: bool = False
+        title: str,
+        field: str | None,
+        measure: Callable[[Stats, Curve], float | None],
+        as_percent: bool = False,
     ) -> Comparison:
         def value(whole: Stats, curve: Curve) -> float | None:
             return measure(timeline.of_dataset(whole, asked.dataset), curve)
@@ -68,18 +73,22 @@ def compare_page(context: QueryContext, asked: ComparePageQuery) -> dict[str, An
         ]
         means = map(wording.percent if as_percent else wording.number, map(value, wholes, curves))
         chart = axis.lines(series, as_percent=as_percent, join_gaps=True)
-        return Comparison(title, chart, list(means))
+        return Comparison(title, chart, list(means), field)
 
     unit = "tokens" if all(whole.response_tokens for whole in wholes) else "characters"
     comparisons = [
-        compared("Mean reward", lambda stats, _: stats.reward_mean),
-        compared("Abnormal endings", lambda stats, c: runs.abnormal_ratio(stats, c.normal), True),
-        compared("Mean turns", lambda stats, _: _mean(timeline.turns_of(stats))),
-        compared(f"Mean {unit}", lambda stats, _: _mean(getattr(stats, f"response_{unit}"))),
-        compared("Flat groups", lambda stats, _: stats.flat_group_ratio, True),
+        compared("Mean reward", "reward", lambda stats, _: stats.reward_mean),
+        compared(
+            "Abnormal endings", None, lambda stats, c: runs.abnormal_ratio(stats, c.normal), True
+        ),
+        compared("Mean turns", "turns", lambda stats, _: _mean(timeline.turns_of(stats))),
+        compared(f"Mean {unit}", None, lambda stats, _: _mean(getattr(stats, f"response_{unit}"))),
+        compared("Flat groups", None, lambda stats, _: stats.flat_group_ratio, True),
     ]
     if reason := asked.reason:
-        comparisons.insert(0, compared(reason, lambda stats, _: _share(stats, reason), True))
+        comparisons.insert(
+            0, compared(reason, "stop_reason", lambda stats, _: _share(stats, reason), True)
+        )
     return {
         # The page belongs to the first run.
         "asked": StepsQuery(next(iter(names), None), asked.split, dataset=asked.dataset),
@@ -87,6 +96,10 @@ def compare_page(context: QueryContext, asked: ComparePageQuery) -> dict[str, An
         "choices": [view.name for view in choices],
         "run_colours": colours,
         "size": size,
+        "recorded": {
+            name: timeline.of_dataset(whole, asked.dataset).recorded
+            for name, whole in zip(names, wholes, strict=True)
+        },
         "comparisons": comparisons if columns else [],
         "shared": shared and (spans[shared[0]].first, spans[shared[-1]].last),
         "reasons": sorted({name for whole in wholes for name in whole.stop_reasons}),

@@ -14,8 +14,6 @@ from exporter.web.charts import AMBER, BLUE, LINE_COLOURS, PURPLE, TEAL, Chart, 
 from exporter.web.pages.timeline import (
     Timeline,
     TimelineQuery,
-    around_resume,
-    around_shift,
     of_dataset,
     turns_of,
 )
@@ -36,7 +34,6 @@ class Event(NamedTuple):
     """An entry of a run's history: the shifts of one incident, or else a resume."""
 
     step: int
-    steps_url: str | None
     shifts: list[Shift]
     attempt: int | None = None
 
@@ -201,12 +198,7 @@ def _heat_map(
 
 def _history(context: QueryContext, run: str, asked: RunPageQuery) -> list[Event]:
     """Newest first."""
-    links, shifts = context.links, runs.shifts_of(context, run, asked.split)
-    events = [
-        Event(resume.step, around_resume(links, run, resume.step), [], resume.attempt)
-        for resume in context.resumes(run)
-    ] + [
-        Event(own[0].start_step, around_shift(links, run, asked.split, own[0]), own)
-        for own in incidents(shifts, asked.dataset)
-    ]
+    shifts = runs.shifts_of(context, run, asked.split)
+    events = [Event(resume.step, [], resume.attempt) for resume in context.resumes(run)]
+    events += [Event(own[0].start_step, own) for own in incidents(shifts, asked.dataset)]
     return sorted(events, key=lambda event: -event.step)[:MOST_EVENTS]

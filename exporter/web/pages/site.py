@@ -75,6 +75,7 @@ class Site:
             "links": links,
             "to": links.to,
             "around_shift": partial(timeline.around_shift, links),
+            "around_resume": partial(timeline.around_resume, links),
             "alert_of": alert_of,
             "chosen": navigation.chosen,
             "filters_in": navigation.filters_in,

@@ -105,6 +105,7 @@ class Timeline:
             )
             for shift in runs.shifts_of(self._context, self._run, asked.split)
             if shift.signal in signals and asked.dataset in (None, shift.dataset or asked.dataset)
+            if shift.end_step is None or shift.end_step > self.steps[0].step
         ]
         resumes = [
             Mark(
