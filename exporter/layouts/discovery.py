@@ -6,7 +6,7 @@ The scanner asks about every new name, so the layouts' patterns are joined into 
 import re
 from collections.abc import Container, Iterable
 
-from exporter.formats.registry import TORCH, UNSUPPORTED, format_of, plain_name
+from exporter.formats.registry import TORCH, UNSUPPORTED, format_of
 from exporter.layouts.places import ROTATED, mentions_rollouts, step_in_name
 from exporter.layouts.registry import BUILT_IN
 
@@ -81,6 +81,3 @@ def is_skipped_folder(name: str, parent_name: str, siblings: Container[str]) -> 
 
 def is_checkpoint_folder(name: str, parent_name: str) -> bool:
     return _CHECKPOINT_FOLDER.fullmatch(name) is not None and not mentions_rollouts(parent_name)
-
-
-without_gz = plain_name

@@ -77,7 +77,6 @@ PRIME_RL_STREAM = replace(
     locate=locate_by(r"(?P<run>.*?)(/monitors/file)?/traces/stream(/[0-9]+)?\.jsonl[^/]*"),
     other_files=r"traces/stream\.index\.jsonl.*|file/metrics\.jsonl",
     other_folders=(Folders("traces/(live|annotations)"),),
-    shares_steps=True,
     leaves=_traces_with_step,
     step=("step",),
     step_fallback=("run.work.step",),

@@ -101,6 +101,19 @@ def test_a_relaunch_of_prime_rl_that_appends_earlier_steps_is_a_resume(rig):
     assert len(rig.rows("samples", step=2)) == GROUP
 
 
+def test_a_sealed_chunk_of_prime_rl_counts_once_and_its_links_work(rig):
+    write_prime_rl(rig.run, 4, [1.0] * GROUP)
+    url = rig.settle().rows("samples", step=4)[-1]["url"]
+    write_prime_rl(rig.run, 5, [1.0] * GROUP)
+    plain = rig.run / "monitors/file/traces/stream/00000.jsonl"
+    write(plain.with_suffix(".jsonl.zst"), pa.compress(plain.read_bytes(), "zstd", asbytes=True))
+    assert rig.settle().column("samples") == {4: GROUP, 5: GROUP}
+    plain.unlink()
+    assert (rig.settle().metric("rollout_attempt"), rig.counters()) == (1, {"unknown": 2 * GROUP})
+    assert "is gone" not in (page := rig.get(url)).text
+    assert page.status_code == 200
+
+
 def test_naming_a_stop_reason_field_later_moves_no_counter_and_pages_nobody(rig):
     for step in range(30):
         rows = [sample(32 * step + n, why="timeout" if step >= 20 else "done") for n in range(32)]
