@@ -154,7 +154,7 @@ def test_each_policy_shows_its_own_conversations(rig):
     for policy in ("solver", "verifier"):
         row = sidecar_row(f"I am the {policy}", sample_occurrence=0)
         write_jsonl(rig.run / "trajectory" / f"{policy}_0.jsonl", [row])
-        own = leaf(f"I am the {policy}", routing_key=None, reward_spec=None)
+        own = leaf(f"I am the {policy}", trainer_model_id=policy)
         write_pt(rig.run / "rollout_data" / f"{policy}_0.pt", [own])
     replies = [
         rig.rows("messages", run=run, step=0, sample_index=7)[-1]["content"]
