@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from exporter.config import Config, RepeatedRows
-from exporter.index.records import Resume, Sign, Source, Step
+from exporter.index.records import File, Resume, Sign, Source, Step
 from exporter.layouts.places import SPLITS
 from exporter.runs import counting
 from exporter.runs.decisions import Redo, find_redo
@@ -83,12 +83,16 @@ def is_fresh_start(run: Run, number: int) -> bool:
     )
 
 
-def note_return(run: Run, step: Step, config: Config) -> None:
-    """The files of a step are back. If their loss was taken for a fresh start, it was none."""
-    record = run.record
-    is_of_last = step.superseded and step.superseded_in == record.attempt
-    if is_of_last and record.resumes[-1].sign == Sign.EMPTIED_FOLDER:
-        _take_back(run, config, f"the files of step {step.step} have come back unchanged")
+def note_return(run: Run, file: File, config: Config) -> None:
+    """A file holds its indexed rows again. If their loss was taken for a fresh start, it was none."""
+    resumes = run.record.resumes
+    if not resumes or resumes[-1] != Resume(run.record.attempt, resumes[-1].step, Sign.EMPTIED_FOLDER):
+        return
+    for step in list(run.superseded["train"].values()):
+        is_back = any(s.file == file.id and not run.is_lost(s) for s in step.sources)
+        if is_back and step.superseded_in == run.record.attempt:
+            _take_back(run, config, f"the rows of step {step.step} have come back unchanged")
+            return
 
 
 def note(run: Run, text: str) -> None:

@@ -130,7 +130,7 @@ def decide(
     overwritten = list(rows.overwritten_files())
     if step.superseded and any(files[n].has_many_steps for n in rows.growing_files):
         # A log cannot add to a step of an attempt that it has itself gone back on.
-        decision.dropped[:] = ~rows.recognised
+        decision.dropped[:] = True
     elif not overwritten:
         decision.outcome = Outcome.GROWTH
         return decision
@@ -161,7 +161,6 @@ class _Rows:
         generations = self._each(self.old_files, lambda f: -1 if f.gone else f.generation)
         self.lost: Mask = known.numbers["generation"] != generations
         """Indexed rows that are no longer where they were, and have not turned up."""
-        self.recognised = np.zeros(len(known), bool)
 
     @property
     def growing_files(self) -> set[int]:
@@ -172,7 +171,7 @@ class _Rows:
         found = _pair_up(self.new_content, self.old_content[lost])
         same = lost[found[found >= 0]]
         self.decision.same_as[found >= 0], self.decision.new[found >= 0] = same, False
-        self.lost[same], self.recognised[same] = False, True
+        self.lost[same] = False
 
     def leave_out_replaced_rows(self, replaced: SampleTable) -> None:
         """A file that is read again can still hold the rows of an earlier attempt."""

@@ -324,8 +324,6 @@ class Merger:
         is_rewrite = decision.outcome in (Outcome.REWRITE, Outcome.RESUME)
         if decision.outcome == Outcome.RESUME:
             attempts.resume(run, step.step, Sign.REWRITE)
-        elif decision.outcome == Outcome.NOTHING and (decision.same_as >= 0).any():
-            attempts.note_return(run, step, self._config)
         if is_rewrite:
             step.replaced_dump_at = step.dumped_at
             attempts.join(run, step)
@@ -363,6 +361,8 @@ class Merger:
         counting.store(
             run, step, change._replace(rewritten=is_rewrite, reread=reread), self._config
         )
+        if step.superseded:
+            attempts.note_return(run, files[0], self._config)
 
 
 def _merged(

@@ -213,9 +213,10 @@ class ChangeFinder:
 
     def _files_of_other_folders(self, folders: set[str]) -> set[tuple[str, int]]:
         """The name and size of each other run's newest dump, if one of these folders is new."""
+        real_folders = set(map(os.path.realpath, folders))
         with self._catalog.lock:
             runs = self._catalog.runs.values()
-            if not folders - {run.record.folder for run in runs}:
+            if not real_folders - {run.record.key for run in runs}:
                 return set()
             newest = (
                 run.files[step.sources[0].file]

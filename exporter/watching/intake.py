@@ -16,6 +16,7 @@ from exporter.index.records import Cause, Condition, File, Stamp
 from exporter.layouts.registry import LooksLikeADump
 from exporter.reading.job import Batch, Job, Signature, is_recent
 from exporter.reading.pool import WorkerCrashed
+from exporter.runs.attempts import note_return
 from exporter.runs.catalog import MOST_RUNS, Catalog
 from exporter.runs.merging import Merger, ScanState, add_parts, discard_parts
 from exporter.runs.roots import Root
@@ -200,7 +201,7 @@ class Intake:
         read_at = (
             file.changed_at if file.condition == Condition.EMPTY and not len(batch.table) else now
         )
-        note_before = file.note
+        note_before, was_gone = file.note, file.condition == Condition.GONE
         if batch.from_start or file.condition != Condition.READ or file.note == TORN:
             file.note = None
         if batch.from_start:
@@ -223,6 +224,8 @@ class Intake:
         elif file.note and file.note != note_before:
             log.warning("%s: %s", file.path, file.note)
         catalog.save_file(file)
+        if was_gone:
+            note_return(run, file, catalog.config)
         return run
 
     def _refuse(self, read: _Read, error: DumpError, final: bool) -> None:
