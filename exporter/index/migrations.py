@@ -129,6 +129,7 @@ class _Format1:
             "reading": live[0]["settings"],
             "priority": int(is_torch),
             "can_grow": not is_torch,
+            "found_at": min(part["gained_at"] for part in live),
             "started_at": min(part["gained_at"] for part in live),
             "gained_at": max(part["gained_at"] for part in live),
         }

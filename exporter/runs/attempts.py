@@ -2,6 +2,8 @@
 
 import logging
 import math
+import os
+import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -22,6 +24,7 @@ OUT_OF_ORDER_STEPS = 4
 USUAL_STEPS = 2
 MOST_NOTES = 5
 
+_RANK = re.compile(r"(rank|worker|proc|node|gpu|dp)[_-]?[0-9]+", re.IGNORECASE)
 _OVERRIDE = "set `repeated_rows: {}` in the config file"
 
 
@@ -84,9 +87,11 @@ def is_fresh_start(run: Run, number: int) -> bool:
 
 
 def note_return(run: Run, file: File, config: Config) -> None:
-    """A file holds its indexed rows again. If their loss was taken for a fresh start, it was none."""
+    """A file has its indexed rows back. If their loss was taken for a fresh start, it was none."""
     resumes = run.record.resumes
-    if not resumes or resumes[-1] != Resume(run.record.attempt, resumes[-1].step, Sign.EMPTIED_FOLDER):
+    if not resumes or resumes[-1] != Resume(
+        run.record.attempt, resumes[-1].step, Sign.EMPTIED_FOLDER
+    ):
         return
     for step in list(run.superseded["train"].values()):
         is_back = any(s.file == file.id and not run.is_lost(s) for s in step.sources)
@@ -132,29 +137,30 @@ def _redone_steps(run: Run, split: str, config: Config) -> Iterator[_Found]:
         later = [] if usual else run.steps_from(step.split, step.step)[2 : 2 + USUAL_STEPS]
         tables = [_in_writing_order(run, each) for each in usual or later if each.settled or usual]
         rows = _in_writing_order(run, step)
-        redo = _find_cuts(rows, tables, config)
+        ranks = {_rank_of(run.files[source.file]) for source in step.sources}
+        redo = _find_cuts(rows, tables, len(ranks) == 1, config)
         if redo is None and later:
-            redo = _find_cuts(rows, [], config)
+            redo = _find_cuts(rows, [], len(ranks) == 1, config)
         if redo and redo[0].is_sure:
             redone.add(step.id)
             file, generation, offset = rows.numbers[["file", "generation", "offset"]][redo[0].row]
             cuts = redo[1] | {(int(file), int(generation)): int(offset)}
             yield _Found(step, cuts, _position(run, int(file), int(generation), int(offset)))
-        elif redo and not tables:
+        elif redo and not tables and len(step.sources) == 1:
             note(
                 run,
-                f"{split} step {step.step} repeats its indices, and no other step shows yet "
+                f"{split} step {step.step} repeats its indices, and no other step showed "
                 "whether that is usual; its rows are added up. If it was redone, "
                 + _OVERRIDE.format("resume"),
             )
-        else:
+        elif tables or not redo:
             step.may_be_redone = False
             run.add_step(step)
             run.index.save(step)
 
 
 def _find_cuts(
-    rows: SampleTable, usual: list[SampleTable], config: Config
+    rows: SampleTable, usual: list[SampleTable], one_writer: bool, config: Config
 ) -> tuple[Redo, dict[tuple[int, int], int]] | None:
     """Looks at each file by itself, as for ranks, and then at all in a row, as for shards."""
     eager, files = config.repeated_rows == RepeatedRows.RESUME, rows.numbers["file"]
@@ -169,8 +175,8 @@ def _find_cuts(
             if redo := redo or find_redo(rows.take(own), [], eager=True):
                 generation, offset = rows.numbers[["generation", "offset"]][own[redo.row]]
                 cuts[file, int(generation)] = int(offset)
-        if first:
-            return first, cuts
+        if first or not one_writer:
+            return first and (first, cuts)
     redo = find_redo(rows, [*filter(len, usual)], eager=eager)
     return (redo, {}) if redo else None
 
@@ -179,11 +185,21 @@ def _in_writing_order(run: Run, step: Step) -> SampleTable:
     table = run.samples(step).table
     if len(step.sources) < 2:
         return table
-    rank = {file: _position(run, file, 0, 0) for file, *_ in step.sources}
-    ranks = {file: n for n, file in enumerate(sorted(rank, key=rank.__getitem__))}
-    numbers = table.numbers
-    by_file = np.array([ranks[file] for file in numbers["file"].tolist()])
-    return table.take(np.lexsort((numbers["offset"], numbers["generation"], by_file)))
+    files = sorted({source.file for source in step.sources}, key=lambda n: _position(run, n, 0, 0))
+    ranks = np.argsort(files)[np.searchsorted(sorted(files), table.numbers["file"])]
+    order = np.lexsort((table.numbers["offset"], table.numbers["generation"], ranks))
+    table = table.take(order)
+    # A relaunch can go back in the next shard, or in a log of its own.
+    for start in np.flatnonzero(np.diff(ranks[order])) + 1:
+        before = run.files[int(table.numbers["file"][start - 1])]
+        if before.last_steps.get(step.split, 0) > step.step and not _rank_of(before):
+            table.numbers["steps_back"][start] |= 1
+    return table
+
+
+def _rank_of(file: File) -> str:
+    match = _RANK.search(os.path.basename(file.path))
+    return match[0] if match else ""
 
 
 def _position(run: Run, file: int, generation: int, offset: int) -> tuple[float, str, int, int]:
@@ -192,6 +208,8 @@ def _position(run: Run, file: int, generation: int, offset: int) -> tuple[float,
 
 def _carry_out(run: Run, found: _Found, config: Config) -> None:
     first = found.step
+    guess = f"{first.split} step {first.step} repeats its indices"
+    run.record.notes = [text for text in run.record.notes if not text.startswith(guess)]
 
     def cut_of(source: Source) -> float:
         """The offset from which the rows of this source are of the new attempt."""

@@ -380,9 +380,6 @@ def find_redo(
     numbers, places = rows.numbers, _indices(rows)
     has_indices = _is_numbered(rows).any()
     went_back = numbers["steps_back"] > 0
-    # Without indices, a larger step that goes on in the next shard would look the same.
-    if has_indices:
-        went_back[1:] |= (np.diff(numbers["file"]) != 0) | (np.diff(numbers["generation"]) != 0)
     went_back[0] = False
 
     # How many of the rows before each row have a counterpart from that row on.

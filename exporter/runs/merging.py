@@ -43,7 +43,8 @@ class ScanState:
 def add_parts(run: Run, file: File, batch: Batch, cause: Cause, stamp: Stamp, now: float) -> None:
     """Files the rows of a batch under their steps, where they wait to be merged."""
     if batch.from_start:
-        discard_parts(run, file)
+        earlier = (part.stamp.found_at for part in discard_parts(run, file))
+        stamp = stamp._replace(found_at=min(earlier, default=stamp.found_at))
         file.generation, file.held_rows = file.generation + 1, 0
     numbers = batch.table.numbers.copy()
     numbers["file"], numbers["generation"] = file.id, file.generation
@@ -88,10 +89,11 @@ def _check_limit(run: Run, file: File, address: Address) -> None:
         raise Unreadable(TOO_MANY_SAMPLES)
 
 
-def discard_parts(run: Run, file: File) -> None:
-    for address, parts in list(run.waiting.items()) if file.generation else ():
-        if own := [part for part in parts if part.file == file.id]:
-            run.drop_parts(address, own)
+def discard_parts(run: Run, file: File) -> list[Part]:
+    parts = run.parts_of(file)
+    for part in parts:
+        run.drop_parts((part.split, part.step), [part])
+    return parts
 
 
 class Merger:
@@ -396,7 +398,7 @@ def _merged(
 
 def _repeats_or_returns(table: SampleTable) -> bool:
     numbers = table.numbers
-    if numbers["steps_back"].any():
+    if numbers["steps_back"].any() or numbers["file"][0] != numbers["file"][-1]:
         return True
     # The leaves of an episode usually follow one another.
     indices = numbers["index"][np.flatnonzero(np.diff(numbers["index"], prepend=MISSING))].tolist()

@@ -128,6 +128,10 @@ class Run:
             kept = [(step, at) for step, at in gains if step > part.step or at > part.stamp]
             gains[:] = sorted([*kept, (part.step, part.stamp)])[-MOST_GAINS:]
 
+    def parts_of(self, file: File) -> list[Part]:
+        waiting = self.waiting.values() if file.generation else ()
+        return [part for parts in waiting for part in parts if part.file == file.id]
+
     def drop_parts(self, address: Address, parts: Sequence[Part]) -> None:
         for part in parts:
             self.index.delete(part)

@@ -15,6 +15,8 @@ MOST_DATASETS = 256
 
 
 class Spread(msgspec.Struct, frozen=True, gc=False):
+    """How a whole number, such as turns, is spread over some samples."""
+
     min: int
     mean: float
     max: int
@@ -25,6 +27,8 @@ class Spread(msgspec.Struct, frozen=True, gc=False):
 
 
 class Stats(msgspec.Struct, frozen=True):
+    """The numbers of a step, or of one dataset in it."""
+
     samples: int = 0
     stop_reasons: dict[str, int] = {}
     statuses: dict[str, int] = {}

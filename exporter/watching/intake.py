@@ -113,6 +113,8 @@ class Intake:
                 unchanged = file.signature == task.found.signature
                 settings_changed = file.generation > 0 and file.reading != catalog.reading
                 was_read = file.condition == Condition.READ and not file.recheck
+                if settings_changed and file.run:
+                    was_read &= not catalog.runs[file.run].parts_of(file)
                 job = replace(
                     job,
                     origin=file.origin,

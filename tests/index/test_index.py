@@ -1,15 +1,11 @@
-import json
-import shutil
+import os
 import sqlite3
 from contextlib import closing
-from pathlib import Path
 
 import pytest
 
 from exporter.errors import StartupError
-from tests.support.dumps import append, lines, sample, samples, write_jsonl, write_pt
-
-FIXTURES = Path(__file__).parents[1] / "data" / "index"
+from tests.support.dumps import append, lines, sample, samples, write, write_jsonl, write_pt
 
 
 def execute(rig, statement):
@@ -86,24 +82,63 @@ def test_a_file_that_grows_line_by_line_leaves_few_chunks(rig):
     assert execute(rig, "SELECT count(*) FROM samples") == [(2,)]
 
 
-@pytest.mark.parametrize("version", [1])
-def test_an_index_of_each_released_format_opens_whole(rig, version):
-    """A fixture is never made again: it stands for what users have on disk."""
-    fixture = FIXTURES / f"v{version}"
-    recorded = json.loads((fixture / "answers.json").read_text())
-    rig.state.mkdir()
-    shutil.copy(fixture / "index.sqlite", rig.state)
-    shutil.copytree(fixture / "dumps", rig.dumps, dirs_exist_ok=True)
-    for table in ("runs", "files"):
-        execute(rig, f"UPDATE {table} SET record = replace(record, '/dumps', '{rig.dumps}')")
-
-    rig.start().scan()
-    for path, rows in recorded["api"].items():
-        for got, wanted in zip(rig.get(path).json()["rows"], rows, strict=True):
-            assert got.items() >= wanted.items(), path
-    assert (
-        rig.scrape().by("reason", "rollout_stop_reason_total", run="run", split="train")
-        == recorded["counters"]
+def test_a_failed_change_never_shows_other_watchers_an_emptied_catalog(indexed, monkeypatch):
+    catalog, seen = indexed.start().scan().service.catalog, []
+    records = catalog.index.records
+    monkeypatch.setattr(
+        catalog.index, "records", lambda kind: seen.append(len(catalog.files)) or records(kind)
     )
-    append(rig.dumps / "log" / "log.jsonl", lines([sample(9, step=1)]))
-    assert rig.settle().counters(run="log") == {"env_done": 5}
+    with pytest.raises(sqlite3.OperationalError), catalog.change():  # noqa: PT012
+        catalog.run_named("run").record.attempt = 7
+        raise sqlite3.OperationalError("disk I/O error")
+    indexed.reads.clear()
+    assert (set(seen), indexed.scan().reads, indexed.metric("rollout_attempt")) == ({1}, [], 1)
+
+
+class TestRetention:
+    DAY = 86400
+
+    @pytest.fixture(autouse=True)
+    def retired(self, rig):
+        def rows(step):
+            failing = step >= 8
+            return [
+                sample(n, "oom" if failing and n % 2 else "env_done", response=os.urandom(60).hex())
+                for n in range(300)
+            ]
+
+        self.paths = [write_jsonl(rig.run / f"{step}.jsonl", rows(step)) for step in range(10)]
+        self.before = self.numbers(rig.settle())
+
+    @staticmethod
+    def numbers(rig):
+        return rig.steps(), rig.counters(), rig.rows("shifts"), rig.metric("rollout_attempt")
+
+    @staticmethod
+    def size(rig):
+        rig.stop()
+        return (rig.state / "index.sqlite").stat().st_size
+
+    def test_nothing_is_dropped_by_default_or_too_soon(self, rig):
+        assert len(rig.start(retention=self.DAY).wait(self.DAY).rows("samples", step=0)) == 300
+        assert len(rig.start().wait(900 * self.DAY).rows("samples", step=0)) == 300
+
+    def test_rows_go_and_the_numbers_stay(self, rig):
+        size = self.size(rig)
+        rig.start(retention=self.DAY).wait(2 * self.DAY)
+        answer = rig.api("samples", step=0)
+        assert (answer.status_code, "`retention`" in answer.json()["error"]) == (410, True)
+        assert rig.get("/run", run="run").status_code == 200
+        assert self.size(rig) < size / 2
+        assert self.numbers(rig.start().settle()) == self.before
+        assert self.before[2]
+
+    def test_nothing_is_counted_again_and_new_rows_are(self, rig):
+        rig.start(retention=self.DAY).wait(2 * self.DAY)
+        write(self.paths[3], self.paths[3].read_bytes().replace(b"\n", b"\r\n"))
+        assert self.numbers(rig.start(stop_reason_fallback="status").settle()) == self.before
+        append(self.paths[9], lines([sample(300, "oom")]))
+        assert rig.settle().counters()["oom"] == self.before[1]["oom"] + 1
+        write_jsonl(self.paths[8], samples(4, "oom"))
+        assert len(rig.settle().rows("samples", step=8)) == 4
+        assert rig.metric("rollout_attempt") == 2

@@ -147,6 +147,7 @@ class TestStragglers:
         assert "its rows are added up" in notes(rig)
         append(path, log([1, 2, 3], by="again"))
         assert state(rig.settle().settle()) == (2, full(range(4)), 137 + 3 * SIZE)
+        assert notes(rig) == ""
 
     @pytest.mark.parametrize(
         ("setting", "content", "expected"),
@@ -203,12 +204,26 @@ class TestRealResumes:
         write(rig.run / "log.jsonl", content)
         assert state(rig.settle()) == (3, full(range(8)), 26 * SIZE)
 
-    @pytest.mark.parametrize("name", ["log.jsonl", "log-20261226.jsonl"], ids=["overwritten", "new file"])
+    @pytest.mark.parametrize(
+        "name", ["log.jsonl", "log-20261226.jsonl"], ids=["overwritten", "new file"]
+    )
     def test_a_launch_that_opens_its_log_anew(self, rig, name):
         write(rig.run / "log.jsonl", log(range(6)))
         rig.settle()
         write(rig.run / name, log([3, 4], by="again"))
         assert state(rig.settle()) == (2, full(range(5)), 8 * SIZE)
+
+    @pytest.mark.parametrize("first", [0, 3])
+    def test_a_relaunch_with_new_ids_in_the_next_shard(self, rig, first):
+        for shard, steps in enumerate((range(6), [first, first + 1])):
+            made = [
+                row | {"index": f"{shard}-{n}"}
+                for step in steps
+                for n, row in enumerate(rows(step))
+            ]
+            write_jsonl(rig.run / f"x_{shard:06}.jsonl", made)
+            rig.settle()
+        assert state(rig) == (2, full(range(first + 2)), 8 * SIZE)
 
     @pytest.mark.parametrize("path", ["dumps", "run"])
     def test_a_fresh_start_in_an_emptied_folder(self, rig, path):
@@ -281,6 +296,12 @@ class TestSeveralFiles:
         assert state(rig) == (2, {10: SIZE}, 2 * SIZE)
         os.utime(write(left := rig.run / f"10_rank3.{kind}", left.read_bytes()))
         assert state(rig.start(stop_reason_fallback="status").settle()) == (2, {10: SIZE}, 2 * SIZE)
+
+    def test_a_rank_whose_log_lags_by_several_steps(self, rig):
+        for rank, steps in ((0, range(6)), (1, range(2)), (1, range(2, 6))):
+            append(rig.run / f"log_rank{rank}.jsonl", log(steps, range(32), f"rank {rank}"))
+            rig.settle()
+        assert (state(rig), notes(rig)) == ((1, full(range(6)), 6 * SIZE), "")
 
     def test_ranks_whose_rows_have_no_text_and_are_equal(self, rig):
         for rank in range(4):
