@@ -116,7 +116,7 @@ def scan(
     by_file: dict[tuple[str, bytes, DumpFilters], list[tuple[int, Positions, Leaves]]] = {}
     for nth, stretch in enumerate(piece):
         if whole or stretch.filters:
-            for positions, leaves in _leaves(stretch.step, stretch.positions):
+            for positions, leaves in stretch.step.leaves(stretch.positions):
                 key = leaves.path, leaves.bookmark, stretch.filters
                 by_file.setdefault(key, []).append((nth, positions, leaves))
     requests, places = [], []
@@ -131,16 +131,6 @@ def scan(
     for batch in context.workers.stream(read_requests, requests, whole) if requests else ():
         for request, at, outcome in batch:
             yield int(places[request][0][at]), int(places[request][1][at]), outcome
-
-
-def _leaves(step: OpenStep, positions: Positions) -> list[tuple[Positions, Leaves]]:
-    if not len(positions):
-        return []
-    first, half = step.leaf(int(positions[0])), len(positions) // 2
-    if first.path != step.leaf(int(positions[-1])).path:
-        return _leaves(step, positions[:half]) + _leaves(step, positions[half:])
-    numbers = step.samples.table.numbers.take(positions)
-    return [(positions, Leaves(first.path, first.layout, first.bookmark, numbers))]
 
 
 def read_requests(

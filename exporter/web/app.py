@@ -85,7 +85,7 @@ def make_app(
         return handle
 
     async def failed(request: Request, error: Exception) -> Response:
-        failure = failure_of(error, context.catalog.index.database)
+        failure = failure_of(error, context.database)
         headers = getattr(error, "headers", None)
         if metrics_only or request.url.path.startswith("/api/"):
             return _json(api.Error(failure.cause), failure.status, headers)

@@ -54,7 +54,7 @@ class Lanes:
         self._snapshots = context.snapshots
         self.scrapes, self.queries = Lane(2, timeout), Lane(4, timeout)
         self._many_steps = Lane(2, timeout)
-        paths = [root.path for root in context.catalog.roots]
+        paths = [root.path for root in context.roots]
         self._transcripts = {path: Lane(4, timeout) for path in paths}
         # One scan at a time leaves the other worker free for transcripts.
         self._scans = {path: Lane(1, timeout) for path in paths}
