@@ -1,7 +1,6 @@
 """Explains a shift: the errors behind it, and the values among whose samples it is concentrated."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import cache, cached_property, partial
 from typing import NamedTuple
 
@@ -58,13 +57,24 @@ def explain(context: QueryContext, asked: ExplainQuery) -> Explanation:
     left_out: list[LeftOut] = []
     for subject in _subjects(context, step, asked):
         shifted, earlier = _steps_to_compare(context, step, subject)
-        now = Pool(subject.shift, _open(shifted, opened))
-        before = Pool(subject.shift, _open(earlier, opened), BASELINE_SAMPLES_OF_A_STEP)
+        now, before = _open(shifted, opened), _open(earlier, opened)
+        if subject.shift.dataset is not None and asked.dataset is None:
+            rows += _dataset_against_rest(context, subject, now, before)
         comparison = Comparison(context, subject, now, before)
-        if comparison.hits.any():
-            rows += map(_with_words, [*comparison.causes(), *comparison.leads()])
-            left_out += comparison.left_out
+        rows += [*comparison.causes(), *comparison.leads(comparison.field_names())]
+        left_out += comparison.left_out
+    rows = list(map(_with_words, rows))
     return Explanation(rows, len(rows), left_out=list(dict.fromkeys(left_out)) or UNSET)
+
+
+def _dataset_against_rest(
+    context: QueryContext, subject: Subject, now: list[OpenStep], before: list[OpenStep]
+) -> list[ExplanationRow]:
+    """The lead that names the shift's own dataset, if it passes the test like any other."""
+    dataset = subject.shift.dataset
+    everywhere = subject._replace(shift=replace(subject.shift, dataset=None))
+    leads = Comparison(context, everywhere, now, before).leads(["dataset"])
+    return [replace(row, dataset=dataset) for row in leads if row.value == dataset]
 
 
 def _with_words(row: ExplanationRow) -> ExplanationRow:
@@ -238,17 +248,16 @@ class Totals(NamedTuple):
         return finite(self.values[code] / self.samples[code]) if self.samples[code] else None
 
 
-@dataclass
 class Comparison:
     """The steps of one shift against those of its baseline."""
 
-    context: QueryContext
-    subject: Subject
-    now: Pool
-    before: Pool
-
-    def __post_init__(self) -> None:
-        shift, values = self.subject.shift, self.now.values
+    def __init__(
+        self, context: QueryContext, subject: Subject, now: list[OpenStep], before: list[OpenStep]
+    ) -> None:
+        self.context, self.subject = context, subject
+        self.now = Pool(subject.shift, now)
+        self.before = Pool(subject.shift, before, BASELINE_SAMPLES_OF_A_STEP)
+        shift, values = subject.shift, self.now.values
         self.left_out: list[LeftOut] = []
         self.filters = filters_of(shift)
         # A number is a hit if it lies beyond the baseline's mean, on the side of the shift.
@@ -271,10 +280,10 @@ class Comparison:
         rows, texts = np.flatnonzero(failed), now.error_texts(failed)
         causes = causes_of(texts)
         earlier = causes_of(before.error_texts(self._failed(before, self.hits_before))).counts()
-        counts = np.bincount(causes.codes, minlength=len(causes.names))
-        for code in np.argsort(-counts, kind="stable")[: MOST_CAUSES + 1].tolist():
-            if cause := causes.names[code]:
-                members, count = np.flatnonzero(causes.codes == code), int(counts[code])
+        counts = np.bincount(causes.codes[~causes.is_in({None, ""})], minlength=len(causes.names))
+        for code in np.argsort(-counts, kind="stable")[:MOST_CAUSES].tolist():
+            if count := int(counts[code]):
+                cause, members = causes.names[code], np.flatnonzero(causes.codes == code)
                 was = earlier.get(cause, 0) / len(before.values) if len(before.values) else None
                 row = self._row("stop_detail", cause, replace(self.filters, cause=cause))
                 yield replace(
@@ -289,9 +298,11 @@ class Comparison:
                     example_url=sample_link(self.context.links, *now.place_of(rows[members[0]])),
                 )
 
-    def leads(self) -> Iterator[ExplanationRow]:
+    def leads(self, field_names: list[str]) -> Iterator[ExplanationRow]:
+        if not self.hits.any():
+            return
         fields, totals = {}, {}
-        for name in self._field_names():
+        for name in field_names:
             column = self.now.column(name)
             sizes = np.bincount(column.codes)
             if np.count_nonzero(sizes) < 2:
@@ -357,7 +368,7 @@ class Comparison:
         ended_well = pool.column("stop_reason").is_in(harmless)
         return hits & ~(ended_well & pool.column("error").is_in({None}))
 
-    def _field_names(self) -> list[str]:
+    def field_names(self) -> list[str]:
         tables = [step.samples.table for step, _ in self.now.parts]
         skipped = sorted({key for table in tables for key in left_out_keys(table)})
         self.left_out += [LeftOut(f"metadata.{key}", _NOT_INDEXED) for key in skipped]

@@ -221,7 +221,7 @@ class ExplanationRow(msgspec.Struct, kw_only=True):
     unit: str = "ratio"
     """Of the three rates, which are means where the signal is reward, turns or length."""
     dataset: str | None = None
-    """Set if only the samples of this dataset were compared."""
+    """That of the shift, or the one that was asked for."""
     from_step: int = 0
     to_step: int = 0
     comparison: str = ""

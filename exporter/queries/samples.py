@@ -1,7 +1,7 @@
 """The samples and groups of one step."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,8 +17,10 @@ from exporter.queries.scan import Stretch, Unread, pieces, scan
 from exporter.samples.stats import groups_of
 from exporter.samples.step import StepSamples
 from exporter.samples.table import MISSING, Coded
+from exporter.samples.values import PREVIEW_LENGTH
 
 MOST_SIBLINGS = 1000
+SORT_KEY_BYTES = 12 << 20
 _SHOWN_AS_STORED = ("stop_detail", "dataset", "task", "error", "trained", "sample_id", "group_id")
 
 
@@ -98,8 +100,11 @@ def sample_rows(links: Links, step: OpenStep, positions: Iterable[Any]) -> list[
     coded = {name: table.column(name) for name in _SHOWN_AS_STORED}
     turns, lengths = table.numbers["turns"], table.numbers["response_length"]
     characters = table.numbers["characters"]
+    wanted = list(map(int, positions))
+    # Previews are stored in chunks, and in this order each chunk is decoded once.
+    previews = {at: table.previews[at] for at in sorted(wanted)}
     rows = []
-    for at in map(int, positions):
+    for at in wanted:
         index, occurrence = int(samples.indices[at]), int(samples.occurrences[at])
         rows.append(
             SampleRow(
@@ -114,7 +119,7 @@ def sample_rows(links: Links, step: OpenStep, positions: Iterable[Any]) -> list[
                 reward=finite(samples.rewards[at]),
                 response_length=None if lengths[at] == MISSING else int(lengths[at]),
                 characters=None if characters[at] == MISSING else int(characters[at]),
-                preview=table.previews[at],
+                preview=previews[at],
                 revision=record.revision,
                 url=sample_link(links, step, at),
                 id=samples.id_of(at),
@@ -160,10 +165,19 @@ def _sort_key(step: StepSamples, column: str) -> tuple[NDArray[Any], Mask]:
         case "stop_reason" | "status":
             coded = step.endings(column)
         case "preview":
-            coded = Coded.of(step.table.previews)
+            return _preview_ranks(step.table.previews), everyone
         case _:
             coded = step.table.column(column)
     return ranks_of(coded)
+
+
+def _preview_ranks(previews: Sequence[str]) -> NDArray[Any]:
+    """In a very large step only their starts are compared, so that the keys fit in memory."""
+    width = min(max(SORT_KEY_BYTES // max(len(previews), 1), 16), 4 * PREVIEW_LENGTH)
+    keys = np.empty(len(previews), f"S{width}")
+    for start in range(0, len(keys), 1024):
+        keys[start : start + 1024] = [text.encode() for text in previews[start : start + 1024]]
+    return np.searchsorted(np.sort(keys), keys)
 
 
 def ranks_of(coded: Coded) -> tuple[NDArray[Any], Mask]:

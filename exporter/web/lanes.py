@@ -1,6 +1,7 @@
 """Runs blocking work off the event loop, in lanes, so that one kind cannot starve another."""
 
 import asyncio
+import ctypes
 import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
@@ -12,11 +13,16 @@ from exporter.queries.parameters import (
     FilterQuery,
     Query,
     SpanQuery,
+    StepQuery,
     TaskQuery,
     TasksQuery,
 )
+from exporter.runs.snapshots import RunSnapshot
 
 T = TypeVar("T")
+
+LARGE_STEP = 25_000
+_M_MMAP_THRESHOLD, _M_ARENA_MAX = -3, -8
 
 
 class Lane:
@@ -51,9 +57,12 @@ class Lanes:
     """Chooses the lane of a request. A PATH has lanes of its own, since its storage may hang."""
 
     def __init__(self, context: QueryContext, timeout: float) -> None:
+        _share_memory_between_threads()
         self._snapshots = context.snapshots
         self.scrapes, self.queries = Lane(2, timeout), Lane(4, timeout)
         self._many_steps = Lane(2, timeout)
+        # Each such request takes tens of megabytes, and threads would not make them faster.
+        self._large_steps = Lane(1, timeout)
         paths = [root.path for root in context.roots]
         self._transcripts = {path: Lane(4, timeout) for path in paths}
         # One scan at a time leaves the other worker free for transcripts.
@@ -64,6 +73,21 @@ class Lanes:
         filters_dumps = issubclass(shape, FilterQuery) and (given.get("q") or given.get("meta"))
         if view and (filters_dumps or shape is ExportQuery):
             return self._scans[view.root]
-        if issubclass(shape, SpanQuery | TaskQuery | TasksQuery):
-            return self._many_steps
-        return self._transcripts[view.root] if view and reads_dumps else self.queries
+        if view and reads_dumps:
+            return self._transcripts[view.root]
+        many_steps = issubclass(shape, SpanQuery | TaskQuery | TasksQuery)
+        if view and (many_steps or issubclass(shape, StepQuery)) and _has_large_steps(view):
+            return self._large_steps
+        return self._many_steps if many_steps else self.queries
+
+
+def _has_large_steps(run: RunSnapshot) -> bool:
+    steps = (step for split in run.splits.values() for step in split.window)
+    return any(step.stats.samples > LARGE_STEP for step in steps)
+
+
+def _share_memory_between_threads() -> None:
+    """By default glibc keeps what each thread has freed for that thread, which doubles the peak."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_ARENA_MAX, 1)
+        mallopt(_M_MMAP_THRESHOLD, 1 << 20)

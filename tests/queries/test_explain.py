@@ -170,8 +170,7 @@ def test_each_cause_has_its_count_and_a_real_example(rig):
 )
 def test_the_other_signals_are_explained(rig, signal, change, rates):
     write_run(rig, lambda row, _: row["dataset"] == "d3" and row.update(change), size=640)
-    rows = rig.rows("explain", step=HEALTHY, signal=signal)
-    (row,) = (row for row in rows if row["dataset"] is None)
+    row = rig.rows("explain", step=HEALTHY, signal=signal)[0]
     assert (row["value"], row["rate"], row["rest_rate"], row["baseline_rate"]) == ("d3", *rates)
     assert_links_open_their_samples(rig, [row])
 

@@ -98,9 +98,10 @@ def test_groups_and_ratios(rig):
     assert [(row["step"], row["superseded"]) for row in rig.rows("steps", step=1)] == [(1, True)]
 
 
-def test_siblings_are_ordered_by_index_and_occurrence(sample_runs):
-    labels = [row["label"] for row in sample_runs.rows("siblings", **LEAF)]
-    assert labels[:4] == ["35147", "35147 #2", "35147 #3", "35148"]
+def test_siblings_are_ordered_by_index_and_occurrence(rig):
+    write_pt(rig.run / "0.pt", [sample(n, prompt=f"task {n // 4}") for n in (1, 0, 4, 1, 2)])
+    labels = [row["label"] for row in rig.scan().rows("siblings", step=0, sample_index=2)]
+    assert labels == ["0", "1", "1 #2", "2"]
 
 
 @pytest.mark.parametrize("route", ROUTES)
