@@ -5,7 +5,6 @@ import shutil
 import pytest
 
 from exporter.config import AlertSettings
-from exporter.watching import watcher
 from tests.alerts.runs import HEALTHY, HOUR, MINUTE, TIMEOUTS, dump, history, rows
 from tests.support.dumps import samples, write, write_pt
 
@@ -72,8 +71,7 @@ def test_the_state_of_a_run(rig, steps, state, severity, words):
     assert (found[:2], words in found[2]) == ((state, severity), True), found
 
 
-def test_a_run_is_unread_until_its_backlog_is_judged(rig, monkeypatch):
-    monkeypatch.setattr(watcher, "READING_SPELL", 0)
+def test_a_run_is_unread_until_its_backlog_is_judged(rig):
     history(rig.run, HEALTHY)
     assert verdict(rig.scan())[0] == "active"
     history(rig.run, [rows()] * 60)
