@@ -57,7 +57,6 @@ class Lanes:
     """Chooses the lane of a request. A PATH has lanes of its own, since its storage may hang."""
 
     def __init__(self, context: QueryContext, timeout: float) -> None:
-        _share_memory_between_threads()
         self._snapshots = context.snapshots
         self.scrapes, self.queries = Lane(2, timeout), Lane(4, timeout)
         self._many_steps = Lane(2, timeout)
@@ -86,8 +85,11 @@ def _has_large_steps(run: RunSnapshot) -> bool:
     return any(step.stats.samples > LARGE_STEP for step in steps)
 
 
-def _share_memory_between_threads() -> None:
-    """By default glibc keeps what each thread has freed for that thread, which doubles the peak."""
+def share_memory_between_threads() -> None:
+    """Call before any thread starts.
+
+    By default glibc keeps what a thread has freed for that thread, which nearly doubles the peak.
+    """
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(_M_ARENA_MAX, 1)
         mallopt(_M_MMAP_THRESHOLD, 1 << 20)
