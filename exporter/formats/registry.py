@@ -4,12 +4,10 @@ import re
 
 from exporter.formats.document import JSON
 from exporter.formats.format import Format
-from exporter.formats.jsonl import JSONL
+from exporter.formats.jsonl import JSONL as JSONL
 from exporter.formats.lines import COMPRESSIONS
-from exporter.formats.parquet import PARQUET
-from exporter.formats.torch import TORCH
-
-__all__ = ["JSON", "JSONL", "PARQUET", "TORCH", "UNSUPPORTED", "format_of", "plain_name"]
+from exporter.formats.parquet import PARQUET as PARQUET
+from exporter.formats.torch import TORCH as TORCH
 
 _BY_EXTENSION = {
     extension: each for each in (JSONL, JSON, PARQUET, TORCH) for extension in each.extensions

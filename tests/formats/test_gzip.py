@@ -51,6 +51,22 @@ def test_a_flushed_file_that_is_still_open_gives_its_rows_so_far(rig):
     assert rig.settle().counters() == {"env_done": 8}
 
 
+@pytest.mark.parametrize("at", [-6, -30, -3000])
+def test_nothing_of_a_file_with_a_flipped_bit_is_counted(rig, caplog, monkeypatch, at):
+    monkeypatch.setattr("exporter.reading.dump.SLICE_ROWS", 1)
+    monkeypatch.setattr("exporter.formats.lines.READ_SIZE", 10_000)
+    monkeypatch.setattr("exporter.formats.gzip.MOST_HELD_BACK", 10_000)
+    packed = bytearray(gzip.compress(noisy(range(1000))))
+    packed[at] ^= 4
+    write(rig.run / "0.jsonl.gz", packed)
+    write(rig.run / "1.jsonl", lines(samples(2)))
+    assert (rig.settle().counters(), rig.column("samples")) == ({"env_done": 2}, {1: 2})
+    assert "0.jsonl.gz: not read: damaged gzip data" in caplog.text
+    packed[at] ^= 4
+    write(rig.run / "0.jsonl.gz", packed)
+    assert rig.settle().counters() == {"env_done": 1002}
+
+
 def test_looking_at_the_first_rows_decompresses_nothing_twice(path, inflated):
     write(path, gzip.compress(text := noisy(range(1000))))
     inflated.clear()

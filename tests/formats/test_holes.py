@@ -18,6 +18,25 @@ def path(tmp_path):
     return tmp_path / "0.jsonl"
 
 
+@pytest.mark.parametrize("is_settled", [False, True])
+def test_a_hole_that_is_filled_later_is_no_resume_and_each_row_counts_once(rig, is_settled):
+    path = write(rig.run / "0.jsonl", HOLED)
+    (rig.settle if is_settled else rig.scan)()
+    assert rig.column("samples")[0] < 80
+    with path.open("r+b") as file:
+        file.write(TEXT)
+    assert (rig.settle().counters(), rig.column("attempt")) == ({"env_done": 80}, {0: 1})
+    assert (rig.column("samples"), rig.metric("rollout_exporter_bad_rows_total")) == ({0: 80}, 0)
+
+
+def test_a_hole_that_stays_is_one_bad_row_and_its_step_settles(rig):
+    path = write(rig.run / "0.jsonl", HOLED)
+    assert rig.settle().metric("rollout_exporter_bad_rows_total") == 0
+    os.utime(path, (time.time() - 301,) * 2)
+    assert rig.settle().settle().metric("rollout_exporter_bad_rows_total") == 1
+    assert rig.counters() == {"env_done": 80 - TEXT[8000:8600].count(10) - 1}
+
+
 def test_a_hole_is_no_bad_row_until_the_file_has_been_at_rest(path):
     follower = followed(write(path, HOLED))
     time.sleep(0.03)
