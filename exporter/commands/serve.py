@@ -28,6 +28,7 @@ from exporter.runs.roots import Root, parse_roots
 from exporter.service import Service
 from exporter.web.address import checked_url, is_loopback, listen, own_url, parse_address
 from exporter.web.app import make_app
+from exporter.web.lanes import share_memory_between_threads
 from exporter.web.security import WebSecurity
 
 log = logging.getLogger(__name__)
@@ -60,6 +61,7 @@ def run(options: Namespace) -> int:
 
 
 def serve(options: Namespace, config: Config, roots: Sequence[Root]) -> int:
+    share_memory_between_threads()
     log_to(logging.StreamHandler(), options.log_level)
     # uvicorn passes the signal on once it has stopped; this makes that an orderly exit too.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))

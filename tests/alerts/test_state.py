@@ -85,7 +85,7 @@ def test_an_unreadable_dump_is_a_warning_until_it_is_removed(rig):
     path = write(
         rig.run / "rollout_data" / "10.pt", write_pt(rig.state / "x", rows()).read_bytes()[:-9]
     )
-    assert verdict(rig.scan().wait(301)) == (
+    assert verdict(rig.settle().wait(301)) == (
         "unreadable",
         "warning",
         "1 dump cannot be read, so some samples are not counted",
