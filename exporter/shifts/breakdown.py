@@ -33,11 +33,18 @@ class Key(NamedTuple):
         return not (shift.signal == "unscored" and self.scored)
 
 
+Selector = Callable[[Key], bool]
+
+
 class Part(NamedTuple):
-    """How many samples were selected, and their share or mean."""
+    """Some samples, and the sum of what a shift watches in them."""
 
     samples: float
-    level: float
+    total: float
+
+    @property
+    def level(self) -> float:
+        return self.total / self.samples
 
 
 class Breakdown:
@@ -53,25 +60,27 @@ class Breakdown:
             if reading := read("reward", MEAN, step, evidence):
                 self.rewards.append(reading)
 
-    def datasets(self) -> set[str | None]:
-        return {key.dataset for key in self.cells}
-
-    def share(self, is_counted: Callable[[Key], bool]) -> float:
+    def share(self, is_counted: Selector) -> float:
         counted = sum(sums[0] for key, sums in self.cells.items() if is_counted(key))
         return counted / max(sum(sums[0] for sums in self.cells.values()), 1)
 
-    def part(self, shift: Shift, is_selected: Callable[[Key], bool] = bool) -> Part | None:
-        """What the shift watches, over the selected samples of its dataset."""
-        samples = total = 0.0
+    def parts(self, shift: Shift, is_selected: Selector = bool) -> dict[str | None, Part]:
+        """What the shift watches, over the selected samples of each dataset that it covers."""
+        parts: dict[str | None, Part] = {}
         for key, sums in self.cells.items():
             has_value = key.scored or shift.signal != "reward"
             if has_value and shift.dataset in (None, key.dataset) and is_selected(key):
-                samples += sums[0]
-                if shift.signal not in FAILURE_SIGNALS:
-                    total += sums[_COLUMNS[shift.signal]]
-                elif key.is_in(shift):
-                    total += sums[0]
-        return Part(samples, total / samples) if samples else None
+                if shift.signal in FAILURE_SIGNALS:
+                    total = sums[0] * key.is_in(shift)
+                else:
+                    total = sums[_COLUMNS[shift.signal]]
+                samples, earlier = parts.get(key.dataset, (0, 0))
+                parts[key.dataset] = Part(samples + sums[0], earlier + total)
+        return parts
+
+    def whole(self, shift: Shift, is_selected: Selector = bool) -> Part | None:
+        parts = self.parts(shift, is_selected).values()
+        return Part(*map(sum, zip(*parts, strict=True))) if parts else None
 
     def _add(self, dataset: str | None, evidence: Evidence) -> None:
         for cell in evidence.cells:

@@ -13,7 +13,14 @@ from exporter.shifts import incidents
 from exporter.shifts.breakdown import Breakdown, Observed
 from exporter.shifts.evidence import BASIC, FULL, MOST_DATASETS, Evidence
 from exporter.shifts.measures import Measure, RewardMeasure, ShareMeasure, SizeMeasure
-from exporter.shifts.shift import ENDING_SIGNALS, NORMAL_ENDINGS, Shift, ShiftSettings, Signal
+from exporter.shifts.shift import (
+    CRITICAL_SIGNALS,
+    ENDING_SIGNALS,
+    NORMAL_ENDINGS,
+    Shift,
+    ShiftSettings,
+    Signal,
+)
 from exporter.shifts.tracker import ShiftTracker
 from exporter.shifts.watch import MOST_STRETCH, Criteria, Spans, Watch
 
@@ -31,6 +38,7 @@ RECENT_STEPS = 30
 # A shift began together with another if it started at most so many steps after that was detected.
 TOGETHER_STEPS = 2
 MOST_ACTIVE_IN_DATASETS = 64
+SOLE_DATASET_SCORE = 2.0
 # A dataset that has been absent for so many steps loses its baselines.
 DATASET_MEMORY = 500
 
@@ -63,16 +71,17 @@ class Detector:
         parts: dict[str | None, Evidence] = {None: evidence}
         parts.update(self._datasets_in(evidence).items())
         self._recent = (*self._recent[1 - RECENT_STEPS :], (step, evidence))
+        self._breakdowns: dict[int, Breakdown] = {}
         self._steps += 1
         if evidence.version != BASIC:
             self._forget_unrecorded(parts)
 
-        disturbed = {name: bool(self._disturbances(name)) for name in parts}
+        disturbances = {name: self._disturbances(name) for name in parts}
         for name, watches in self._scopes.items():
-            part, is_disturbed = parts.get(name), disturbed.get(name, False)
+            part = parts.get(name)
             for watch in watches.values():
                 if part or watch.active:
-                    for tracker in watch.advance(step, part, is_disturbed):
+                    for tracker in watch.advance(step, part, disturbances.get(name, ())):
                         self._end(tracker)
 
         # Together, the datasets may raise about as many false alarms as the run does.
@@ -82,11 +91,11 @@ class Detector:
             for name in parts:
                 watch = self._scopes[name][signal]
                 score = least_score if name is None else in_dataset
-                for tracker in watch.onsets(step, score, disturbed[name]):
+                for tracker in watch.onsets(step, score):
                     self._consider(watch, tracker, score)
                 for tracker in list(watch.active.values()) if watch.active else ():
                     if tracker.repeats and tracker.exceeds(tracker.repeats):
-                        self._begin(watch, replace(tracker, repeats=None), is_news=True)
+                        self._begin(replace(tracker, repeats=None), is_news=True)
 
     def shifts(self) -> list[Shift]:
         """Every shift so far, ended or active, in order of detection."""
@@ -221,7 +230,7 @@ class Detector:
             self._ended = (*self._ended, shift)
         if shift.dataset is None and shift.outcome == "new_normal" and shift.severity != "info":
             for watches in self._scopes.values():
-                watches[shift.signal].forget_best(shift.name)
+                watches[shift.signal].best.pop(shift.name, None)
 
     def _consider(self, watch: Watch, new: ShiftTracker, least_score: float) -> None:
         shift = new.shift
@@ -242,20 +251,34 @@ class Detector:
         if severity == "info" and shift.name not in self._normal_endings:
             # While it lasts it would hide a harmful move of the same number.
             new = replace(new, lifetime=new.age + watch.criteria.spans.most_pooled)
-        self._begin(watch, new, is_news=False)
+        self._begin(new, is_news=False)
+        if shift.dataset is None and shift.kind == "jump" and severity != "info":
+            self._name_dataset(new, after)
+
+    def _name_dataset(self, new: ShiftTracker, after: Breakdown) -> None:
+        """A jump of the run that comes from one dataset is proof enough for that dataset too."""
+        shift = new.shift
+        if (dataset := incidents.sole_dataset(new, after)) and dataset in self._scopes:
+            watch = self._scopes[dataset][shift.signal]
+            is_present = watch.history and watch.history[-1][0] == shift.detected_step
+            if is_present and (own := watch.find_jump(shift.name, SOLE_DATASET_SCORE)):
+                self._consider(watch, own, SOLE_DATASET_SCORE)
 
     def _is_worth_naming(self, new: ShiftTracker) -> bool:
-        shift = new.shift
+        """Whether a dataset's shift says more than that the whole run has moved."""
+        shift, whole = new.shift, self._scopes[None][new.shift.signal]
         if sum(t.shift.dataset is not None for t in self._active()) >= MOST_ACTIVE_IN_DATASETS:
             return False
-        return not any(
-            (whole.shift.name, whole.shift.direction) == (shift.name, shift.direction)
-            and (whole.shift.severity != "info" or whole.shift.retroactive)
-            and incidents.is_run_wide(shift, whole, self._since(new.readings[0].step))
-            for whole in self._scopes[None][shift.signal].active.values()
-        )
+        baselines = [t.before for (name, _), t in whole.active.items() if name == shift.name]
+        if shift.kind == "creep" and shift.name in whole.best:
+            baselines.append(whole.best[shift.name].samples)
+        # A jump that would page is dropped only in favour of the run's own.
+        if shift.signal not in CRITICAL_SIGNALS:
+            baselines.append(whole.breakdown(new.baseline.readings))
+        after = self._since(new.readings[0].step)
+        return not any(incidents.is_run_wide(shift, before, after) for before in baselines)
 
-    def _begin(self, watch: Watch, new: ShiftTracker, is_news: bool) -> None:
+    def _begin(self, new: ShiftTracker, is_news: bool) -> None:
         """Give it an incident. `is_news` rules out that it is a side effect of repeated spikes."""
         steps = [step for step, _ in self._recent]
         earliest = bisect_left(steps, new.shift.start_step) - TOGETHER_STEPS
@@ -281,7 +304,11 @@ class Detector:
         self._keep(new)
 
     def _since(self, first_step: int) -> Breakdown:
-        return Breakdown(each for each in self._recent if each[0] >= first_step)
+        """The whole run's samples from that step on, or in the recent steps if those are fewer."""
+        if first_step not in self._breakdowns:
+            steps = (each for each in self._recent if each[0] >= first_step)
+            self._breakdowns[first_step] = Breakdown(steps)
+        return self._breakdowns[first_step]
 
 
 def _is_same_event(one: Shift, other: Shift) -> bool:

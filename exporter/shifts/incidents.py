@@ -1,8 +1,11 @@
 """What a new shift means: how severe it is, and which incident it belongs to."""
 
 from collections.abc import Callable, Container, Sequence
+from statistics import median
 
-from exporter.shifts.breakdown import Breakdown, Key
+from msgspec.structs import replace
+
+from exporter.shifts.breakdown import Breakdown, Key, Selector
 from exporter.shifts.measures import Measure, Pool
 from exporter.shifts.shift import (
     CRITICAL_SIGNALS,
@@ -18,6 +21,10 @@ MOST_LEFT = 0.5
 # An ending "only replaces" others if normal endings lost less than this much of what it gained.
 MOST_TAKEN_FROM_NORMAL = 0.25
 REWARD_RISE_SCORE = 2.0
+# A dataset is not named if the others have moved by this much of its own move.
+RUN_WIDE = 1 / 3
+# With less of the samples in datasets that the baseline has, the mix may hide anything.
+LEAST_KNOWN = 0.2
 
 
 def severity_of(
@@ -25,54 +32,70 @@ def severity_of(
 ) -> Severity:
     """`after` holds the shifted steps."""
     shift, before = new.shift, new.before
-    if shift.signal in ENDING_SIGNALS and shift.name in normal_endings:
+    is_ending = shift.signal in ENDING_SIGNALS
+    if (is_ending and shift.name in normal_endings) or _is_change_of_mix(new, after):
         return "info"
-    if _is_change_of_mix(new, after):
-        return "info"
-    reward_rose = (
-        bool(before.rewards and after.rewards)
-        and rewards.score(Pool(before.rewards), Pool(after.rewards)) >= REWARD_RISE_SCORE
-    )
+    gain = 0.0
+    if before.rewards and after.rewards:
+        gain = rewards.score(Pool(before.rewards), Pool(after.rewards))
     if shift.signal not in CRITICAL_SIGNALS:
-        return "info" if reward_rose else "warning"
-    if reward_rose and shift.signal in ENDING_SIGNALS:
+        return "info" if gain >= REWARD_RISE_SCORE else "warning"
+    if is_ending and before.rewards and gain > -REWARD_RISE_SCORE:
 
-        def is_normal(key: Key) -> bool:
-            return getattr(key, shift.signal) in normal_endings
+        def is_abnormal(key: Key) -> bool:
+            return getattr(key, shift.signal) not in normal_endings
 
-        lost = before.share(is_normal) - after.share(is_normal)
-        if lost < MOST_TAKEN_FROM_NORMAL * (shift.current - shift.baseline):
+        # One step's mean reward is noisy. That this ending earns more than those that it
+        # replaces shows much sooner.
+        reward = replace(shift, signal="reward")
+        ours = after.whole(reward, lambda key: key.is_in(shift))
+        theirs = before.whole(reward, lambda key: is_abnormal(key) and not key.is_in(shift))
+        least = rewards.least(before.rewards)
+        low = median(reading.low for reading in before.rewards)
+        earns_more = ours is not None and ours.level >= (theirs.level if theirs else low) + least
+        added = after.share(is_abnormal) - before.share(is_abnormal)
+        only_replaces = added < MOST_TAKEN_FROM_NORMAL * (shift.current - shift.baseline)
+        if only_replaces and (earns_more or gain >= REWARD_RISE_SCORE):
             return "info"
     return "critical" if shift.kind == "jump" else "warning"
 
 
 def _is_change_of_mix(new: ShiftTracker, after: Breakdown) -> bool:
     """Whether the run moved while its datasets stayed as they were."""
-    shift, names = new.shift, after.datasets()
-    was, now = new.before.part(shift), after.part(shift)
-    if was is None or now is None or len(names | new.before.datasets()) < 2:
+    shift, sign = new.shift, new.baseline.sign
+    was, now = new.before.whole(shift), after.whole(shift)
+    if was is None or now is None or sign * now.level <= sign * was.level:
         return False
-    within = 0.0
-    for name in names:
-        if part := after.part(shift, _of_dataset(name)):
-            # A new dataset may be harder or longer than the rest, but it should not fail.
-            if_new = was if shift.signal in FAILURE_SIGNALS else part
-            earlier = new.before.part(shift, _of_dataset(name)) or if_new
-            within += part.samples / now.samples * (part.level - earlier.level)
-    sign = new.baseline.sign
+    known = new.before.parts(shift)
+    if after.share(lambda key: key.dataset in known) < LEAST_KNOWN:
+        return False
+    # A new dataset may be harder or longer than the rest, but it should not fail.
+    if_new = was.level if shift.signal in FAILURE_SIGNALS else None
+    within = _move(shift, new.before, after, bool, if_new)
     return sign * within < MOST_LEFT * sign * (now.level - was.level)
 
 
-def is_run_wide(shift: Shift, whole: ShiftTracker, after: Breakdown) -> bool:
-    """Whether a dataset has moved no more than the others have in the run's shift."""
+def is_run_wide(shift: Shift, before: Breakdown, after: Breakdown) -> bool:
+    """Whether the other datasets have moved much as this shift's has."""
+    sign, of_run = 1 if shift.direction == "up" else -1, replace(shift, dataset=None)
+    others = _move(of_run, before, after, lambda key: key.dataset != shift.dataset)
+    own = max(sign * _move(shift, before, after), abs(shift.current - shift.baseline))
+    return sign * others >= RUN_WIDE * own
 
-    def move(is_selected: Callable[[Key], bool]) -> float:
-        was, now = (each.part(whole.shift, is_selected) for each in (whole.before, after))
-        baseline = was.level if was else whole.shift.baseline
-        return whole.baseline.sign * (now.level - baseline) if now else 0.0
 
-    others = move(lambda key: key.dataset != shift.dataset)
-    return others >= MOST_LEFT * move(_of_dataset(shift.dataset))
+def sole_dataset(new: ShiftTracker, after: Breakdown) -> str | None:
+    """The one dataset of several that a shift of the whole run comes from, if there is one."""
+    shift, was, now = new.shift, new.before.parts(new.shift), after.parts(new.shift)
+    excess = {
+        name: new.baseline.sign * (part.total - part.samples * was[name].level)
+        for name, part in now.items()
+        if name is not None and name in was
+    }
+    name = max(excess, key=excess.__getitem__, default=None)
+    if name is None:
+        return None
+    others = _move(shift, new.before, after, lambda key: key.dataset != name)
+    return name if others / (shift.current - shift.baseline) < MOST_LEFT else None
 
 
 def same_incident(
@@ -155,16 +178,35 @@ def _left(tracker: ShiftTracker, causes: Sequence[Shift], after: Breakdown) -> f
     def is_outside(key: Key) -> bool:
         return not any(map(key.is_in, causes))
 
-    everything, outside = after.part(shift), after.part(shift, is_outside)
+    everything, outside = after.whole(shift), after.whole(shift, is_outside)
     if everything is None or outside is None:
         return 0.0 if everything else 1.0
-    was, was_outside = tracker.before.part(shift), tracker.before.part(shift, is_outside)
-    move = everything.level - (was.level if was else shift.baseline)
+    move = _move(shift, tracker.before, after, bool, shift.baseline)
     if tracker.baseline.sign * move <= 0:
         return 1.0
     # The few samples outside a broad cause are noisy, so they count for less.
     weight = min(2 * outside.samples / everything.samples, 1)
-    return weight * (outside.level - (was_outside.level if was_outside else shift.baseline)) / move
+    return weight * _move(shift, tracker.before, after, is_outside, shift.baseline) / move
+
+
+def _move(
+    shift: Shift,
+    before: Breakdown,
+    after: Breakdown,
+    is_selected: Selector = bool,
+    if_new: float | None = None,
+) -> float:
+    """The mean move within datasets, in which their mix plays no part.
+
+    A dataset that `before` lacks has moved from `if_new`, or else is left out.
+    """
+    was, now = before.parts(shift, is_selected), after.parts(shift, is_selected)
+    samples = excess = 0.0
+    for name, part in now.items():
+        earlier = was[name].level if name in was else if_new
+        if earlier is not None:
+            samples, excess = samples + part.samples, excess + part.total - part.samples * earlier
+    return excess / max(samples, 1)
 
 
 def _is_failure(shift: Shift) -> bool:
@@ -173,7 +215,3 @@ def _is_failure(shift: Shift) -> bool:
 
 def _may_overlap(one: Shift, other: Shift) -> bool:
     return one.dataset is None or other.dataset in (None, one.dataset)
-
-
-def _of_dataset(name: str | None) -> Callable[[Key], bool]:
-    return lambda key: key.dataset == name

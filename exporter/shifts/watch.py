@@ -170,15 +170,13 @@ class Watch:
         """Start again with no baseline. Active shifts go on."""
         self.history: tuple[Observed, ...] = ()
         self._steps, self._first_step, self._stretch = 0, 0, 1
+        self._calm_steps = 0
         self._suspects: dict[str, bool] = {}
         self._novelty = Novelty() if self.signal in ENDING_SIGNALS else None
         self._screens: dict[str, Screen] = {}
-        self._best: dict[str, Best] = {}
+        self.best: dict[str, Best] = {}
         self._aftermaths: dict[str, Aftermath] = {}
         self._spikes: dict[str, tuple[Spikes, int]] = {}
-
-    def forget_best(self, name: str) -> None:
-        self._best.pop(name, None)
 
     def copy(self) -> Self:
         twin = object.__new__(type(self))
@@ -222,12 +220,14 @@ class Watch:
 
         return is_recorded(evidence) and not any(is_recorded(each) for _, each in self.history)
 
-    def advance(self, step: int, evidence: Evidence | None, disturbed: bool) -> list[ShiftTracker]:
+    def advance(
+        self, step: int, evidence: Evidence | None, disturbances: Sequence[ShiftTracker]
+    ) -> list[ShiftTracker]:
         """Take a step, or None for one that lacks the dataset. Returns the shifts that it ends."""
         self._suspects = {}
         if evidence is not None and (names := self._names(evidence)) is not None:
             self._suspects = names
-            self._remember(step, evidence, disturbed)
+            self._remember(step, evidence, disturbances)
         ended = []
         for key, tracker in list(self.active.items()):
             reading = None if evidence is None else read(self.signal, key[0], step, evidence)
@@ -237,22 +237,21 @@ class Watch:
                 self._close(tracker)
         return ended
 
-    def onsets(self, step: int, least_score: float, disturbed: bool) -> Iterator[ShiftTracker]:
+    def onsets(self, step: int, least_score: float) -> Iterator[ShiftTracker]:
         """The shifts that this step shows. The caller puts those that it accepts in `active`."""
         for name, is_novel in self._suspects.items():
-            is_free = (name, "jump") not in self.active and len(self.active) < MOST_ACTIVE
-            if is_free and (tracker := self._find_jump(name, least_score, is_novel)):
+            if tracker := self.find_jump(name, least_score, is_novel):
                 yield tracker
         review = self.criteria.spans.review * self._stretch
         if review and self.history and self.history[-1][0] == step and not self._steps % review:
-            yield from self._review(least_score, disturbed)
+            yield from self._review(least_score)
 
     def is_rebound(
         self, new: ShiftTracker, disturbances: Iterable[ShiftTracker], least_score: float
     ) -> bool:
         """Whether this only undoes a side effect: what an incident crowded out comes back."""
         name = new.shift.name
-        if new.shift.kind == "creep" or self._suspects[name]:
+        if new.shift.kind == "creep" or self._suspects.get(name):
             return False
         for tracker in disturbances:
             other = tracker.shift
@@ -270,6 +269,7 @@ class Watch:
         return False
 
     def breakdown(self, readings: Readings) -> Breakdown:
+        """Of the steps of these readings, as far as they are still known."""
         steps = {reading.step for reading in readings}
         return Breakdown((each for each in self.history if each[0] in steps), self.dataset)
 
@@ -299,11 +299,17 @@ class Watch:
         is_suspect = evidence.unscored.count >= least_shift * evidence.samples / 2
         return {SHARE: False} if is_suspect else {}
 
-    def _remember(self, step: int, evidence: Evidence, disturbed: bool) -> None:
+    def _remember(
+        self, step: int, evidence: Evidence, disturbances: Sequence[ShiftTracker]
+    ) -> None:
         spans = self.criteria.spans
         kept = self._compared()
-        if disturbed:  # Enough for the baseline of the oldest disturbance.
-            kept = spans.new_normal_after + 2 * kept
+        self._calm_steps += 1
+        if disturbances:
+            kept = spans.new_normal_after + 2 * kept  # Enough for the oldest one's baseline.
+            shifts = [tracker.shift for tracker in disturbances]
+            if any(s.end_step is None and s.signal in CRITICAL_SIGNALS for s in shifts):
+                self._calm_steps = 0
         self.history = (*self.history[-kept:], (step, evidence))
         if not self._steps:
             self._first_step = step
@@ -326,7 +332,7 @@ class Watch:
     def _close(self, tracker: ShiftTracker) -> None:
         name = tracker.shift.name
         if tracker.shift.outcome == "new_normal":
-            self.forget_best(name)
+            self.best.pop(name, None)
         if tracker.shift.kind == "creep" or not self.history:
             return
         readings = [r for r in tracker.next_baseline() if r.step >= self._first_step]
@@ -349,8 +355,12 @@ class Watch:
             return aftermath.readings[-steps:]
         return self._read(name, self.history[-steps:])
 
-    def _find_jump(self, name: str, least_score: float, is_novel: bool) -> ShiftTracker | None:
+    def find_jump(
+        self, name: str, least_score: float, is_novel: bool = False
+    ) -> ShiftTracker | None:
         """Try the last step, the last two and so on against those before; keep the clearest."""
+        if (name, "jump") in self.active or len(self.active) >= MOST_ACTIVE:
+            return None
         measure, spans = self.criteria.measure, self.criteria.spans
         aftermath = self._aftermaths.get(name)
         screen = None if aftermath or is_novel else self._screens.get(name) or self._screen(name)
@@ -411,36 +421,35 @@ class Watch:
         variance = max(pool.variance_between_steps(), self.criteria.measure.least_variance)
         return Screen(pool.mean, sqrt(variance), scores)
 
-    def _review(self, least_score: float, disturbed: bool) -> Iterator[ShiftTracker]:
+    def _review(self, least_score: float) -> Iterator[ShiftTracker]:
         """Every few steps: bring the screens up to date, and look for creeps."""
         span = self.criteria.spans.baseline * self._stretch
-        for name in dict.fromkeys((*self._screens, *self._suspects, *self._best)):
+        for name in dict.fromkeys((*self._screens, *self._suspects, *self.best)):
             if (name, "jump") in self.active or not (latest := self._readings(name, span)):
                 continue
             if self._novelty and sum(r.total > 0 for r in latest) < 2:
                 self._screens.pop(name, None)
-                self.forget_best(name)
+                self.best.pop(name, None)
                 continue
             if screen := self._screens.get(name):
                 self._screens[name] = self._fitted(latest, screen.scores)
             is_normal = self._novelty and name in self.criteria.normal_endings
-            can_creep = self.signal in CRITICAL_SIGNALS and not is_normal and len(latest) == span
-            if can_creep and (creep := self._find_creep(name, latest, least_score, disturbed)):
+            # A jump is no creep, and what it crowds out is not at its best.
+            is_calm = len(latest) == span <= self._calm_steps
+            can_creep = self.signal in CRITICAL_SIGNALS and not is_normal and is_calm
+            if can_creep and (creep := self._find_creep(name, latest, least_score)):
                 yield creep
 
-    def _find_creep(
-        self, name: str, latest: Readings, least_score: float, disturbed: bool
-    ) -> ShiftTracker | None:
-        measure, best = self.criteria.measure, self._best.get(name)
-        # What an incident crowds out is not at its best.
-        if best is None or (best.baseline.size(latest) < 0 and not disturbed):
+    def _find_creep(self, name: str, latest: Readings, least_score: float) -> ShiftTracker | None:
+        measure, best = self.criteria.measure, self.best.get(name)
+        if best is None or best.baseline.size(latest) < 0:
             baseline = Baseline(measure, measure.signs[0], latest)
-            self._best[name] = Best(baseline, self.breakdown(latest))
+            self.best[name] = Best(baseline, self.breakdown(latest))
             return None
         baseline, newest = best.baseline, latest[-self.criteria.spans.review * self._stretch :]
         has_left = baseline.size(newest) >= 1 and newest[0].step > baseline.readings[-1].step
         left_at = (best.left_at or newest[0].step) if has_left else None
-        self._best[name] = best._replace(left_at=left_at)
+        self.best[name] = best._replace(left_at=left_at)
         if (
             left_at is None
             or (name, "creep") in self.active

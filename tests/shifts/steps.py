@@ -2,12 +2,13 @@
 
 import numpy as np
 
+from exporter.samples.table import Coded
 from exporter.shifts import Detector, ShiftSettings, gather_evidence
 
 
 def column(values):
-    names, codes = np.unique(np.array(values, dtype=str), return_inverse=True)
-    return codes, names.tolist()
+    coded = Coded.of(list(values))
+    return coded.codes, list(map(str, coded.names))
 
 
 def evidence(reasons, *, groups, indices=None, statuses=None, turns=-1):
