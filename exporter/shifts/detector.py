@@ -269,7 +269,7 @@ class Detector:
         shift, whole = new.shift, self._scopes[None][new.shift.signal]
         if sum(t.shift.dataset is not None for t in self._active()) >= MOST_ACTIVE_IN_DATASETS:
             return False
-        baselines = [t.before for (name, _), t in whole.active.items() if name == shift.name]
+        baselines = [tracker.before for tracker in whole.shifted_at(shift.name, shift.start_step)]
         if shift.kind == "creep" and shift.name in whole.best:
             baselines.append(whole.best[shift.name].samples)
         # A jump that would page is dropped only in favour of the run's own.

@@ -39,7 +39,7 @@ MOST_STRETCH = 3
 SPIKE_MEMORY, PATTERN_MEMORY = 50, 200
 
 # The share of the least score that a pool must reach by a crude test, to be given the full one.
-SCREEN = 0.55
+SCREEN = 0.7
 LEAST_SCREEN_STEPS = 10
 _ROOTS = [sqrt(steps) for steps in range(1, 100)]
 
@@ -103,12 +103,13 @@ class Screen(msgspec.Struct, frozen=True, gc=False):
 
     def pools(self, signs: Container[int], least_score: float) -> list[int]:
         """The numbers of latest steps that are worth testing."""
-        scores = list(map(truediv, accumulate(self.scores), _ROOTS))
-        if (1 not in signs or max(scores) < least_score) and (
-            -1 not in signs or min(scores) > -least_score
-        ):
+        sign = 1 if self.scores[0] > 0 else -1
+        if sign not in signs:
             return []
-        return [steps for steps, score in enumerate(scores, 1) if abs(score) >= least_score]
+        scores = list(map(truediv, accumulate(self.scores), _ROOTS))
+        if (max(scores) if sign > 0 else -min(scores)) < least_score:
+            return []
+        return [steps for steps, score in enumerate(scores, 1) if sign * score >= least_score]
 
 
 class Novelty:
@@ -190,6 +191,14 @@ class Watch:
         twin.dataset, twin.active = dataset, {}
         return twin
 
+    def shifted_at(self, name: str, step: int) -> list[ShiftTracker]:
+        """The shifts of this name that are active, or that ended lately but not before `step`."""
+        trackers = [tracker for key, tracker in self.active.items() if key[0] == name]
+        ended = self._aftermaths.get(name)
+        if ended and step <= (ended.tracker.shift.end_step or 0):
+            trackers.append(ended.tracker)
+        return trackers
+
     def disturbances(self) -> list[ShiftTracker]:
         """The jumps that are active or lately went away, and so may distort other baselines."""
         if not self.active and not self._aftermaths:
@@ -266,6 +275,8 @@ class Watch:
                 baseline = Baseline(self.criteria.measure, new.baseline.sign, calm)
                 if not baseline.is_left(new.readings, least_score):
                     return True
+            elif tracker.is_receding():  # The calm steps were read in another way, or not at all.
+                return True
         return False
 
     def breakdown(self, readings: Readings) -> Breakdown:

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from exporter.runs.state import precedence
 from exporter.shifts import NORMAL_ENDINGS, Detector, ShiftSettings, gather_evidence
 from tests.shifts.steps import column
 
@@ -89,8 +90,8 @@ def shifts_of(*arguments, normal_endings=NORMAL_ENDINGS, **options):
 
 
 def leads(shifts):
-    """The first of the worst shifts of each incident that anyone would be told of."""
-    news = sorted((s for s in shifts if s.severity != "info"), key=lambda s: s.severity)
+    """The shift that speaks for each incident that anyone would be told of."""
+    news = sorted((s for s in shifts if s.severity != "info"), key=precedence)
     return [next(s for s in news if s.incident == n) for n in sorted({s.incident for s in news})]
 
 
