@@ -8,6 +8,7 @@ import sys
 import zlib
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from statistics import fmean
 
 import numpy as np
 
@@ -86,16 +87,14 @@ class Benchmark:
         steps, title = runs * RUN_STEPS, "Incidents in 10,000 simulated healthy steps"
         columns = ("critical", "warning jumps", "creeps", *BASELINES)
         _heading(f"{title} ({steps:,} steps a row)", columns)
-        critical = 0
+        critical: dict[int, list[float]] = {}
         for case, model in models.items():
             counts = trials.false_alarms(model, runs, self._random(case))
             own = (10_000 * counts[kind] / steps for kind in NOTIFICATIONS)
             _row(case, *own, *(f"{10_000 * counts[method] / steps:,.0f}" for method in BASELINES))
-            critical += counts["critical"]
-            if target is not None and model.datasets > 1:
-                self._at_most(case, 10_000 * counts["critical"] / steps, target)
-        if target is not None:
-            self._at_most(f"all of {list(models)}", 10_000 * critical / steps / len(models), target)
+            critical.setdefault(model.datasets, []).append(10_000 * counts["critical"] / steps)
+        for datasets, rates in critical.items() if target is not None else ():
+            self._at_most(f"datasets: {datasets}, critical", fmean(rates), target or 0)
 
     def incidents(self, incidents: dict[str, Incident], count: int) -> None:
         count = self._trials(count)

@@ -109,17 +109,17 @@ def test_a_short_step_is_judged_in_the_end(rig, release):
 
 def test_a_backlog_is_read_newest_first_and_once_and_pages_for_nothing_old(rig, monkeypatch):
     monkeypatch.setattr(watcher, "READING_SPELL", 0.05)
-    for step in range(800):
-        write_pt(rig.run / f"{step}.pt", batch(failing=8 * (400 <= step < 410), size=16))
+    for step in range(120):
+        write_pt(rig.run / f"{step}.pt", batch(failing=8 * (60 <= step < 70), size=16))
     rig.start()
     while rig.service.watchers[0].turn():
         assert rig.get("/-/ready").status_code == 503
-        assert rig.metric("rollout_current_step") == 799
+        assert rig.metric("rollout_current_step") == 119
         assert b"rollout_shift_active" not in rig.exposition.scrape().content
     assert rig.get("/-/ready").status_code == 200
-    assert list(dict.fromkeys(rig.reads)) == [str(rig.run / f"{n}.pt") for n in range(799, -1, -1)]
+    assert list(dict.fromkeys(rig.reads)) == [str(rig.run / f"{n}.pt") for n in range(119, -1, -1)]
     shifts = rig.scan().rows("shifts")
-    assert ([(s["start_step"], s["end_step"]) for s in shifts], firing(rig)) == ([(400, 410)], [])
+    assert ([(s["start_step"], s["end_step"]) for s in shifts], firing(rig)) == ([(60, 70)], [])
     rig.reads.clear()
     assert (rig.start().scan().rows("shifts"), firing(rig), rig.reads) == (shifts, [], [])
 

@@ -123,7 +123,7 @@ def test_the_trainers_own_normal_endings_count(rig):
 
 
 def graded(step):
-    """Timeouts in steps 10-13 and from 30; and from 20, a 0 under a key that is not read at first."""
+    """Timeouts in steps 10-13 and from 30. From 20, a 0 under a key that is not read at first."""
     rows = healthy()
     for row in rows:
         row["reward"] = {"score": row["reward"], "judge": row["reward"] * (step < 20)}
@@ -183,9 +183,14 @@ def test_a_change_replays_only_the_steps_near_it(rig, observed):
     assert 132 <= min(observed) <= 140
 
 
-def test_a_long_run_is_replayed_only_once_its_old_steps_are_all_read_again(rig, monkeypatch):
+def test_a_long_replay_for_old_steps_waits_until_their_reading_pauses(rig, observed, monkeypatch):
     monkeypatch.setattr(verdicts, "LONG_REPLAY", 10)
     dump(rig, range(33), graded)
-    rig.scan().start(reward_keys=("judge",)).scan()
-    assert not any(shift.retroactive for shift in verdict(rig).shifts)
-    assert any(shift.retroactive for shift in verdict(rig.wait(31)).shifts)
+    (run,) = rig.scan().start(reward_keys=("judge",)).scan().service.catalog.runs.values()
+    observed.clear()
+    with rig.service.catalog.change():
+        run.save(run.steps["train"][0])
+    rig.scan()
+    assert min(observed) > 10
+    rig.wait(verdicts.REREAD_PAUSE)
+    assert min(observed) == 0

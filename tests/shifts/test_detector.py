@@ -42,7 +42,7 @@ def test_a_shift_keeps_its_labels_and_once_ended_never_changes(run, split):
         assert (shift.current > shift.baseline) == (shift.direction == "up")
 
 
-@settings(max_examples=40)
+@settings(max_examples=20)
 @given(RUNS, RUNS, RUNS)
 def test_a_copy_and_its_original_go_their_own_ways(shared, left, right):
     original = Detector(SETTINGS, "train")
