@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Container, Iterable, Iterator, Sequence
 from itertools import accumulate
-from math import sqrt
+from math import inf, sqrt
 from operator import truediv
 from statistics import median
 from typing import NamedTuple, Self
@@ -275,8 +275,8 @@ class Watch:
                 baseline = Baseline(self.criteria.measure, new.baseline.sign, calm)
                 if not baseline.is_left(new.readings, least_score):
                     return True
-            elif tracker.is_receding():  # The calm steps were read in another way, or not at all.
-                return True
+            elif tracker.is_receding() and new.shift.start_step <= (other.end_step or inf):
+                return True  # The calm steps were read in another way, so timing must decide.
         return False
 
     def breakdown(self, readings: Readings) -> Breakdown:

@@ -79,9 +79,7 @@ def test_a_creep_of_all_datasets_is_the_runs():
     def creep(batch):
         batch.end(batch.prompts(0.001 + max(batch.number - 30, 0) / 500), "max_tokens", "truncated")
 
-    assert {(s.kind, s.dataset, s.incident) for s in shifts_of(125, creep)} == {
-        ("creep", None, 99)
-    }
+    assert {(s.kind, s.dataset, s.incident) for s in shifts_of(125, creep)} == {("creep", None, 99)}
 
 
 def test_a_creep_is_measured_from_the_best_level_and_ends_when_it_goes_back():
