@@ -27,8 +27,8 @@ def part(markup, name):
     return re.search(f'<section class="card" id="{name}">.*?</section>', markup, re.DOTALL)[0]
 
 
-def link(markup, label):
-    return html.unescape(re.search(f'href="([^"]*)"[^>]*>{label}</a>', markup)[1])
+def link(markup, label, to=""):
+    return html.unescape(re.search(f'href="({to}[^"]*)"[^>]*>{label}</a>', markup)[1])
 
 
 def badge(markup):
@@ -205,6 +205,20 @@ def test_every_link_to_a_sample_carries_its_id(rig):
         urls = [html.unescape(url) for url in re.findall('href="(/sample[^"]*)"', shown)]
         assert len(urls) >= 4
         assert all("id" in parse_qs(urlsplit(url).query) for url in urls)
+
+
+def test_next_leads_to_the_link_of_the_next_sample_and_at_the_end_to_the_list(rig):
+    write_jsonl(rig.run / "0.jsonl", samples(6))
+    listed = page(rig.settle(), "/step", run="run", step=0, reward_max=0, sort="-sample_index")
+    moved = rig.get(link(page(rig, link(listed, "2", "/sample")), "Next →"))
+    assert (moved.status_code, moved.headers["location"]) == (303, link(listed, "0", "/sample"))
+    last = page(rig, link(listed, "0", "/sample"))
+    assert "3 of 3" in last
+    assert 'rel="next"' not in last
+
+    hit = page(rig, link(page(rig, "/search", run="run", reward_max=0), "4", "/sample"))
+    assert rig.get(link(hit, "Next →")).headers["location"] == link(hit, "Back to the list")
+    assert "sample_index=2&" in rig.get(link(hit, "← Previous")).headers["location"]
 
 
 def test_a_search_says_which_dumps_it_could_not_read(rig):

@@ -1,24 +1,23 @@
 """A sample: its error and how it ended, and then everything that was recorded of it."""
 
 from bisect import bisect
-from typing import Any, NamedTuple
-from urllib.parse import parse_qsl
+from http import HTTPStatus
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
-from msgspec.structs import replace
+from starlette.exceptions import HTTPException
 
 from exporter.colours import Palette
 from exporter.errors import Gone
 from exporter.queries import runs
 from exporter.queries.causes import fold
 from exporter.queries.context import QueryContext
-from exporter.queries.parameters import TokensQuery, parse
+from exporter.queries.parameters import Positive, TokensQuery
 from exporter.queries.rows import SampleRow
-from exporter.queries.samples import group_of, sample_rows, selection
-from exporter.queries.search import cursor_at, search
+from exporter.queries.samples import group_of, sample_rows
 from exporter.queries.transcript import read_transcript
 from exporter.transcripts.tokens import USUAL_WINDOW, Token
-from exporter.web.pages.navigation import SearchPageQuery, StepPageQuery, changed, with_way_back
+from exporter.web.pages.navigation import ListQuery, beside, changed, list_of, row_in
 
 SIBLINGS_EACH_SIDE = 32
 # Of a long text, so many lines stay in view at each end, and at most so many characters.
@@ -31,6 +30,11 @@ class SamplePageQuery(TokensQuery, frozen=True):
 
     list: str | None = None
     """`step` or `search`, then a question mark and that page's filters, sort and page."""
+    nth: Positive | None = None
+    of: Positive | None = None
+    """Its place in that list, and the length of the list."""
+    move: Literal["previous", "next"] | None = None
+    """Redirects to a neighbour in that list."""
 
 
 class Neighbours(NamedTuple):
@@ -59,6 +63,10 @@ def sample_page(context: QueryContext, asked: SamplePageQuery) -> dict[str, Any]
     leaves = np.flatnonzero(step.samples.episodes == step.samples.episodes[position]).tolist()
     endings = [name for row in siblings for name in (row.stop_reason, row.status)]
     sample, normal = siblings[at], runs.normal_endings(context, step.run)
+    listed = list_of(asked.list, step.run, asked.split, sample.step)
+    if listed and asked.move:
+        neighbour = beside(context, listed, sample, 1 if asked.move == "next" else -1)
+        raise HTTPException(HTTPStatus.SEE_OTHER, headers={"Location": neighbour})
     detail = None if sample.stop_detail == sample.stop_reason else sample.stop_detail
     error = sample.error or (None if sample.stop_reason in normal else detail)
     shown: dict[str, Any] = {
@@ -69,7 +77,7 @@ def sample_page(context: QueryContext, asked: SamplePageQuery) -> dict[str, Any]
         "step": step.record,
         "sample": sample,
         "siblings": siblings,
-        "neighbours": _in_list(context, asked, sample) or in_group,
+        "neighbours": _in_list(context, asked, listed, sample) if listed else in_group,
         "leaf": leaves.index(position) + 1,
         "leaves": len(leaves),
         "file": step.leaf(position).path,
@@ -106,43 +114,19 @@ def folded(text: str) -> tuple[str, str, str]:
     return (head, middle, tail) if is_long else (text, "", "")
 
 
-def _in_list(context: QueryContext, asked: SamplePageQuery, sample: SampleRow) -> Neighbours | None:
-    """None if the sample was opened from no list, or is no longer in it."""
-    page, _, query = (asked.list or "").partition("?")
-    if page not in ("step", "search"):
-        return None
-    pairs = [*parse_qsl(query), ("run", asked.run or ""), ("split", asked.split)]
-    in_step = parse([*pairs, ("step", str(sample.step))], StepPageQuery)
-    step = context.step(in_step)
-    assert step
-    position = step.samples.row_of(sample.sample_index, sample.sample_occurrence)
-    chosen = selection(context, step, in_step)
-    if position is None or position not in chosen:
-        return None
-    nth = int(np.flatnonzero(chosen == position)[0])
-    before = sample_rows(context.links, step, chosen[max(nth - 1, 0) : nth])
-    after = sample_rows(context.links, step, chosen[nth + 1 : nth + 2])
-    place, row = (
-        f"{nth + 1:,} of {len(chosen):,}",
-        f"{sample.step}-{sample.sample_index}-{sample.sample_occurrence}",
+def _in_list(
+    context: QueryContext, asked: SamplePageQuery, listed: ListQuery, sample: SampleRow
+) -> Neighbours:
+    """Finding a neighbour takes the whole step, so that waits until its link is followed."""
+    previous, following = (
+        changed(context.links, "sample", asked, id=sample.id, move=move, start=None, end=None)
+        for move in ("previous", "next")
     )
-    further = None
-    if page == "step":
-        with_way_back(before + after, in_step)
-        # Stepping from sample to sample may have gone past the page that was left.
-        offset = max(nth - (nth - in_step.offset) % in_step.limit, 0)
-        back = f"{changed(context.links, page, in_step, offset=offset or None)}#row-{row}"
-    else:
-        searched = parse(pairs, SearchPageQuery)
-        if not after:
-            rest = search(context, replace(searched, cursor=cursor_at(step, position + 1), limit=1))
-            after = list(rest.rows)
-            further = rest.next and changed(context.links, page, searched, cursor=rest.next)
-        with_way_back(before + after, searched)
-        back = f"{changed(context.links, page, searched, cursor=searched.cursor)}#row-{row}"
-        place += f" in step {sample.step}"
     return Neighbours(
-        before[0].url if before else None, after[0].url if after else further, place, back
+        None if asked.nth == 1 else previous,
+        None if asked.nth and asked.nth == asked.of else following,
+        f"{asked.nth:,} of {asked.of:,}" if asked.nth and asked.of else "",
+        row_in(context.links, listed, sample),
     )
 
 

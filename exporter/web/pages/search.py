@@ -36,7 +36,7 @@ from exporter.web.pages.navigation import (
     SearchPageQuery,
     changed,
     filters_in,
-    with_way_back,
+    in_list,
 )
 
 _CHARACTERS_BEFORE_MATCH = 24
@@ -58,7 +58,7 @@ def search_page(context: QueryContext, asked: SearchPageQuery) -> dict[str, Any]
     if not is_asked:
         return shown
     result = search(context, asked)
-    with_way_back(result.rows, asked)
+    in_list(result.rows, asked)
     endings = [row.stop_reason for row in result.rows]
     return shown | {
         "result": result,

@@ -16,7 +16,7 @@ from exporter.queries.parameters import ExplainQuery, FilterQuery
 from exporter.queries.rows import ExplanationRow
 from exporter.queries.samples import group_rows, sample_rows, selection
 from exporter.web import charts
-from exporter.web.pages.navigation import StepPageQuery, with_way_back
+from exporter.web.pages.navigation import StepPageQuery, in_list
 from exporter.web.pages.run import incidents
 from exporter.web.pages.timeline import of_dataset
 
@@ -43,7 +43,7 @@ def step_page(context: QueryContext, asked: StepPageQuery) -> dict[str, Any] | N
     ]
     chosen = selection(context, step, asked)
     listed = sample_rows(context.links, step, chosen[asked.offset :][: asked.limit])
-    with_way_back(listed, asked)
+    in_list(listed, asked, asked.offset + 1, len(chosen))
     explanation = explain(context, _subject(asked))
     grouped = step.samples
     if asked.dataset is not None:
@@ -99,7 +99,7 @@ def _scatter(
     with_length = chosen[lengths[chosen] >= 0]
     plotted = _rare_endings_first(step, with_length)[:MOST_DOTS]
     rows = sample_rows(context.links, step, plotted)
-    with_way_back(rows, asked)
+    in_list(rows, asked)
     measured = list(zip(rows, lengths[plotted].tolist(), strict=True))
     return {
         "scatter": charts.scatter(measured, unit, colours),
