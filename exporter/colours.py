@@ -3,7 +3,7 @@
 import colorsys
 import math
 import zlib
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Collection, Container, Iterator
 from itertools import count
 
 # Greens and teals are normal endings, ambers and purples limits, reds failures, greys no record.
@@ -56,17 +56,17 @@ def colour_of(name: str) -> str:
 class Palette(dict[str, str]):
     """Colours for names that are shown together: each keeps its usual one, unless that is taken."""
 
-    def __init__(self, names: Iterable[str] = (), normal: Container[str] = ()) -> None:
-        """`normal` are the normal endings, which are green."""
-        self._normal = normal
+    def __init__(self, names: Collection[str] = (), normal: Container[str] = ()) -> None:
+        """`names` choose first, in their order. The `normal` endings are green."""
         super().__init__({name: KNOWN_COLOURS[name] for name in names if name in KNOWN_COLOURS})
+        self._normal = normal
+        for name in names:
+            if name not in self:
+                self.__missing__(name)
 
     def __missing__(self, name: str) -> str:
-        spares = (
-            *_rotated(_SPARE_GREENS, name) * (name in self._normal),
-            *_rotated(_SPARE_COLOURS, name),
-        )
-        taken = set(self.values())
+        greens = _rotated(_SPARE_GREENS, name) if name in self._normal else ()
+        spares, taken = greens + _rotated(_SPARE_COLOURS, name), set(self.values())
         colour = KNOWN_COLOURS.get(name)
         if colour is None or colour in taken:
             colour = next((spare for spare in spares if _stands_out(spare, taken)), None)

@@ -1,16 +1,17 @@
 """A run, step by step: its overview, and the page about what it was trained on."""
 
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Container
 from operator import attrgetter
 from typing import Any, Literal, NamedTuple
 
 from exporter.colours import Palette
 from exporter.queries import runs
 from exporter.queries.context import QueryContext
-from exporter.runs.state import Finding, RunState, precedence, state_of
+from exporter.runs.state import state_of
 from exporter.samples.stats import Spread, Stats
 from exporter.shifts import Shift
 from exporter.web.charts import AMBER, BLUE, LINE_COLOURS, PURPLE, TEAL, Chart, Series
+from exporter.web.pages.common import happened, incidents, palette_of
 from exporter.web.pages.timeline import (
     Timeline,
     TimelineQuery,
@@ -42,7 +43,7 @@ def run_page(context: QueryContext, asked: RunPageQuery) -> dict[str, Any] | Non
     if asked.run is None:
         return None
     timeline, normal = Timeline(context, "run", asked), runs.normal_endings(context, asked.run)
-    colours = Palette([*timeline.total.stop_reasons, *timeline.total.statuses], normal)
+    colours = palette_of(context, asked.run)
     view = context.snapshot(asked.run)
     findings = happened(state_of(context.snapshots, view)) if view else []
     shown = {
@@ -103,7 +104,7 @@ def datasets_page(context: QueryContext, asked: RunPageQuery) -> dict[str, Any] 
     if asked.run is None:
         return None
     timeline, normal = Timeline(context, "datasets", asked), runs.normal_endings(context, asked.run)
-    shown = {"timeline": timeline, "colours": Palette(timeline.total.stop_reasons, normal)}
+    shown: dict[str, Any] = {"timeline": timeline}
     if not timeline.total.samples:
         return shown
     mixes = [
@@ -133,20 +134,6 @@ def datasets_page(context: QueryContext, asked: RunPageQuery) -> dict[str, Any] 
         "all_samples": sum(column.whole.samples for column in timeline.columns),
         **_heat_map(timeline, asked, normal, MOST_HEAT_ROWS),
     }
-
-
-def happened(state: RunState) -> list[Finding]:
-    """The findings worth a line: of an incident, only the shift that speaks for it."""
-    return [f for f in state.findings if f.leads or not f.shift or f.shift.retroactive]
-
-
-def incidents(shifts: Iterable[Shift], dataset: str | None) -> list[list[Shift]]:
-    """The shifts of each incident that bear on this dataset, the most telling first."""
-    members: dict[int, list[Shift]] = {}
-    for shift in sorted(shifts, key=precedence):
-        if dataset in (None, shift.dataset or dataset):
-            members.setdefault(shift.incident, []).append(shift)
-    return list(members.values())
 
 
 def unscored_ratio(stats: Stats) -> float | None:

@@ -1,11 +1,12 @@
 """The first page: the runs, the worst first, and whatever keeps dumps from being read."""
 
+from functools import partial
 from typing import Any
 
 from exporter.queries.context import QueryContext
 from exporter.queries.parameters import Query
 from exporter.runs.state import Finding, RunState, path_finding, state_of
-from exporter.web.pages.run import happened
+from exporter.web.pages.common import happened, palette_of
 
 MOST_PROBLEMS = 50
 MOST_FINDINGS = 3
@@ -19,6 +20,7 @@ def runs_page(context: QueryContext, asked: Query) -> dict[str, Any]:
     return {
         "runs": sorted(runs, key=lambda pair: (pair[1].rank, pair[0].name)),
         "happened": _worth_saying,
+        "palette_of": partial(palette_of, context),
         "paths": [
             (path, health, path_finding(store, path, now)) for path, health in store.health.items()
         ],

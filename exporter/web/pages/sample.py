@@ -7,7 +7,6 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from starlette.exceptions import HTTPException
 
-from exporter.colours import Palette
 from exporter.errors import Gone
 from exporter.queries import runs
 from exporter.queries.causes import fold
@@ -61,7 +60,6 @@ def sample_page(context: QueryContext, asked: SamplePageQuery) -> dict[str, Any]
         f"{nth + 1:,} of {len(group):,} in its group",
     )
     leaves = np.flatnonzero(step.samples.episodes == step.samples.episodes[position]).tolist()
-    endings = [name for row in siblings for name in (row.stop_reason, row.status)]
     sample, normal = siblings[at], runs.normal_endings(context, step.run)
     listed = list_of(asked.list, step.run, asked.split, sample.step)
     if listed and asked.move:
@@ -70,7 +68,6 @@ def sample_page(context: QueryContext, asked: SamplePageQuery) -> dict[str, Any]
     detail = None if sample.stop_detail == sample.stop_reason else sample.stop_detail
     error = sample.error or (None if sample.stop_reason in normal else detail)
     shown: dict[str, Any] = {
-        "colours": Palette(endings, normal),
         "error": error,
         "cause": error and fold(error),
         "detail": None if detail and detail in (error or "") else detail,

@@ -10,7 +10,6 @@ from typing import Any
 from markupsafe import Markup, escape
 from msgspec.structs import replace
 
-from exporter.colours import Palette
 from exporter.errors import Gone
 from exporter.queries import runs, transcript
 from exporter.queries.context import QueryContext
@@ -30,6 +29,7 @@ from exporter.samples.stats import Stats
 from exporter.samples.step import UNKNOWN
 from exporter.web.charts import BLUE, Chart, Series, Span, StepAxis
 from exporter.web.pages import timeline
+from exporter.web.pages.common import palette_of
 from exporter.web.pages.navigation import (
     PAGE_SIZE,
     Limit,
@@ -59,10 +59,8 @@ def search_page(context: QueryContext, asked: SearchPageQuery) -> dict[str, Any]
         return shown
     result = search(context, asked)
     in_list(result.rows, asked)
-    endings = [row.stop_reason for row in result.rows]
     return shown | {
         "result": result,
-        "colours": Palette(endings, runs.normal_endings(context, asked.run)),
         "hits": _hits_by_step(context, asked, result.hits[::-1]) if result.total else None,
         "older": _unsearched(context, asked, result.hits) if not asked.cursor else None,
         "hit_steps": [step.step for step in result.hits if step.hits],
@@ -95,7 +93,7 @@ def task_page(context: QueryContext, asked: TaskQuery) -> dict[str, Any] | None:
 
     axis = _axis(columns, link)
     normal, endings = runs.normal_endings(context, asked.run), timeline.added(counts)
-    colours = Palette(endings, normal)
+    colours = palette_of(context, asked.run)
     return shown | {
         "colours": colours,
         "prompt": _prompt(context, own, history.rows[-1].step),

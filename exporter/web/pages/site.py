@@ -12,7 +12,6 @@ from markupsafe import Markup, escape
 from msgspec.structs import replace
 
 from exporter import __version__
-from exporter.colours import Palette
 from exporter.queries import wording
 from exporter.queries.context import QueryContext
 from exporter.queries.links import Links
@@ -22,6 +21,7 @@ from exporter.text import counted, encodable, shortened
 from exporter.transcripts.messages import tool_call
 from exporter.web.failures import Failure
 from exporter.web.pages import navigation, timeline
+from exporter.web.pages.common import palette_of
 from exporter.web.pages.compare import compare_page
 from exporter.web.pages.run import datasets_page, run_page
 from exporter.web.pages.runbook import runbook_page
@@ -116,7 +116,7 @@ class Site:
             "view": view,
             "verdict": view and state_of(context.snapshots, view, now=now),
             "layout": view and context.layouts.named(view.layout),
-            "colours": Palette(),
+            "colours": palette_of(context, view.name if view else None),
         }
         html = self._templates.get_template(page.template).render(common | shown)
         return encodable(html), shown.get("status", 200)
@@ -152,14 +152,13 @@ class Site:
         }
 
 
-def _sentence(text: str) -> Markup:
+def _sentence(text: str, stop: str = ".") -> Markup:
     """A message of the exporter as a sentence, with what it has in backticks set as code."""
     # A name such as `sort=x` or `0.jsonl` must keep its case.
     if re.match("[a-z]+[ ,]", text):
         text = text[0].upper() + text[1:]
-    return Markup(
-        re.sub("`([^`]*)`", r"<code>\1</code>", str(escape(text.removesuffix(".")))) + "."
-    )
+    escaped = str(escape(text.removesuffix(".") + stop))
+    return Markup(re.sub("`([^`]*)`", r"<code>\1</code>", escaped))
 
 
 def _gist(error: str) -> str:

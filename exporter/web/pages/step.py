@@ -15,9 +15,11 @@ from exporter.queries.filters import Positions, candidates
 from exporter.queries.parameters import ExplainQuery, FilterQuery
 from exporter.queries.rows import ExplanationRow
 from exporter.queries.samples import group_rows, sample_rows, selection
+from exporter.runs.state import precedence
+from exporter.shifts import Shift
 from exporter.web import charts
+from exporter.web.pages.common import incidents, palette_of
 from exporter.web.pages.navigation import StepPageQuery, in_list
-from exporter.web.pages.run import incidents
 from exporter.web.pages.timeline import of_dataset
 
 MOST_DOTS = 1000
@@ -34,7 +36,7 @@ def step_page(context: QueryContext, asked: StepPageQuery) -> dict[str, Any] | N
     before = context.steps(run, asked.split, last=number - 1, highest=1) if number else []
     after = context.steps(run, asked.split, first=number + 1, lowest=1)
     normal = runs.normal_endings(context, run)
-    colours = Palette([*stats.stop_reasons, *stats.statuses], normal)
+    colours = palette_of(context, run)
 
     shifts = [
         shift
@@ -45,6 +47,10 @@ def step_page(context: QueryContext, asked: StepPageQuery) -> dict[str, Any] | N
     listed = sample_rows(context.links, step, chosen[asked.offset :][: asked.limit])
     in_list(listed, asked, asked.offset + 1, len(chosen))
     explanation = explain(context, _subject(asked))
+    datasets = [
+        (name, own, runs.abnormal_ratio(own, normal))
+        for name, own in step.summary.stats.datasets.items()
+    ]
     grouped = step.samples
     if asked.dataset is not None:
         grouped = grouped.take(candidates(step, FilterQuery(dataset=asked.dataset))[0])
@@ -54,11 +60,11 @@ def step_page(context: QueryContext, asked: StepPageQuery) -> dict[str, Any] | N
         "step": step.record,
         "stats": stats,
         "whole": step.summary.stats,
-        "abnormal_ratio": lambda own: runs.abnormal_ratio(own, normal),
+        "datasets": sorted(datasets, key=lambda row: -(row[2] or 0)),
         "previous": before[0].step if before else None,
         "following": after[0].step if after else None,
         "incidents": [(own[0], own[1:]) for own in incidents(shifts, asked.dataset)],
-        "explanations": _said_once(explanation.rows),
+        "explanations": _said_once(explanation.rows, shifts),
         "left_out": explanation.left_out or [],
         "total": len(chosen),
         "samples": listed,
@@ -76,10 +82,15 @@ def _subject(asked: StepPageQuery) -> ExplainQuery:
     return replace(of_step, signal="status", name=asked.status) if asked.status else of_step
 
 
-def _said_once(explanation: list[ExplanationRow]) -> list[list[ExplanationRow]]:
-    """A reason and the status that goes with it often have the very same explanation."""
+def _said_once(
+    explanation: list[ExplanationRow], shifts: list[Shift]
+) -> list[list[ExplanationRow]]:
+    """In the order of the shifts. A reason and its status often have the very same explanation."""
+    subject = attrgetter("signal", "name", "dataset")
+    rank = {subject(shift): n for n, shift in enumerate(sorted(shifts, key=precedence))}
+    ranked = sorted(explanation, key=lambda row: rank.get(subject(row), -1))
     by_findings: dict[tuple[object, ...], list[ExplanationRow]] = {}
-    for _, group in groupby(explanation, key=attrgetter("signal", "name", "dataset")):
+    for _, group in groupby(ranked, subject):
         rows = list(group)
         by_findings.setdefault(tuple((row.field, row.value, row.count) for row in rows), rows)
     return list(by_findings.values())

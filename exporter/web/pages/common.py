@@ -1,0 +1,34 @@
+"""What several pages show of a run: its findings, its incidents, and the colours of its endings."""
+
+from collections.abc import Iterable
+
+from exporter.colours import Palette
+from exporter.queries import runs
+from exporter.queries.context import QueryContext
+from exporter.runs.state import Finding, RunState, precedence
+from exporter.shifts import Shift
+
+
+def palette_of(context: QueryContext, run: str | None) -> Palette:
+    """The run's counters have its endings in a fixed order, so all its pages colour them alike."""
+    view = context.snapshots.named(run or "")
+    if view is None:
+        return Palette()
+    counters = (counts for split in view.splits.values() for counts in split.counters.values())
+    return Palette(
+        [name for counts in counters for name in counts], runs.normal_endings(context, run)
+    )
+
+
+def happened(state: RunState) -> list[Finding]:
+    """The findings worth a line: of an incident, only the shift that speaks for it."""
+    return [f for f in state.findings if f.leads or not f.shift or f.shift.retroactive]
+
+
+def incidents(shifts: Iterable[Shift], dataset: str | None) -> list[list[Shift]]:
+    """The shifts of each incident that bear on this dataset, the most telling first."""
+    members: dict[int, list[Shift]] = {}
+    for shift in sorted(shifts, key=precedence):
+        if dataset in (None, shift.dataset or dataset):
+            members.setdefault(shift.incident, []).append(shift)
+    return list(members.values())
