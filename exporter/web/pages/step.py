@@ -15,7 +15,6 @@ from exporter.queries.filters import Positions, candidates
 from exporter.queries.parameters import ExplainQuery, FilterQuery
 from exporter.queries.rows import ExplanationRow
 from exporter.queries.samples import group_rows, sample_rows, selection
-from exporter.runs.state import precedence
 from exporter.shifts import Shift
 from exporter.web import charts
 from exporter.web.pages.common import incidents, palette_of
@@ -43,6 +42,7 @@ def step_page(context: QueryContext, asked: StepPageQuery) -> dict[str, Any] | N
         for shift in runs.shifts_of(context, run, asked.split)
         if runs.covers(shift, number) and not step.record.superseded
     ]
+    by_incident = incidents(shifts, asked.dataset)
     chosen = selection(context, step, asked)
     listed = sample_rows(context.links, step, chosen[asked.offset :][: asked.limit])
     in_list(listed, asked, asked.offset + 1, len(chosen))
@@ -63,8 +63,8 @@ def step_page(context: QueryContext, asked: StepPageQuery) -> dict[str, Any] | N
         "datasets": sorted(datasets, key=lambda row: -(row[2] or 0)),
         "previous": before[0].step if before else None,
         "following": after[0].step if after else None,
-        "incidents": [(own[0], own[1:]) for own in incidents(shifts, asked.dataset)],
-        "explanations": _said_once(explanation.rows, shifts),
+        "incidents": [(own[0], own[1:]) for own in by_incident],
+        "explanations": _explanations(explanation.rows, [own[0] for own in by_incident]),
         "left_out": explanation.left_out or [],
         "total": len(chosen),
         "samples": listed,
@@ -82,18 +82,21 @@ def _subject(asked: StepPageQuery) -> ExplainQuery:
     return replace(of_step, signal="status", name=asked.status) if asked.status else of_step
 
 
-def _said_once(
-    explanation: list[ExplanationRow], shifts: list[Shift]
-) -> list[list[ExplanationRow]]:
-    """In the order of the shifts. A reason and its status often have the very same explanation."""
+def _explanations(
+    explanation: list[ExplanationRow], leads: list[Shift]
+) -> tuple[list[list[ExplanationRow]], list[list[ExplanationRow]]]:
+    """Those of the shifts that lead an incident, and the others, which are a click away."""
     subject = attrgetter("signal", "name", "dataset")
-    rank = {subject(shift): n for n, shift in enumerate(sorted(shifts, key=precedence))}
-    ranked = sorted(explanation, key=lambda row: rank.get(subject(row), -1))
+    rank = {subject(shift): n for n, shift in enumerate(leads)}
+    ranked = sorted(explanation, key=lambda row: rank.get(subject(row), len(rank)))
+    # A reason and the status that goes with it often have the very same explanation.
     by_findings: dict[tuple[object, ...], list[ExplanationRow]] = {}
     for _, group in groupby(ranked, subject):
         rows = list(group)
         by_findings.setdefault(tuple((row.field, row.value, row.count) for row in rows), rows)
-    return list(by_findings.values())
+    distinct = list(by_findings.values())
+    leading = max(sum(subject(rows[0]) in rank for rows in distinct), 1)
+    return distinct[:leading], distinct[leading:]
 
 
 def _scatter(
