@@ -1,5 +1,6 @@
 """Links between the dashboards, and out to the exporter's pages."""
 
+from exporter.queries.parameters import LATEST
 from exporter.queries.rows import Filters
 from grafana.parts import Json
 from grafana.parts.columns import Column, text, whole
@@ -77,7 +78,9 @@ def sample_columns() -> list[Column]:
 
 def to_page(page: str, *variables: str) -> Json:
     query = "&".join(f"{name}={variable(name)}" for name in ("run", "split", *variables))
-    url = f"${{exporter_url:raw}}/{page}?{query}"
+    # As in the API's queries, a blank step means the newest.
+    newest = f"step={LATEST}&" if "step" in variables else ""
+    url = f"${{exporter_url:raw}}/{page}?{newest}{query}"
     return {"title": "Exporter's page", "url": url, "targetBlank": True}
 
 

@@ -232,7 +232,7 @@ def test_the_runs_table_has_one_row_for_each_run_and_split(stack, pages):
         (row["run"], row["split"], row["current_step"], row["attempt"], row["trainer"])
         for row in listed
     )
-    assert runs["run"][0] == INCIDENT
+    assert runs["run"][:2] == ["mixed", INCIDENT], "what is critical comes first"
     assert sorted(runs.rows("run", "split", "verdict")) == sorted(
         (row["run"], row["split"], f"{row['state']} {row['severity']}") for row in listed
     )
@@ -287,7 +287,8 @@ def test_a_shift_is_marked_on_the_chart_of_its_signal_alone(pages):
         for title, panel in run.panels.items()
         if any(field["name"] == "shift begins" for field in panel["frames"][0])
     }
-    assert marked == {title: [1000] for title in ("Stop reasons", "Statuses", "Unscored", "Turns")}
+    # The fall in turns comes with a rise in reward, so it is only info.
+    assert marked == {title: [1000] for title in ("Stop reasons", "Statuses", "Unscored")}
 
 
 def test_datasets_are_listed_and_open_their_newest_samples(browser, pages):
@@ -401,9 +402,10 @@ def test_variables_offer_what_exists(stack, pages):
 
 
 @pytest.mark.parametrize("chosen", [{}, {"step": ""}])
-def test_without_a_step_the_newest_opens(browser, chosen):
+def test_without_a_step_the_newest_opens(stack, browser, chosen):
     page = browser.open(address("rollout-step", run=INCIDENT, **chosen))
     assert page["Step"]["step"] == [1002]
+    assert "answer 0" in visit(stack, page.links["Exporter's page"])
     assert sum(page["Stop reasons"]["count"]) == 128
     assert browser.open(page["Samples"].link("label", sample_index=0)).variables["step"] == "1002"
 
