@@ -25,7 +25,9 @@ def findings(matchers: str) -> str:
     series = (
         f'label_replace(rollout_finding{{{matchers}}}, "severity", "info", "state", "recovered")'
     )
-    return f"{series} * on (instance, key) group_left (summary, link) rollout_finding_info"
+    # For five minutes after Prometheus restarts, a finding also has the sentence it had before.
+    newest = "topk by (instance, key) (1, timestamp(rollout_finding_info))"
+    return f"{series} * on (instance, key) group_left (summary, link) {newest}"
 
 
 def findings_table(

@@ -71,9 +71,8 @@ def _needs_attention() -> Json:
 def _runs() -> Json:
     run = {name: links.cell(name) for name in ("run", "split", "instance")}
     # Runs that are over come last.
-    order = (
-        f"{ranked('rollout_run_state')} + on (instance, run) group_left () 10 * rollout_run_retired"
-    )
+    over = "10 * max by (instance, run) (rollout_run_retired)"
+    order = f"{ranked('rollout_run_state')} + on (instance, run) group_left () {over}"
     return table(
         "Runs",
         "The state is the exporter's verdict, and only active is green. Recent pace is the median "

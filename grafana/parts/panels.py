@@ -115,9 +115,13 @@ def trend(
     if unit == "percentunit":
         # A share that is always 0 would otherwise get an axis up to 10,000%.
         lines["custom.axisSoftMax"] = 0.1
-    others = f"{x}|{SHIFT_MARK}" if marks_shifts else x
     if link:
         lines["links"] = [link | {"oneClick": True}]
+    overrides = [override(x, {"unit": "none", "decimals": 0, "custom.axisLabel": x})]
+    if lines:
+        overrides.append(override(f"/^(?!({x}|{SHIFT_MARK})$).*/", lines, "byRegexp"))
+    if marks_shifts:
+        overrides.append(override(f"/^{SHIFT_MARK}$/", _SHIFT_MARK_STYLE, "byRegexp"))
     custom = {"drawStyle": "line", "lineWidth": 1, "showPoints": "always", "pointSize": 3}
     return _panel(
         "trend",
@@ -130,17 +134,7 @@ def trend(
             "color": _COLOUR_BY_PLACE if distinct_colours else _COLOUR_BY_NAME,
             "custom": custom,
         },
-        [
-            override(x, {"unit": "none", "decimals": 0, "custom.axisLabel": x}),
-            *([override(f"/^(?!({others})$).*/", lines, "byRegexp")] if lines else []),
-            *colours,
-            # Not by name: the series is there only during a shift.
-            *(
-                [override(f"/^{SHIFT_MARK}$/", _SHIFT_MARK_STYLE, "byRegexp")]
-                if marks_shifts
-                else []
-            ),
-        ],
+        [*overrides, *colours],
         {"xField": x, "legend": _LEGEND, "tooltip": {"mode": "multi", "sort": "desc"}},
     )
 

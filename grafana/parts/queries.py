@@ -10,8 +10,8 @@ PROMETHEUS = {"type": "prometheus", "uid": "${prometheus}"}
 API = {"type": "yesoreyeram-infinity-datasource", "uid": "${api}"}
 
 # The Prometheus plugin's own escaping breaks names with either kind of quote.
-ANY_EXPORTER = "run=${run:doublequote}"
-THIS_RUN = f'instance="$instance", {ANY_EXPORTER}'
+RUN_NAME = "run=${run:doublequote}"
+THIS_RUN = f'instance="$instance", {RUN_NAME}'
 THIS_SPLIT = f'{THIS_RUN}, split="$split"'
 
 

@@ -2,7 +2,7 @@
 
 from exporter.queries.parameters import LATEST
 from grafana.parts import Json
-from grafana.parts.queries import ANY_EXPORTER, API, PROMETHEUS, THIS_RUN
+from grafana.parts.queries import API, PROMETHEUS, RUN_NAME, THIS_RUN
 
 _ON_LOAD, _ON_EVERY_REFRESH = 1, 2
 _ASCENDING, _DESCENDING = 1, 2
@@ -69,10 +69,10 @@ ONE_RUN: list[Json] = [
     _from_prometheus(
         "split",
         "Split",
-        f"label_values(rollout_current_step{{{ANY_EXPORTER}}}, split)",
+        f"label_values(rollout_current_step{{{RUN_NAME}}}, split)",
         sort=_DESCENDING,
     ),
-    _current_label("instance", "Exporter", "instance", ANY_EXPORTER, hide=_IN_MENU),
+    _current_label("instance", "Exporter", "instance", RUN_NAME, hide=_IN_MENU),
     _current_label("exporter_url", "Exporter's address", "url", THIS_RUN, hide=_HIDDEN),
     {
         "type": "datasource",
