@@ -3,6 +3,7 @@
 from grafana.findings import findings, findings_table, ranked, verdicts
 from grafana.parts import Json, links
 from grafana.parts.columns import (
+    LEVEL_COLOURS,
     Column,
     ending,
     number,
@@ -40,7 +41,7 @@ def build() -> Json:
         refresh="30s",
         lines=[
             Line(3, _progress(), widths=[4, 5, 5, 5, 5]),
-            Line(5, [_findings()]),
+            Line(6, [_findings()]),
             Line(10, [_stop_reasons(), _reward()], widths=[14, 10]),
             Line(7, [_datasets()]),
             Line(8, [_statuses(), _unscored(), _flat_groups()]),
@@ -236,17 +237,18 @@ def _datasets() -> Json:
     )
     shifts = verdicts(_of_split("rollout_finding", 'state="shifted"', 'dataset!=""'), "signal")
     worst = f"max by (dataset, verdict) (bottomk by (dataset) (1, {ranked(shifts)}))"
+    calm = labelled(f"0 * {samples} + {len(LEVEL_COLOURS)}", "verdict", "– info")
     newest = links.to_step("", "Open its newest samples", dataset=links.cell("dataset"))
     return table(
         "Datasets, over the last 10 steps",
-        "Each dataset's part in the mix, and how it is doing. A shift is listed here if it is the "
-        "dataset's own, and not that of the whole run. A click opens its newest samples.",
+        "Each dataset's part in the mix, and how it is doing. Those with a shift of their own, "
+        "apart from the whole run's, come first. A click opens its newest samples.",
         promql(
             f"{samples} / scalar(sum({samples}))",
             f"max by (dataset) ({recent('reward_mean')})",
             f"max by (dataset) ({recent('turns_mean')})",
             f"topk by (dataset) (1, max by (dataset, reason) ({abnormal}))",
-            f"{worst} or on (dataset) {labelled(samples, 'verdict', '– info')}",
+            f"{worst} or on (dataset) {calm}",
         ),
         [
             text("dataset").linked(newest),
@@ -257,7 +259,7 @@ def _datasets() -> Json:
             ending("reason", "commonest abnormal ending").wide(230),
             share("Value #D", "its share").as_bar("orange").wide(220),
         ],
-        transforms=[MERGE, sort_by("Value #A", descending=True)],
+        transforms=[MERGE, sort_by("Value #A", descending=True), sort_by("Value #E")],
         empty="The dumps name no dataset.",
     )
 

@@ -85,19 +85,21 @@ def _leads() -> Json:
     only_these = links.to_selection(_THIS_STEP, "Show these samples")
     columns = [
         text("signal").wide(110),
-        ending("name").wide(130),
-        passage("field").wide(220),
+        ending("name").wide(120),
+        text("dataset", "within").wide(100),
+        passage("field").wide(210),
         passage("value").linked(only_these),
         whole("count", "cases").wide(80),
-        passage("comparison", "how common").wide(340),
+        passage("comparison", "how common").wide(310),
         *links.selection_columns(),
     ]
     return table(
         "Leads",
-        "For each shift that covers this step: its error texts, and the datasets, metadata values "
-        "and groups where it is commoner than chance allows. The numbers pool the shift's steps. "
+        "For the chosen Reason, or else for each shift that covers this step: its error texts, and "
+        "the datasets, tasks and metadata values where it is commoner than chance allows. The "
+        "numbers pool the shift's steps. "
         "A click on a value filters the samples to it.",
-        api("explain", columns, _STEP),
+        api("explain", columns, variables("step", "dataset") | {"name": "${reason}"}),
         columns,
         empty="No shift covers this step, or nothing stands out in it.",
     )

@@ -308,7 +308,8 @@ def test_a_shift_of_one_dataset_names_it_and_opens_only_its_samples(browser, pag
     step = browser.open(attention.link("step", run="mixed"))
     assert (step.variables["dataset"], step.variables["reason"]) == ("math", "timeout")
     datasets = browser.open(attention.link("run", run="mixed"))["Datasets, over the last 10 steps"]
-    assert datasets.fields["verdict"]["texts"] == ["–", "stop_reason"]
+    assert datasets.fields["verdict"]["texts"] == ["stop_reason", "–"]
+    assert datasets["dataset"] == ["math", "code"]
 
 
 def test_several_runs_are_compared_by_step(browser):
@@ -329,6 +330,12 @@ def test_each_lead_filters_the_samples(browser, pages):
             step = browser.open(link)
             assert step.variables["meta"] or step.variables["cause"]
             assert step["Samples"]["sample_index"] == FAILED
+
+
+def test_the_leads_follow_the_chosen_reason(browser, pages):
+    assert len(set(pages["rollout-step"]["Leads"]["name"])) > 1
+    chosen = browser.open(f"{FULL_PAGES['rollout-step']}&var-reason=env_error")
+    assert set(chosen["Leads"]["name"]) == {"env_error"}
 
 
 def test_a_resume_is_listed_and_superseded_steps_are_not_plotted(browser):
