@@ -3,6 +3,7 @@
 import gc
 import http.client
 import json
+import os
 import socket
 import statistics
 import subprocess
@@ -71,25 +72,32 @@ def against(ours: float, theirs: float) -> str:
 class Served:
     """The installed command on loopback."""
 
-    def __init__(self, dumps: Path, state: Path, *flags: str) -> None:
+    def __init__(
+        self, dumps: Path, state: Path, *flags: str, environment: dict[str, str] | None = None
+    ) -> None:
         with socket.create_server(("127.0.0.1", 0)) as probe:
             self.port = probe.getsockname()[1]
         command = [str(Path(sys.executable).with_name("rollout-exporter")), "serve", str(dumps)]
         command += [f"--state-dir={state}", f"--web.listen-address=127.0.0.1:{self.port}"]
         self._began = time.perf_counter()
-        self.process = subprocess.Popen([*command, "--log.level=error", *flags])
+        self.process = subprocess.Popen([*command, "--log.level=error", *flags], env=environment)
 
     def get(self, path: str, **headers: str) -> bytes | None:
         """None unless the answer is a 200."""
+        status, body = self.request(path, **headers)
+        return body if status == 200 else None
+
+    def request(self, path: str, **headers: str) -> tuple[int, bytes]:
+        """The status is 0 if nothing listens."""
         connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=60)
         try:
             connection.request(
                 "GET", path, headers={k.replace("_", "-"): v for k, v in headers.items()}
             )
             response = connection.getresponse()
-            return response.read() if response.status == 200 else None
+            return response.status, response.read()
         except ConnectionError:
-            return None
+            return 0, b""
         finally:
             connection.close()
 
@@ -112,10 +120,18 @@ class Served:
 
     def peak_megabytes(self) -> float:
         """The highest resident size that the server or any of its workers has had."""
+        sizes = (text.partition("VmHWM:")[2].split()[0] for text in self._of_each_process("status"))
+        return max(map(int, sizes)) * 1024 / 1e6
+
+    def cpu_seconds(self) -> float:
+        """Of the server and its workers so far."""
+        fields = (text.rpartition(")")[2].split()[11:15] for text in self._of_each_process("stat"))
+        return sum(int(ticks) for times in fields for ticks in times) / os.sysconf("SC_CLK_TCK")
+
+    def _of_each_process(self, name: str) -> list[str]:
         tasks = Path(f"/proc/{self.process.pid}/task").glob("*/children")
         pids = [str(self.process.pid), *(pid for task in tasks for pid in task.read_text().split())]
-        statuses = (Path(f"/proc/{pid}/status").read_text() for pid in pids)
-        return max(int(text.partition("VmHWM:")[2].split()[0]) for text in statuses) * 1024 / 1e6
+        return [Path(f"/proc/{pid}/{name}").read_text() for pid in pids]
 
     def __enter__(self) -> Self:
         self.wait_for("/-/healthy")

@@ -17,7 +17,7 @@ from typing import Any
 from bench.harness import Served
 from bench.jsonl_dumps import short_row
 
-FLAGS = ("--settle=0.2", "--rescan-interval=0.2")
+FLAGS = ("--settle=0.2", "--rescan-interval=0.2", "--workers=3")
 COUNTER = "rollout_stop_reason_total"
 
 

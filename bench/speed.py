@@ -4,7 +4,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from bench import speed_reading, speed_serving
+from bench import speed_formats, speed_reading, speed_scaling, speed_search, speed_serving
 
 CASES = {
     case.__name__: case
@@ -13,11 +13,23 @@ CASES = {
         speed_reading.jsonl,
         speed_reading.sample_text,
         speed_reading.huge_dump,
+        speed_formats.small_file,
+        speed_formats.find_text,
+        speed_formats.gzip_append,
+        speed_formats.zstd_sample,
+        speed_formats.parquet_memory,
+        speed_search.search,
+        speed_search.explanation,
         speed_serving.scrapes,
         speed_serving.restart,
         speed_serving.rescan,
         speed_serving.delay,
         speed_serving.growth,
+        speed_scaling.workers,
+        speed_scaling.small_steps,
+        speed_scaling.flat_costs,
+        speed_scaling.files_in_a_step,
+        speed_scaling.parallel_requests,
     )
 }
 

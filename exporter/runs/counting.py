@@ -1,5 +1,6 @@
 """Stores a step's samples with their summary, and adds each sample to the counters exactly once."""
 
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from itertools import islice
 from typing import NamedTuple
@@ -15,7 +16,7 @@ from exporter.runs.run import Run
 from exporter.runs.verdicts import evidence_of
 from exporter.samples.stats import Stats, stats_of
 from exporter.samples.step import UNKNOWN, StepSamples
-from exporter.samples.table import Coded, SampleTable, codes_of
+from exporter.samples.table import Coded, SampleTable
 
 SIGNALS = ("stop_reason", "status")
 WHOLE_RUN = ""
@@ -90,12 +91,11 @@ def _begins_with(table: SampleTable, start: SampleTable) -> bool:
 
 
 def _note_sources(run: Run, step: Step, table: SampleTable) -> None:
-    numbers = table.numbers
-    codes = codes_of(numbers["file"], numbers["generation"])
-    order, sizes = np.lexsort((numbers["offset"], codes)), np.bincount(codes)
-    firsts, lasts = numbers.take(order[np.cumsum(sizes) - sizes]), order[np.cumsum(sizes) - 1]
-    columns = (firsts["file"], firsts["generation"], sizes, firsts["offset"])
-    sources = list(map(Source, *(c.tolist() for c in (*columns, numbers["offset"][lasts]))))
+    spans: dict[tuple[int, int], list[int]] = defaultdict(list)
+    columns = (table.numbers[name].tolist() for name in ("file", "generation", "offset"))
+    for file_id, generation, offset in zip(*columns, strict=True):
+        spans[file_id, generation].append(offset)
+    sources = [Source(*key, len(at), min(at), max(at)) for key, at in spans.items()]
     old, new = set(step.sources), set(sources)
     for sign, changed in ((-1, old - new), (1, new - old)):
         for source in changed:
@@ -107,18 +107,15 @@ def _note_sources(run: Run, step: Step, table: SampleTable) -> None:
 
 
 def _count(run: Run, step: Step, samples: StepSamples, counted: NDArray[np.bool_]) -> None:
-    if not counted.any():
-        return
-    datasets, named = samples.table.column("dataset"), set(run.record.labels.get("dataset", ()))
-    chosen = {WHOLE_RUN: counted}
-    by_label = datasets.renamed([n and (n if n in named else labels.OTHER) for n in datasets.names])
-    for code, label in enumerate(by_label.names):
-        if label is not None:
-            chosen[label] = counted & (by_label.codes == code)
-    for dataset, rows in chosen.items():
-        for signal in SIGNALS:
-            if counts := _by_label(run, signal, samples.endings(signal), rows):
-                _add(step.uncounted.setdefault(dataset, {}), signal, counts)
+    datasets, known = samples.table.column("dataset"), run.record.labels
+    for signal in SIGNALS:
+        endings = samples.endings(signal)
+        pairs = zip(datasets.codes[counted].tolist(), endings.codes[counted].tolist(), strict=True)
+        for (dataset, ending), number in Counter(pairs).items():
+            label = labels.label_of(endings.names[ending], known[signal])
+            named = datasets.names[dataset]
+            for key in [WHOLE_RUN, *([labels.label_of(named, known["dataset"])] if named else [])]:
+                _add(step.uncounted.setdefault(key, {}), signal, {label: number})
 
 
 def _by_label(run: Run, signal: str, endings: Coded, rows: NDArray[np.bool_]) -> dict[str, int]:

@@ -328,8 +328,8 @@ class _Rows:
 class _Places(NamedTuple):
     """A number for the place of each indexed and each arrived row."""
 
-    old: NDArray[np.int64]
-    new: NDArray[np.int64]
+    old: NDArray[np.int32]
+    new: NDArray[np.int32]
     are_recorded: bool
 
 
@@ -346,7 +346,7 @@ def _places(known: SampleTable, arrived: SampleTable, by_task: bool = False) -> 
     return _Places(codes[: len(known)], codes[len(known) :], are_recorded)
 
 
-def _overlap(some: NDArray[np.int64], others: NDArray[np.int64]) -> bool:
+def _overlap(some: NDArray[np.int32], others: NDArray[np.int32]) -> bool:
     """Whether half of the smaller set of places is in the other set too."""
     ours, theirs = set(some.tolist()), set(others.tolist())
     return bool(ours & theirs) and 2 * len(ours & theirs) >= min(len(ours), len(theirs))
@@ -408,7 +408,7 @@ def find_redo(
     return earlier if earlier and earlier.is_sure else Redo(row, is_sure)
 
 
-def _indices(rows: SampleTable) -> NDArray[np.int64]:
+def _indices(rows: SampleTable) -> NDArray[np.int32]:
     """Rows without a numeric index all have the same, so that only their number can tell."""
     numbered = _is_numbered(rows)
     return codes_of(rows.numbers["index"] * numbered, rows.column("dataset").codes * numbered)
@@ -420,7 +420,7 @@ def _is_numbered(rows: SampleTable) -> Mask:
     return numbered
 
 
-def _repeats(places: NDArray[np.int64]) -> float:
+def _repeats(places: NDArray[np.int32]) -> float:
     return len(places) / (int(places.max()) + 1) if len(places) else 1.0
 
 

@@ -45,10 +45,14 @@ def admit(
     return refused
 
 
+def label_of(name: str, labels: Container[str]) -> str:
+    return name if name in labels else OTHER
+
+
 def folded(counts: Mapping[str, int], labels: Container[str]) -> dict[str, int]:
     """The counts by label: names that have none are added together."""
     result: dict[str, int] = {}
     for name, count in counts.items():
-        label = name if name in labels else OTHER
+        label = label_of(name, labels)
         result[label] = result.get(label, 0) + count
     return result

@@ -371,6 +371,8 @@ def _merged(
     run: Run, known: SampleTable, arrived: SampleTable, decision: Decision, recount: bool
 ) -> counting.Change:
     """A resume redoes its step, so with `recount` even a row that came out the same is new work."""
+    if not len(known) and (decision.new | decision.reread).all():
+        return counting.Change(known, arrived, decision.same_as, decision.new)
     recognised = np.flatnonzero(decision.same_as >= 0)
     rows = np.arange(len(known))
     rows[decision.same_as[recognised]] = len(known) + recognised

@@ -60,7 +60,7 @@ class StepSamples:
         names = [written[row] for row in _first_rows(codes).tolist()]
         numbers = count(max((n for n in names if isinstance(n, int)), default=-1) + 1)
         return Coded(
-            codes.astype(np.int32),
+            codes,
             [next(numbers) if isinstance(name, str) else name for name in names],
         )
 
@@ -135,6 +135,6 @@ class StepSamples:
         return column.renamed([name or UNKNOWN for name in column.names])
 
 
-def _first_rows(codes: NDArray[np.int64]) -> NDArray[np.intp]:
+def _first_rows(codes: NDArray[np.int32]) -> NDArray[np.intp]:
     """Where each code first appears, for codes that count up in order of appearance."""
-    return np.flatnonzero(np.diff(np.maximum.accumulate(codes), prepend=-1))
+    return np.searchsorted(np.maximum.accumulate(codes), np.arange(codes.max(initial=-1) + 1))

@@ -9,6 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 MISSING = np.iinfo(np.int64).min
+# Up to here, a loop in Python takes less time than the numpy calls that replace it.
+_FEW_ROWS = 128
 Selection = NDArray[np.integer[Any]] | slice
 
 NUMBERS = np.dtype(
@@ -200,18 +202,18 @@ def occurrences_of(values: NDArray[Any]) -> NDArray[np.int64]:
     return occurrences
 
 
-def codes_of(*columns: NDArray[Any]) -> NDArray[np.int64]:
+def codes_of(*columns: NDArray[Any]) -> NDArray[np.int32]:
     """A number for each distinct combination of values, counting up in order of appearance."""
-    varying = [column for column in columns if len(column) and (column != column[0]).any()]
-    if not varying:
-        return np.zeros(len(columns[0]), np.int64)
+    if len(columns[0]) <= _FEW_ROWS:
+        return Coded.of(list(zip(*(c.tolist() for c in columns), strict=True))).codes
+    varying = [column for column in columns if (column != column[0]).any()] or [columns[0]]
     order = np.lexsort(varying)
     starts = np.zeros(len(order), bool)
     starts[0] = True
     for column in varying:
         ascending = column[order]
         starts[1:] |= ascending[1:] != ascending[:-1]
-    codes = np.empty(len(order), np.int64)
+    codes = np.empty(len(order), np.int32)
     codes[order] = np.argsort(np.argsort(order[starts]))[np.cumsum(starts) - 1]
     return codes
 
