@@ -121,7 +121,8 @@ def check(path: Path) -> Iterator[str]:
         records = list(file.samples())
         yield from differences([record.fields for record in records], samples, "samples")
         yield from differences(file.header, theirs, "header")
-        for position, (record, sample) in enumerate(zip(records, samples, strict=False)):
+        # From the last to the first, so that what a sample shares has to be looked up.
+        for position, (record, sample) in [*enumerate(zip(records, samples, strict=False))][::-1]:
             alone = file.sample_at(record.offset, file.directory)
             yield from differences(alone.fields, sample, f"sample {position} read alone")
             if alone.digest != record.digest:

@@ -176,6 +176,15 @@ def test_one_sample_is_read_without_the_rest(path, reads):
     assert len(directory) < 4 * len(rows)
 
 
+def test_many_samples_of_one_open_file_look_up_what_they_share_once(path, reads):
+    records, directory = walk(write_pt(path, samples(200)))
+    with TorchFile(path) as file:
+        reads.clear()
+        for record in records[1:]:
+            assert file.sample_at(record.offset, directory) == record
+    assert len(reads) < 2 * len(records)
+
+
 def test_progress_is_reported_all_through_a_long_text(path):
     beats = []
     write_pt(path, [sample(0, response="a" * 8 * MEGABYTE)])

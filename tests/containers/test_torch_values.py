@@ -149,7 +149,8 @@ def test_every_way_of_reading_agrees_with_pickle(path, dump, protocol, in_python
         assert same([record.fields for record in records], dump["samples"])
         assert same(file.header, {"before": dump["before"], "after": dump["after"]})
         assert same(file.load(), dump)
-        for record, row in zip(records, dump["samples"], strict=True):
+        # From the last to the first, so that what a sample shares has to be looked up.
+        for record, row in zip(records[::-1], dump["samples"][::-1], strict=True):
             again = file.sample_at(record.offset, file.directory)
             assert same(again.fields, row)
             assert again[1:] == record[1:]

@@ -21,8 +21,9 @@ KEPT_OUTLINE_ROWS = 1_000_000
 # Reading a thing again is fair; reading it again for every sample would take quadratic time.
 REREAD_WEIGHT_PER_BYTE = 4 * limits.OPCODE_WEIGHT
 
-# The first strings of a dump are the keys that every sample refers to, so they are never forgotten.
-_KEYS = 256
+# Keys, statuses and reasons are short strings that occur early, and that any later sample may refer
+# to. Those are never forgotten.
+_EARLY, _SHORT = 32_768, 32
 
 _first_id = attrgetter("first_id")
 
@@ -173,7 +174,7 @@ class Memo:
         kept = {
             key: value
             for key, value in self.values.items()
-            if key >= memo_id or (key < _KEYS and type(value) is str)
+            if key >= memo_id or (key < _EARLY and type(value) is str and len(value) <= _SHORT)
         }
         self.values.clear()
         self.values.update(kept)
