@@ -91,20 +91,21 @@ def test_a_pickle_that_names_os_system_runs_nothing(tmp_path):
 @pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGINT, signal.SIGKILL])
 def test_no_worker_is_left_behind(tmp_path, how):
     with Exporter(tmp_path, RUNS) as exporter:
-        (worker,) = children_of(exporter.process)
+        workers = children_of(exporter.process)
+        assert workers
         if how != signal.SIGKILL:
-            os.kill(worker, signal.SIGSTOP)
+            os.kill(workers[0], signal.SIGSTOP)
         exporter.process.send_signal(how)
         assert (
             exporter.process.wait(20)
             == {signal.SIGTERM: 0, signal.SIGINT: 130, signal.SIGKILL: -9}[how]
         )
-        eventually(lambda: not is_running(worker))
+        eventually(lambda: not any(map(is_running, workers)))
         assert "Traceback" not in exporter.log
 
 
 def test_scrapes_and_sigterm_work_while_reading_is_blocked(tmp_path):
-    with Exporter(tmp_path / "exporter", tmp_path / "run") as exporter:
+    with Exporter(tmp_path / "exporter", tmp_path / "run", "--workers=1") as exporter:
         os.kill(children_of(exporter.process)[0], signal.SIGSTOP)
         write_pt(tmp_path / "run" / "0.pt", samples(1))
         eventually(lambda: exporter.scrape().value("rollout_exporter_pending_files"))
