@@ -131,7 +131,6 @@ def test_which_environment_is_it(browser, exporter):
     with browser.new_context(base_url=exporter.url, java_script_enabled=False) as context:
         page = context.new_page()
         open_demo(page)
-        click(page.locator("#heat-map"), "Unscored")
         hot = page.locator("#heat-map .heat-8")
         assert {title.split(",")[0] for title in hot.all_text_contents()} == {"sql"}
         hot.last.click()
@@ -157,8 +156,8 @@ def test_where_else_did_this_error_occur(page):
     rows_of(page).locator("a.strong").first.click()
     expect(page.locator("main > section").first).to_contain_text("GraderError")
     click(page, "Where else did this occur?")
-    expect(page.locator("#samples")).to_contain_text("the earliest hit is in step 44")
-    expect(page.locator("#hits-by-step .box")).to_have_count(16)
+    expect(page.locator("#hits-by-step .box").last).to_contain_text("step 59: ")
+    expect(rows_of(page).filter(has_not_text="GraderError: HTTP 503")).to_have_count(0)
 
     open_demo(page, "Search")
     page.get_by_label("text", exact=True).fill(" no reply from us-2 ")

@@ -221,6 +221,20 @@ def test_next_leads_to_the_link_of_the_next_sample_and_at_the_end_to_the_list(ri
     assert "sample_index=2&" in rig.get(link(hit, "← Previous")).headers["location"]
 
 
+def test_a_search_goes_on_to_its_first_hit_and_says_if_there_may_be_more(rig, monkeypatch):
+    write_long_run(rig, 300, reason_of=lambda step: "oom" if step in (3, 150) else "env_done")
+    asked = {"run": "run", "reason": "oom"}
+    monkeypatch.setattr("exporter.queries.search.SEARCH_SECONDS", 60)
+    whole = text_of(page(rig, "/search", **asked))
+    assert "4 samples in 2 steps searched steps 0 to 299; the earliest hit is in step 3" in whole
+    monkeypatch.setattr("exporter.queries.search.SEARCH_SECONDS", 0)
+    monkeypatch.setattr("exporter.web.pages.search._PATIENCE_SECONDS", 60)
+    first = text_of(page(rig, "/search", **asked))
+    assert "At least 2 samples in 1 step" in first
+    assert "Older steps have not been searched yet" in first
+    assert "earliest" not in first
+
+
 def test_a_search_says_which_dumps_it_could_not_read(rig):
     for step in range(2):
         write_jsonl(rig.run / f"{step}.jsonl", samples(4))

@@ -1,6 +1,6 @@
 """A run, step by step: its overview, and the page about what it was trained on."""
 
-from collections.abc import Callable, Container
+from collections.abc import Callable
 from operator import attrgetter
 from typing import Any, Literal, NamedTuple
 
@@ -96,7 +96,7 @@ def run_page(context: QueryContext, asked: RunPageQuery) -> dict[str, Any] | Non
         "no_signal": timeline.axis.lines(
             no_signal, timeline.marks("flat_groups", "unscored"), as_percent=True
         ),
-        **_heat_map(timeline, asked, normal, HEAT_ROWS_OF_OVERVIEW),
+        **_heat_map(context, timeline, asked, HEAT_ROWS_OF_OVERVIEW),
     }
 
 
@@ -132,7 +132,7 @@ def datasets_page(context: QueryContext, asked: RunPageQuery) -> dict[str, Any] 
             if asked.dataset in (None, name)
         ],
         "all_samples": sum(column.whole.samples for column in timeline.columns),
-        **_heat_map(timeline, asked, normal, MOST_HEAT_ROWS),
+        **_heat_map(context, timeline, asked, MOST_HEAT_ROWS),
     }
 
 
@@ -145,11 +145,14 @@ def masked_ratio(stats: Stats) -> float | None:
 
 
 def _heat_map(
-    timeline: Timeline, asked: RunPageQuery, normal: Container[str], most: int
+    context: QueryContext, timeline: Timeline, asked: RunPageQuery, most: int
 ) -> dict[str, Any]:
     """Where there are too many datasets, the worst ones are shown."""
+    normal = runs.normal_endings(context, asked.run)
     has_endings = runs.abnormal_ratio(timeline.total, normal) is not None
-    heat = asked.heat or ("endings" if has_endings else "reward")
+    heat = (
+        asked.heat or _telling_measure(context, asked) or ("endings" if has_endings else "reward")
+    )
     measures: dict[str, tuple[Callable[[Stats], float | None], tuple[str, ...]]] = {
         "endings": (lambda stats: runs.abnormal_ratio(stats, normal), ("stop_reason", "status")),
         "reward": (attrgetter("reward_mean"), ("reward",)),
@@ -181,6 +184,14 @@ def _heat_map(
             timeline.marks(*signals),
         ),
     }
+
+
+def _telling_measure(context: QueryContext, asked: RunPageQuery) -> str | None:
+    """A dataset that has lost its rewards may end all its samples normally."""
+    shifts = runs.shifts_of(context, asked.run or "", asked.split)
+    active = [shift for shift in shifts if shift.dataset and shift.end_step is None]
+    signals = [own[0].signal for own in incidents(active, asked.dataset)]
+    return next((signal for signal in signals[:1] if signal in ("reward", "unscored")), None)
 
 
 def _history(context: QueryContext, run: str, asked: RunPageQuery) -> list[Event]:

@@ -1,6 +1,7 @@
 """Questions across steps: where else samples occur, and how each task has gone."""
 
 import re
+import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -21,7 +22,7 @@ from exporter.queries.parameters import (
     TextQuery,
     step_range,
 )
-from exporter.queries.rows import StepHits, TaskStepRow
+from exporter.queries.rows import SearchResult, StepHits, TaskStepRow
 from exporter.queries.samples import samples
 from exporter.queries.search import search
 from exporter.queries.tasks import task, tasks
@@ -41,6 +42,7 @@ from exporter.web.pages.navigation import (
 
 _CHARACTERS_BEFORE_MATCH = 24
 _LONGEST_PROMPT = 20_000
+_PATIENCE_SECONDS = 8
 
 
 class TasksPageQuery(TasksQuery, frozen=True):
@@ -57,12 +59,15 @@ def search_page(context: QueryContext, asked: SearchPageQuery) -> dict[str, Any]
     shown = {"known": known, "result": None}
     if not is_asked:
         return shown
-    result = search(context, asked)
+    result = _until_found(context, asked)
     in_list(result.rows, asked)
+    older = None if asked.cursor else _unsearched(context, asked, result.hits)
+    last_is_whole = all(step.searched == step.samples for step in result.hits[-1:])
     return shown | {
         "result": result,
         "hits": _hits_by_step(context, asked, result.hits[::-1]) if result.total else None,
-        "older": _unsearched(context, asked, result.hits) if not asked.cursor else None,
+        "older": older,
+        "is_complete": not asked.cursor and (not result.next or (older is None and last_is_whole)),
         "hit_steps": [step.step for step in result.hits if step.hits],
     }
 
@@ -118,6 +123,17 @@ def _recent(context: QueryContext, asked: StepsQuery | SearchPageQuery) -> Stats
     """The endings and datasets to offer in a form."""
     steps = context.steps(asked.run or "", asked.split, highest=timeline.USUAL_STEPS)
     return timeline.read_pooled(context, steps, 1)
+
+
+def _until_found(context: QueryContext, asked: SearchPageQuery) -> SearchResult:
+    """One search stops after a second or two. A person would rather wait than get an empty page."""
+    deadline, result = time.monotonic() + _PATIENCE_SECONDS, search(context, asked)
+    while not result.rows and result.next and time.monotonic() < deadline:
+        more = search(context, replace(asked, cursor=result.next))
+        if result.hits and more.hits and result.hits[-1].step == more.hits[0].step:
+            more.hits[0].searched += result.hits.pop().searched
+        result = replace(more, hits=result.hits + more.hits, unread=result.unread + more.unread)
+    return result
 
 
 def _unsearched(context: QueryContext, asked: SearchPageQuery, hits: list[StepHits]) -> int | None:

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from exporter import __version__
 from exporter.queries import wording
 from exporter.queries.context import QueryContext
-from exporter.queries.links import Links
+from exporter.queries.links import Links, filters_of
 from exporter.queries.parameters import LATEST, Query, RunQuery
 from exporter.runs.state import alert_of, state_of
 from exporter.text import counted, encodable, shortened
@@ -78,6 +78,7 @@ class Site:
             "around_resume": partial(timeline.around_resume, links),
             "alert_of": alert_of,
             "chosen": navigation.chosen,
+            "filters_of": filters_of,
             "filters_in": navigation.filters_in,
             "words": wording,
             "version": __version__,
