@@ -22,7 +22,15 @@ from exporter.layouts.places import Split
 from exporter.queries.links import Links
 from exporter.queries.wording import describe, describe_shift, link_to
 from exporter.runs.snapshots import SnapshotStore
-from exporter.runs.state import Finding, State, blind_spots, path_finding, precedence, state_of
+from exporter.runs.state import (
+    Finding,
+    RunState,
+    State,
+    blind_spots,
+    path_finding,
+    precedence,
+    state_of,
+)
 from exporter.text import printable
 
 log = logging.getLogger(__name__)
@@ -141,12 +149,7 @@ class Notifier:
         if now - self._unwritable_since >= INDEX_PATIENCE_SECONDS:
             yield _Subject(), Finding(State.STALE, "critical")
         for run in store.runs.values():
-            for finding in state_of(store, run, now=now).findings:
-                if finding.severity == "critical" and (
-                    finding.leads or finding.state is State.SILENT
-                ):
-                    incident = finding.shift.incident if finding.shift else None
-                    yield _Subject(run.name, finding.split, incident), finding
+            yield from _pages(run.name, state_of(store, run, now=now)).items()
 
     def _queue(self, findings: dict[_Subject, Finding], now: float) -> None:
         ledger = self._ledger
@@ -181,6 +184,9 @@ class Notifier:
         if not run.is_retired(now) and any(blind_spots(store, run, now)):
             return None
         split, state = run.splits[subject.split], state_of(store, run, subject.split, now)
+        # The run may have been judged only a moment ago, after its findings were collected.
+        if subject in _pages(run.name, state):
+            return None
         if subject.incident is None and not run.is_retired(now):
             is_silent = any(finding.state is State.SILENT for finding in state.findings)
             return None if is_silent else f"train dumps have resumed, at step {split.current_step}"
@@ -204,9 +210,9 @@ class Notifier:
 
     def _send_next(self) -> None:
         if self._receiver.send(self._ledger.outbox[0]):
-            log.info("notified %s: %s", self._receiver.name, self._ledger.outbox.pop(0).title)
-            self._retry_seconds = 0.0
+            sent, self._retry_seconds = self._ledger.outbox.pop(0), 0.0
             self._save()
+            log.info("notified %s: %s", self._receiver.name, sent.title)
             return
         if not self._retry_seconds:
             log.warning(
@@ -250,6 +256,15 @@ def notifying(
         stopping.set()
         for thread in threads:
             thread.join(SECONDS_TO_STOP)
+
+
+def _pages(run: str, state: RunState) -> dict[_Subject, Finding]:
+    """A run's critical incidents and its stall."""
+    return {
+        _Subject(run, finding.split, finding.shift.incident if finding.shift else None): finding
+        for finding in state.findings
+        if finding.severity == "critical" and (finding.leads or finding.state is State.SILENT)
+    }
 
 
 def _load(path: Path) -> _Ledger:
