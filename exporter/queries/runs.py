@@ -95,13 +95,13 @@ def resumes(context: QueryContext, asked: RunQuery) -> Rows[ResumeRow]:
 
 
 def steps(context: QueryContext, asked: StepsQuery) -> Rows[StepRow]:
+    return all_of(list(step_rows(context, asked)))
+
+
+def step_rows(context: QueryContext, asked: StepsQuery) -> Iterator[StepRow]:
     normal = normal_endings(context, asked.run)
-    return all_of(
-        [
-            step_row(context.links, asked.run or "", step, summary, asked.dataset, normal)
-            for step, summary in _summaries(context, asked, superseded=True)
-        ]
-    )
+    for step, summary in _summaries(context, asked, superseded=True):
+        yield step_row(context.links, asked.run or "", step, summary, asked.dataset, normal)
 
 
 def step_row(

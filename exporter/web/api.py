@@ -8,7 +8,8 @@ import msgspec
 from exporter import __version__
 from exporter.queries import explain, runs, samples, search, tasks, transcript
 from exporter.queries.context import QueryContext
-from exporter.queries.parameters import LATEST, ExportQuery, Query, parameters_of
+from exporter.queries.parameters import LATEST, ExportQuery, Query, StepsQuery, parameters_of
+from exporter.queries.rows import Rows, StepRow, all_of
 
 PREFIX = "/api/v1"
 EXPORT_PATH = "/api/v1/export"
@@ -37,9 +38,15 @@ class Endpoint(NamedTuple):
     reads_dumps: bool = False
 
 
+def _encoded_steps(context: QueryContext, asked: StepsQuery) -> Rows[StepRow]:
+    """Each row is encoded at once, since as objects those of a long run take four times as much."""
+    rows: list[Any] = [msgspec.Raw(msgspec.json.encode(r)) for r in runs.step_rows(context, asked)]
+    return all_of(rows)
+
+
 ENDPOINTS = (
     Endpoint("/api/v1/runs", runs.runs, "Every run and split."),
-    Endpoint("/api/v1/steps", runs.steps, "The steps of a run, superseded ones too."),
+    Endpoint("/api/v1/steps", _encoded_steps, "The steps of a run, superseded ones too."),
     Endpoint("/api/v1/ratios", runs.ratios, "The share of each ending, step by step."),
     Endpoint("/api/v1/datasets", runs.datasets, "The numbers of each dataset, step by step."),
     Endpoint("/api/v1/compare", runs.compare, "The curves of several runs, step by step."),

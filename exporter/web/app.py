@@ -80,7 +80,8 @@ def make_app(
     ) -> Handler:
         async def handle(request: Request) -> Response:
             work = partial(answer, request.query_params.multi_items())
-            return await lanes.choose(shape, request.query_params, reads_dumps).run(work)
+            lane = lanes.choose(shape, request.query_params, reads_dumps)
+            return await lane.run_shared(f"{request.url.path}?{request.query_params}", work)
 
         return handle
 

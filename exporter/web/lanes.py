@@ -5,15 +5,18 @@ import ctypes
 import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from exporter.queries.context import QueryContext
 from exporter.queries.parameters import (
+    CompareQuery,
     ExportQuery,
     FilterQuery,
     Query,
+    RatiosQuery,
     SpanQuery,
     StepQuery,
+    StepsQuery,
     TaskQuery,
     TasksQuery,
 )
@@ -34,6 +37,15 @@ class Lane:
     def __init__(self, width: int, timeout: float) -> None:
         self._places = asyncio.Semaphore(width)
         self._timeout = timeout
+        self._running: dict[str, asyncio.Task[Any]] = {}
+
+    async def run_shared(self, key: str, work: Callable[[], T]) -> T:
+        """Calls that overlap and have one key share one result, as a dashboard's panels may."""
+        if key not in self._running:
+            self._running[key] = asyncio.create_task(self.run(work))
+            self._running[key].add_done_callback(lambda _: self._running.pop(key))
+        result: T = await asyncio.shield(self._running[key])
+        return result
 
     async def run(self, work: Callable[[], T]) -> T:
         result: Future[T] = Future()
@@ -74,10 +86,12 @@ class Lanes:
             return self._scans[view.root]
         if view and reads_dumps:
             return self._transcripts[view.root]
-        many_steps = issubclass(shape, SpanQuery | TaskQuery | TasksQuery)
-        if view and (many_steps or issubclass(shape, StepQuery)) and _has_large_steps(view):
+        opens_many = issubclass(shape, SpanQuery | TaskQuery | TasksQuery)
+        if view and (opens_many or issubclass(shape, StepQuery)) and _has_large_steps(view):
             return self._large_steps
-        return self._many_steps if many_steps else self.queries
+        is_curve = shape in (StepsQuery, RatiosQuery, CompareQuery)
+        lists_many = is_curve and not (given.get("step") or given.get("last"))
+        return self._many_steps if opens_many or lists_many else self.queries
 
 
 def _has_large_steps(run: RunSnapshot) -> bool:
