@@ -119,15 +119,12 @@ def _rules_for(settings: bytes) -> Rules:
 
 def _batches(job: Job, file: RowFile, rules: Rules, signature: Signature) -> Iterator[Batch]:
     origin: Origin | None
+    candidate = None
     if job.origin and job.bookmark and file.resume(job.bookmark):
         layout, origin, from_start = rules.layouts.named(job.origin.layout), job.origin, False
         carried = msgspec.msgpack.decode(job.bookmark, type=Carried)
     else:
-        rows = _Repeatable(file.first_rows(rules.before_layout))
-        candidate = Candidate(
-            PurePath(job.path), format_of(job.path), rows, file.header, rules.rows_of
-        )
-        layout, origin = _recognise(job, candidate, rules.layouts)
+        layout, origin, candidate = _recognise(job, file, rules)
         from_start, carried = True, Carried()
     samples = Samples(job, layout, origin, rules.keys(layout)[0], carried)
 
@@ -141,18 +138,26 @@ def _batches(job: Job, file: RowFile, rules: Rules, signature: Signature) -> Ite
 
     for chunk in file.read(rules.keys(layout)[1], job.at_rest):
         samples.add(chunk)
+        del chunk  # Its rows can be large, and would stay while the next ones are read.
         if origin and samples.fill_a_batch:
             yield cut(origin)
             from_start = False
-    last = cut(origin or Origin.of(job, *identify(rules.layouts, candidate)))
+    if candidate:
+        origin = Origin.of(job, *identify(rules.layouts, candidate))
+    assert origin
+    last = cut(origin)
     last.is_last, last.torn = True, file.torn
     yield last
 
 
-def _recognise(job: Job, file: Candidate, layouts: Layouts) -> tuple[Layout, Origin | None]:
-    """There is no origin yet for a file whose header, which comes last, may name its step."""
+def _recognise(
+    job: Job, opened: RowFile, rules: Rules
+) -> tuple[Layout, Origin, None] | tuple[Layout, None, Candidate]:
+    """A file whose header, which comes last, may name its step stays a candidate until then."""
+    layouts, rows = rules.layouts, _Repeatable(opened.first_rows(rules.before_layout))
+    file = Candidate(PurePath(job.path), format_of(job.path), rows, opened.header, rules.rows_of)
     if file.format.is_one_step:
-        return layout_of(layouts, file), None
+        return layout_of(layouts, file), None, file
     try:
         layout, place = identify(layouts, file)
     except Empty:
@@ -161,9 +166,9 @@ def _recognise(job: Job, file: Candidate, layouts: Layouts) -> tuple[Layout, Ori
         if not job.at_rest:
             raise
         if job.origin:
-            return layouts.named(job.origin.layout), job.origin
+            return layouts.named(job.origin.layout), job.origin, None
         layout, place = identify_empty(layouts, file)
-    return layout, Origin.of(job, layout, place)
+    return layout, Origin.of(job, layout, place), None
 
 
 class _Repeatable(Iterable[Row]):
