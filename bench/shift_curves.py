@@ -17,7 +17,7 @@ from exporter.shifts.evidence import Floats
 
 CURVES = Path(__file__).resolve().parents[2] / "shared" / "curves"
 
-# Every third healthy run was left unopened until the detector's constants were fixed.
+# Every third healthy run is kept out of work on the detector, and reported apart as a check.
 HELD_BACK_EVERY = 3
 
 # Of the hidden scores that decide which rows are truncated and which are rewarded. This gives

@@ -1,8 +1,7 @@
 """Some steps' samples by dataset and ending, for asking where a move comes from."""
 
 from collections.abc import Callable, Iterable
-from operator import add
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from exporter.shifts.evidence import Evidence
 from exporter.shifts.measures import Reading, read
@@ -84,7 +83,12 @@ class Breakdown:
 
     def _add(self, dataset: str | None, evidence: Evidence) -> None:
         for cell in evidence.cells:
-            key = Key(dataset, cell.stop_reason, cell.status, cell.scored)
-            sums = [cell.samples, cell.in_flat_groups, cell.turns, cell.length, cell.reward]
-            known = self.cells.get(key)
-            self.cells[key] = list(map(add, known, sums)) if known else sums
+            key = dataset, cell.stop_reason, cell.status, cell.scored
+            sums = self.cells.get(cast(Key, key))  # A plain tuple is equal, and quicker to make.
+            if sums is None:
+                sums = self.cells[Key(*key)] = [0] * 5
+            sums[0] += cell.samples
+            sums[1] += cell.in_flat_groups
+            sums[2] += cell.turns
+            sums[3] += cell.length
+            sums[4] += cell.reward

@@ -220,9 +220,13 @@ class Detector:
                 self._scopes[name][signal].forget()
 
     def _disturbances(self, dataset: str | None) -> list[ShiftTracker]:
-        scopes = (None,) if dataset is None else (None, dataset)
-        watches = (watch for name in scopes for watch in self._scopes[name].values())
-        return [tracker for watch in watches for tracker in watch.disturbances()]
+        """The dataset's own, and the whole run's."""
+        trackers = []
+        for name in (None,) if dataset is None else (None, dataset):
+            for watch in self._scopes[name].values():
+                if watch.active or watch.aftermaths:
+                    trackers += watch.disturbances()
+        return trackers
 
     def _end(self, tracker: ShiftTracker) -> None:
         shift = tracker.shift

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 Integers = NDArray[np.integer[Any]]
 Floats = NDArray[np.float64]
@@ -21,6 +21,9 @@ MOST_DATASETS = 256
 # Trainers number the episodes of a prompt consecutively. So where group ids are missing, blocks of
 # neighbouring indices catch most of the correlation, and cost little if there is none.
 STAND_IN_GROUP_SIZE = 8
+
+# How many (sample, name) pairs are compared at once, which bounds the memory for a huge step.
+MOST_FLAGS = 2**18
 
 # Sums of squares must stay finite.
 LARGEST_REWARD = 1e100
@@ -37,6 +40,9 @@ class Tally(msgspec.Struct, frozen=True, array_like=True, gc=False):
     """How many groups they are in."""
     variance: float
     """Of `count`, had other prompts been drawn; estimated from the spread between groups."""
+
+
+NOBODY = Tally(0, 0, 0.0)
 
 
 class SizeSums(msgspec.Struct, frozen=True, array_like=True, gc=False):
@@ -125,18 +131,17 @@ def gather_evidence(
     rows = _Rows.of(groups, indices, parts)
     in_tokens = tokens is not None and tokens.max() >= 0
     lengths = tokens if in_tokens else characters
-    reasons, statuses = _commonest(stop_reasons), _commonest(statuses)
+    reasons, statuses = _commonest(stop_reasons, rows.order), _commonest(statuses, rows.order)
     turns, lengths = turns[rows.order], None if lengths is None else lengths[rows.order]
     if rewards is not None:
-        rewards = rewards[rows.order].clip(-LARGEST_REWARD, LARGEST_REWARD)
-    scored = np.zeros(len(groups), bool) if rewards is None else rewards == rewards
+        rewards = np.maximum(np.minimum(rewards[rows.order], LARGEST_REWARD), -LARGEST_REWARD)
+    scored = np.zeros(len(groups), bool) if rewards is None else ~np.isnan(rewards)
     reward_sums, in_flat_group = _sum_rewards(rewards, scored, groups[rows.order] >= 0, rows)
 
-    nothing = [None] * len(rows.samples)
-    by_reason, by_status = rows.tally(reasons), rows.tally(statuses)
+    by_reason, by_status = rows.tally(*reasons), rows.tally(*statuses)
     turn_sums, length_sums = _sum_sizes(turns, rows), _sum_sizes(lengths, rows)
-    unscored = nothing if rewards is None else rows.tally_where(~scored)
-    cells = _cells(reasons, statuses, scored, (in_flat_group, turns, lengths, rewards), rows)
+    unscored = [None] * len(rows.samples) if rewards is None else _tally_unscored(scored, rows)
+    cells = _cells(reasons, statuses, scored, (in_flat_group, turns, lengths), rewards, rows)
 
     def evidence(scope: int, own_cells: Sequence[Cell], **fields: Any) -> Evidence:
         return Evidence(
@@ -172,11 +177,11 @@ def _parts(
     return parts, [*(names[code] for code in kept), *[None] * bool(parts.max() == len(kept))]
 
 
-def _commonest(column: Column) -> Column:
+def _commonest(column: Column, order: Integers) -> Column:
     """The other names share one code past the end."""
-    codes, names = column
+    codes, names = column[0][order], column[1]
     if len(names) <= MOST_NAMES:
-        return column
+        return codes, names
     kept = _largest(codes, MOST_NAMES)
     return _recoded(codes, kept, len(names)), [names[code] for code in kept]
 
@@ -230,29 +235,27 @@ class _Rows(NamedTuple):
         samples, size_squares = zip(*rows.by_scope([sizes, sizes * sizes]), strict=True)
         return rows._replace(samples=list(samples), size_squares=list(size_squares))
 
-    def by_group(self, columns: Sequence[NDArray[Any]]) -> Floats:
-        return np.add.reduceat(np.array(columns, np.float64), self.group_starts, axis=1)
+    def by_group(self, columns: ArrayLike) -> Floats:
+        return np.add.reduceat(np.asarray(columns, np.float64), self.group_starts, axis=1)
 
-    def by_scope(self, columns: Sequence[NDArray[Any]], add: np.ufunc = np.add) -> list[list[Any]]:
+    def by_scope(self, columns: ArrayLike, add: np.ufunc = np.add) -> list[list[Any]]:
         """Sums of columns that have an entry for each group."""
-        sums = add.reduceat(np.array(columns), self.part_starts, axis=1)
+        sums = add.reduceat(np.asarray(columns), self.part_starts, axis=1)
         whole = [add.reduce(sums, axis=1).tolist()] if len(self.part_starts) > 1 else []
         return [*sums.T.tolist(), *whole]
 
-    def tally_where(self, is_hit: NDArray[np.bool_]) -> list[Tally]:
-        if not is_hit.any():
-            return [Tally(0, 0, 0.0)] * len(self.samples)
-        (hits,) = self.by_group([is_hit])
-        sums = self.by_scope([hits, hits > 0, hits * hits, hits * self.group_sizes])
-        return [self._tally(scope, *each) for scope, each in enumerate(sums)]
-
-    def tally(self, column: Column) -> list[dict[str, Tally]]:
-        codes = column[0][self.order]
+    def tally(self, codes: Integers, names: Sequence[str]) -> list[dict[str, Tally]]:
+        """By scope, of the names that occur in it."""
         tallies: list[dict[str, Tally]] = [{} for _ in self.samples]
-        for code, name in enumerate(column[1]):
-            for scope, tally in enumerate(self.tally_where(codes == code)):
-                if tally.count:
-                    tallies[scope][name] = tally
+        at_once = max(MOST_FLAGS // len(codes), 1)
+        for first in range(0, len(names), at_once):
+            some = names[first : first + at_once]
+            hits = self.by_group(codes == np.arange(first, first + len(some))[:, None])
+            columns = np.concatenate([hits, hits > 0, hits * hits, hits * self.group_sizes])
+            for scope, sums in enumerate(self.by_scope(columns)):
+                for place, name in enumerate(some):
+                    if sums[place]:
+                        tallies[scope][name] = self._tally(scope, *sums[place :: len(some)])
         return tallies
 
     def _tally(
@@ -272,6 +275,12 @@ def _variance(
     mean, freedom = total / samples, 1 - size_squares / samples**2
     scatter = squares - 2 * mean * by_size + mean * mean * size_squares
     return max(scatter, 0.0) / freedom if freedom > 0 else None
+
+
+def _tally_unscored(scored: NDArray[np.bool_], rows: _Rows) -> Sequence[Tally | None]:
+    if scored.all():
+        return [NOBODY] * len(rows.samples)
+    return [each.get("", NOBODY) for each in rows.tally(scored.astype(np.int64), [""])]
 
 
 def _sum_sizes(sizes: Integers | None, rows: _Rows) -> Sequence[SizeSums | None]:
@@ -323,37 +332,30 @@ def _cells(
     reasons: Column,
     statuses: Column,
     scored: NDArray[np.bool_],
-    columns: Sequence[NDArray[Any] | None],
+    sizes: Sequence[NDArray[Any] | None],
+    rewards: Floats | None,
     rows: _Rows,
 ) -> list[list[Cell]]:
-    """By part. `columns` are in the order of `rows`, and the last holds the rewards."""
+    """By part. `sizes` are whether each sample is in a flat group, its turns and its length."""
     reason_names, status_names = [*reasons[1], ""], [*statuses[1], ""]
-    keys = (rows.parts * len(reason_names) + reasons[0][rows.order]) * len(status_names)
-    keys = (keys + statuses[0][rows.order]) * 2 + scored
-    values = np.zeros((1 + len(columns), len(keys)))
+    shape = len(rows.part_starts), len(reason_names), len(status_names), 2
+    keys = np.ravel_multi_index((rows.parts, reasons[0], statuses[0], scored), shape)
+    values = np.zeros((5, len(keys)))
     values[0] = 1
-    for row, column in enumerate(columns, 1):
+    for row, column in enumerate(sizes, 1):
         if column is not None:
-            values[row] = np.where(scored, column, 0) if row == len(columns) else column.clip(0)
+            np.maximum(column, 0, out=values[row])
+    if rewards is not None:
+        np.copyto(values[4], rewards, where=scored)
     order = keys.argsort(kind="stable")
     starts = _starts(keys[order])
-    sums = np.add.reduceat(values[:, order], starts, axis=1).T.tolist()
+    sums = np.add.reduceat(values[:, order], starts, axis=1)
+    counts = np.minimum(sums[:4], 2**62).astype(np.int64)
+    table = np.concatenate([np.unravel_index(keys[order[starts]], shape), counts]).T.tolist()
 
     cells: list[list[Cell]] = [[] for _ in rows.part_starts]
-    for key, (*counts, reward) in zip(keys[order[starts]].tolist(), sums, strict=True):
-        rest, status = divmod(key // 2, len(status_names))
-        part, reason = divmod(rest, len(reason_names))
-        samples, in_flat_groups, turns, length = (min(int(count), 2**63) for count in counts)
-        cells[part].append(
-            Cell(
-                reason_names[reason],
-                status_names[status],
-                bool(key % 2),
-                samples,
-                in_flat_groups,
-                turns,
-                length,
-                reward,
-            )
-        )
+    for row, reward in zip(table, sums[4].tolist(), strict=True):
+        part, reason, status, has_reward, samples, flat, turns, length = row
+        kind = reason_names[reason], status_names[status], has_reward > 0
+        cells[part].append(Cell(*kind, samples, flat, turns, length, reward))
     return cells

@@ -7,7 +7,7 @@ from typing import Protocol
 
 import msgspec
 
-from exporter.shifts.evidence import Evidence, SizeSums, Tally
+from exporter.shifts.evidence import NOBODY, Evidence, SizeSums, Tally
 from exporter.shifts.shift import Signal
 
 # A healthy run wanders as the model learns, which pooling more steps does not average out. A short
@@ -15,11 +15,11 @@ from exporter.shifts.shift import Signal
 # They are standard deviations: of the logit, of log(1 + size), and in least shifts of reward.
 SHARE_WANDER, UNSEEN_SHARE_NOISE = 0.12, 0.3
 SIZE_WANDER, UNSEEN_SIZE_NOISE = 0.03, 0.1
-REWARD_WANDER, UNSEEN_REWARD_NOISE = 0.15, 0.5
+REWARD_WANDER, UNSEEN_REWARD_NOISE = 0.15, 0.8
 
 # What counts as a break in a run's first steps: of a share, of a size relative to its baseline,
 # and of reward in least shifts.
-OVERWHELMING_SHARE, OVERWHELMING_SIZE, OVERWHELMING_REWARD = 0.5, 0.9, 3
+OVERWHELMING_SHARE, OVERWHELMING_SIZE, OVERWHELMING_REWARD = 0.5, 0.9, 4
 
 
 class Reading(msgspec.Struct, frozen=True, gc=False):
@@ -36,12 +36,12 @@ class Reading(msgspec.Struct, frozen=True, gc=False):
     """Of `tested`, from the spread between groups."""
     low: float = 0.0
     high: float = 0.0
-    """The range of the rewards."""
+    """The range of the rewards,"""
+    flat: float = 1.0
+    """and the share of groups in which they are all equal."""
 
 
 Readings = Sequence[Reading]
-
-_NONE = Tally(0, 0, 0.0)
 
 
 def read(signal: Signal, name: str, step: int, evidence: Evidence) -> Reading | None:
@@ -49,9 +49,9 @@ def read(signal: Signal, name: str, step: int, evidence: Evidence) -> Reading | 
     found: Tally | SizeSums | None
     size = evidence.group_size
     if signal == "stop_reason":
-        found = evidence.stop_reasons.get(name, _NONE)
+        found = evidence.stop_reasons.get(name, NOBODY)
     elif signal == "status":
-        found = evidence.statuses.get(name, _NONE)
+        found = evidence.statuses.get(name, NOBODY)
     elif signal == "unscored":
         found = evidence.unscored
     elif signal == "turns":
@@ -61,8 +61,10 @@ def read(signal: Signal, name: str, step: int, evidence: Evidence) -> Reading | 
     elif (sums := evidence.reward) is None:
         return None
     elif signal == "reward":
-        total = sums.total
-        return Reading(step, sums.samples, size, total, total, sums.variance, sums.low, sums.high)
+        total, flat = sums.total, sums.flat_groups / sums.groups if sums.groups else 1.0
+        return Reading(
+            step, sums.samples, size, total, total, sums.variance, sums.low, sums.high, flat
+        )
     else:
         groups, flat = sums.groups, sums.flat_groups
         return Reading(step, groups, 1, flat, flat, flat * (1 - flat / groups)) if groups else None
@@ -95,6 +97,10 @@ class Pool:
         mean = self.mean
         scatter = sum([(r.tested - mean * r.samples) ** 2 / r.samples for r in self.readings])
         return scatter / max(self.steps - 1, 1)
+
+    def most_variance_between_steps(self) -> float:
+        """Measured on so few steps, the scatter may well be two standard errors too low."""
+        return self.variance_between_steps() * (1 + 2 * sqrt(2 / self.steps))
 
     def group_size(self) -> float:
         return max([r.group_size for r in self.readings])
@@ -161,13 +167,11 @@ class SizeMeasure:
     def score(self, before: Pool, after: Pool) -> float:
         # The later steps' own spread counts, or one odd group in a uniform run would be a shift.
         between_groups = max(before.variance / before.samples, after.variance / after.samples)
-        between_steps = before.variance_between_steps()
         if self._cautious:
-            # Measured on so few steps, the scatter may well be two standard errors too low.
-            between_steps *= 1 + 2 * sqrt(2 / before.steps)
-        noise = _with_step_noise(between_groups, between_steps, before, after)
-        if self._cautious:
-            noise = max(noise, _noise_of_few_groups(before, after))
+            steps, least = before.most_variance_between_steps(), _noise_of_few_groups(before, after)
+        else:
+            steps, least = before.variance_between_steps(), 0
+        noise = max(_with_step_noise(between_groups, steps, before, after), least)
         wander = SIZE_WANDER**2 + UNSEEN_SIZE_NOISE**2 / before.steps
         return (after.mean - before.mean) / sqrt(noise / _compared_samples(before, after) + wander)
 
@@ -196,18 +200,37 @@ class RewardMeasure:
         return max(least, 1e-6 * abs(mean), 1e-100)
 
     def score(self, before: Pool, after: Pool) -> float:
-        between_steps = before.variance_between_steps()
-        earlier = _with_step_noise(before.variance / before.samples, between_steps, before, after)
-        later = max(after.variance / after.samples, after.variance_between_steps())
+        groups, steps = before.variance / before.samples, before.most_variance_between_steps()
+        earlier = _with_step_noise(groups, steps, before, after)
+        later_groups = after.variance / after.samples
         # The spread of rewards changes with their mean: it vanishes in a collapse, and grows as a
-        # solved task begins to fail. These weights give what a likelihood ratio gives for 0 and 1.
+        # solved task begins to fail. The noise that a step's samples share goes with it.
+        later = max(
+            later_groups,
+            after.variance_between_steps(),
+            earlier * min(later_groups / groups, 1) if groups else 0,
+        )
+        # These weights give what a likelihood ratio gives for rewards of 0 and 1.
         noise = (2 * earlier + later) / 3 + _noise_of_few_groups(before, after)
         least = self.least(before.readings)
         wander = least**2 * (REWARD_WANDER**2 + UNSEEN_REWARD_NOISE**2 / before.steps)
-        return (after.mean - before.mean) / sqrt(noise / _compared_samples(before, after) + wander)
+        score = (after.mean - before.mean) / sqrt(noise / _compared_samples(before, after) + wander)
+        return min(score, -dead) if (dead := _dead_grader_score(before, after)) else score
 
     def tested(self, value: float) -> float:
         return value
+
+
+def _dead_grader_score(before: Pool, after: Pool) -> float:
+    """If every later sample has one low reward: how unlikely so many flat groups in a row are."""
+    value = after.readings[0].low
+    if any(r.low != value or r.high != value for r in after.readings):
+        return 0.0
+    if value >= before.mean or any(r.high <= value for r in before.readings):
+        return 0.0
+    groups = before.samples / before.group_size()
+    flat = (groups * sum([r.flat for r in before.readings]) / before.steps + 1) / (groups + 1)
+    return sqrt(max(-2 * log(flat), 0) * _compared_samples(before, after) / after.group_size())
 
 
 def _noise_of_few_groups(before: Pool, after: Pool) -> float:

@@ -176,7 +176,7 @@ class Watch:
         self._novelty = Novelty() if self.signal in ENDING_SIGNALS else None
         self._screens: dict[str, Screen] = {}
         self.best: dict[str, Best] = {}
-        self._aftermaths: dict[str, Aftermath] = {}
+        self.aftermaths: dict[str, Aftermath] = {}
         self._spikes: dict[str, tuple[Spikes, int]] = {}
 
     def copy(self) -> Self:
@@ -194,16 +194,14 @@ class Watch:
     def shifted_at(self, name: str, step: int) -> list[ShiftTracker]:
         """The shifts of this name that are active, or that ended lately but not before `step`."""
         trackers = [tracker for key, tracker in self.active.items() if key[0] == name]
-        ended = self._aftermaths.get(name)
+        ended = self.aftermaths.get(name)
         if ended and step <= (ended.tracker.shift.end_step or 0):
             trackers.append(ended.tracker)
         return trackers
 
     def disturbances(self) -> list[ShiftTracker]:
         """The jumps that are active or lately went away, and so may distort other baselines."""
-        if not self.active and not self._aftermaths:
-            return []
-        ended = [aftermath.tracker for aftermath in self._aftermaths.values()]
+        ended = [aftermath.tracker for aftermath in self.aftermaths.values()]
         return [
             tracker
             for tracker in (*self.active.values(), *ended)
@@ -238,7 +236,7 @@ class Watch:
             self._suspects = names
             self._remember(step, evidence, disturbances)
         ended = []
-        for key, tracker in list(self.active.items()):
+        for key, tracker in list(self.active.items()) if self.active else ():
             reading = None if evidence is None else read(self.signal, key[0], step, evidence)
             self.active[key] = tracker = tracker.after(step, reading)
             if tracker.shift.end_step is not None:
@@ -332,12 +330,12 @@ class Watch:
         for name, screen in self._screens.items():
             if reading := read(self.signal, name, step, evidence):
                 self._screens[name] = screen.after(reading, spans.most_pooled * self._stretch)
-        for name, old in list(self._aftermaths.items()):
+        for name, old in list(self.aftermaths.items()) if self.aftermaths else ():
             if old.steps_left:
                 readings = (*old.readings, *self._read(name, self.history[-1:]))
-                self._aftermaths[name] = Aftermath(old.tracker, readings, old.steps_left - 1)
+                self.aftermaths[name] = Aftermath(old.tracker, readings, old.steps_left - 1)
             else:
-                del self._aftermaths[name]
+                del self.aftermaths[name]
                 self._screens.pop(name, None)
 
     def _close(self, tracker: ShiftTracker) -> None:
@@ -347,7 +345,7 @@ class Watch:
         if tracker.shift.kind == "creep" or not self.history:
             return
         readings = [r for r in tracker.next_baseline() if r.step >= self._first_step]
-        self._aftermaths[name] = Aftermath(tracker, readings, self._compared())
+        self.aftermaths[name] = Aftermath(tracker, readings, self._compared())
         self._spikes = {n: old for n, old in self._spikes.items() if old[1] >= self._steps}
         if 0 < (spikes := tracker.spikes()).longest <= self.criteria.spans.longest_spike:
             memory = PATTERN_MEMORY if tracker.repeats else SPIKE_MEMORY
@@ -362,7 +360,7 @@ class Watch:
 
     def _readings(self, name: str, steps: int) -> Readings:
         """The latest ones, without those of a shift that went away."""
-        if aftermath := self._aftermaths.get(name):
+        if aftermath := self.aftermaths.get(name):
             return aftermath.readings[-steps:]
         return self._read(name, self.history[-steps:])
 
@@ -373,7 +371,7 @@ class Watch:
         if (name, "jump") in self.active or len(self.active) >= MOST_ACTIVE:
             return None
         measure, spans = self.criteria.measure, self.criteria.spans
-        aftermath = self._aftermaths.get(name)
+        aftermath = self.aftermaths.get(name)
         screen = None if aftermath or is_novel else self._screens.get(name) or self._screen(name)
         pools: Sequence[int] = range(1, spans.most_pooled * self._stretch + 1)
         if screen and not (pools := screen.pools(measure.signs, SCREEN * least_score)):
