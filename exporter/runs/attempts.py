@@ -5,6 +5,7 @@ import math
 import os
 import re
 from collections.abc import Iterator
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -137,10 +138,9 @@ def _redone_steps(run: Run, split: str, config: Config) -> Iterator[_Found]:
         later = [] if usual else run.steps_from(step.split, step.step)[2 : 2 + USUAL_STEPS]
         tables = [_in_writing_order(run, each) for each in usual or later if each.settled or usual]
         rows = _in_writing_order(run, step)
-        ranks = {_rank_of(run.files[source.file]) for source in step.sources}
-        redo = _find_cuts(rows, tables, len(ranks) == 1, config)
+        redo = _find_cuts(run, step, rows, tables, config)
         if redo is None and later:
-            redo = _find_cuts(rows, [], len(ranks) == 1, config)
+            redo = _find_cuts(run, step, rows, [], config)
         if redo and redo[0].is_sure:
             redone.add(step.id)
             file, generation, offset = rows.numbers[["file", "generation", "offset"]][redo[0].row]
@@ -160,24 +160,25 @@ def _redone_steps(run: Run, split: str, config: Config) -> Iterator[_Found]:
 
 
 def _find_cuts(
-    rows: SampleTable, usual: list[SampleTable], one_writer: bool, config: Config
+    run: Run, step: Step, rows: SampleTable, usual: list[SampleTable], config: Config
 ) -> tuple[Redo, dict[tuple[int, int], int]] | None:
     """Looks at each file by itself, as for ranks, and then at all in a row, as for shards."""
     eager, files = config.repeated_rows == RepeatedRows.RESUME, rows.numbers["file"]
-    if len(set(files.tolist())) > 1:
+    find = partial(find_redo, eager=eager, is_eval=step.split == "eval")
+    if len(numbers := dict.fromkeys(files.tolist())) > 1:
         first, cuts = None, {}
-        for file in dict.fromkeys(files.tolist()):
+        for file in numbers:
             own = np.flatnonzero(files == file)
             usual_own = [each.take(np.flatnonzero(each.numbers["file"] == file)) for each in usual]
-            if redo := find_redo(rows.take(own), [*filter(len, usual_own)], eager=eager):
+            if redo := find(rows.take(own), [*filter(len, usual_own)]):
                 first = first or Redo(int(own[redo.row]), redo.is_sure)
             # A rank that has only just begun again is cut too.
-            if redo := redo or find_redo(rows.take(own), [], eager=True):
+            if redo := redo or find(rows.take(own), [], eager=True):
                 generation, offset = rows.numbers[["generation", "offset"]][own[redo.row]]
                 cuts[file, int(generation)] = int(offset)
-        if first or not one_writer:
+        if first or len({_rank_of(run.files[file]) for file in numbers}) > 1:
             return first and (first, cuts)
-    redo = find_redo(rows, [*filter(len, usual)], eager=eager)
+    redo = find(rows, [*filter(len, usual)])
     return (redo, {}) if redo else None
 
 

@@ -368,7 +368,7 @@ class Redo(NamedTuple):
 
 
 def find_redo(
-    rows: SampleTable, usual: Sequence[SampleTable], *, eager: bool = False
+    rows: SampleTable, usual: Sequence[SampleTable], *, eager: bool = False, is_eval: bool = False
 ) -> Redo | None:
     """The first of a step's rows, in the order of writing, with which the step was begun again.
 
@@ -377,7 +377,7 @@ def find_redo(
     """
     if len(rows) < 2:
         return None
-    numbers, places = rows.numbers, _indices(rows)
+    numbers, places = rows.numbers, _indices(rows, is_eval)
     has_indices = _is_numbered(rows).any()
     went_back = numbers["steps_back"] > 0
     went_back[0] = False
@@ -398,20 +398,24 @@ def find_redo(
 
     if eager:
         return Redo(row, True) if returns or shared[row] > 1 else None
-    repeats = max(map(_repeats, map(_indices, usual))) if usual else _repeats(places[:row])
+    repeats = max(map(_repeats, [_indices(each, is_eval) for each in usual] or [places[:row]]))
     surplus = len(rows) - repeats * (places.max() + 1)
     if min(surplus, shared[row]) < max(min(row, 2), row / (4 if repeats == 1 else 2)):
         return None
     # With no step to compare with, a second writer that lags by one step would look the same.
     is_sure = bool(usual) or int(numbers["steps_back"][row]) > 1
-    earlier = find_redo(rows.take(slice(row)), usual)
+    earlier = find_redo(rows.take(slice(row)), usual, is_eval=is_eval)
     return earlier if earlier and earlier.is_sure else Redo(row, is_sure)
 
 
-def _indices(rows: SampleTable) -> NDArray[np.int32]:
-    """Rows without a numeric index all have the same, so that only their number can tell."""
+def _indices(rows: SampleTable, is_eval: bool) -> NDArray[np.int32]:
+    """Rows without a numeric index all have the same, so that only their number can tell.
+
+    An eval numbers each dataset anew. A redone train step can draw an index from another dataset.
+    """
     numbered = _is_numbered(rows)
-    return codes_of(rows.numbers["index"] * numbered, rows.column("dataset").codes * numbered)
+    datasets = rows.column("dataset").codes * (numbered & is_eval)
+    return codes_of(rows.numbers["index"] * numbered, datasets)
 
 
 def _is_numbered(rows: SampleTable) -> Mask:

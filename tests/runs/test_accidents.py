@@ -199,6 +199,16 @@ class TestRealResumes:
         assert state(rig.settle()) == (2, full(range(7)), 7 * SIZE + written)
         assert {row["preview"][:5] for row in rig.rows("samples", step=5)} == {"again"}
 
+    def test_a_redone_step_that_draws_other_datasets(self, rig):
+        made = [rows(step, dataset="a") for step in range(4)] + [rows(2, by="again", dataset="b")]
+        write(rig.run / "log.jsonl", b"".join(map(lines, made)))
+        assert state(rig.settle()) == (2, full(range(3)), 5 * SIZE)
+
+    def test_an_eval_dataset_that_finishes_late_is_growth(self, rig):
+        made = [rows(0, split="eval", dataset="a"), rows(5), rows(0, split="eval", dataset="b")]
+        write(rig.run / "log.jsonl", b"".join(map(lines, made)))
+        assert rig.settle().column("samples", split="eval") == {0: 2 * SIZE}
+
     def test_several_resumes_in_a_log_that_is_read_for_the_first_time(self, rig):
         content = log(range(13)) + log(range(10, 20), by="b") + log(range(5, 8), by="c")
         write(rig.run / "log.jsonl", content)
