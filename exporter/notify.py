@@ -62,7 +62,7 @@ class Receiver:
             import apprise
         except ImportError:
             raise UsageError(
-                "--notify needs Apprise: pip install 'rollout-exporter[notify]'"
+                "--notify needs the `notify` extra; install it with: pip install apprise"
             ) from None
         # Their messages can quote the URL.
         for library in ("apprise", "urllib3"):

@@ -111,6 +111,7 @@ class JsonlFile(RowFile):
         decoder = RowDecoder(wanted.keys, wanted.abridged)
         for lines in self._reader.batches(decoder.is_row):
             yield self._chunk(lines, decoder)
+            del lines  # A line can be huge, and would stay while the next is read.
         self.torn = self._reader.torn
         waiting = {hole.line for hole in self._holes if not hole.is_reported}
         if not at_rest and (waiting or _NULS.search(self._reader.unfinished)):

@@ -107,6 +107,7 @@ class LineReader:
             unended = b"" if lines[-1].endswith(b"\n") else lines.pop()
             for start in range(0, len(lines), most):
                 yield self._consume(lines[start : start + most])
+            del lines
             if len(unended) > LONGEST_ROW:
                 if skipped := self._step_over(unended):
                     yield skipped

@@ -56,7 +56,6 @@ class Index:
     def __init__(self, connection: sqlite3.Connection) -> None:
         self.lock = threading.RLock()
         """Held for each transaction, and by whoever looks at records that one could change."""
-        self.database: Any = None  # TEMPORARY
         self._connection = connection
         self._unsaved: dict[tuple[type, int], Record] = {}
         self._unsaved_parts: dict[int, SampleTable] = {}

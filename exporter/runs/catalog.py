@@ -53,7 +53,6 @@ class Catalog:
         self.database, self.config, self.roots, self.clock = database, config, roots, clock
         self.index = Index(database.connection)
         self.reading = xxh3_64_hexdigest(msgspec.json.encode([READING_VERSION, config.reading]))
-        self.settings, self.index.database = self.reading, database  # TEMPORARY
         self.lock = self.index.lock
         """For a quick look. A change holds it too."""
         self.writing = threading.RLock()

@@ -114,7 +114,10 @@ def _count(run: Run, step: Step, samples: StepSamples, counted: NDArray[np.bool_
         for (dataset, ending), number in Counter(pairs).items():
             label = labels.label_of(endings.names[ending], known[signal])
             named = datasets.names[dataset]
-            for key in [WHOLE_RUN, *([labels.label_of(named, known["dataset"])] if named else [])]:
+            for key in [
+                WHOLE_RUN,
+                *([labels.label_of(named, known.get("dataset", ()))] if named else []),
+            ]:
                 _add(step.uncounted.setdefault(key, {}), signal, {label: number})
 
 

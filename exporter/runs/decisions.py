@@ -50,6 +50,8 @@ class FileFacts:
     shares_steps: bool = False
     """Its layout says that several files make up a step."""
     may_be_other_split: bool = False
+    yields_to: Sequence[int] = ()
+    """The files that have been used in its place."""
     dumped_at: float = 0.0
     """Its time when it last brought new samples."""
     cause: Cause | None = None
@@ -211,7 +213,9 @@ class _Rows:
 
     def leave_out_rivals(self) -> None:
         """A file with an unrelated name that holds the same samples in another form."""
-        present, new = ~self.lost, self.decision.new
+        # A rival stays one when the other file is deleted, or that would look like a rewrite.
+        preferred = [n for number in self.growing_files for n in self.files[number].yields_to]
+        present, new = ~self.lost | np.isin(self.old_files, preferred), self.decision.new
         holders = np.concatenate([self._files_now()[present], self.new_files[new]])
         if not len(holders):
             return

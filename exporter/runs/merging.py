@@ -263,6 +263,7 @@ class Merger:
             can_grow=_can_grow(file),
             shares_steps=file.origin.shares_steps,
             may_be_other_split=is_newest and bool(self._shared_folder_advice(file)),
+            yields_to=file.yields_to,
             dumped_at=file.dumped_at,
             cause=part.cause if part else None,
             modified_at=part.stamp.mtime_ns / 1e9 if part else 0.0,

@@ -144,14 +144,14 @@ class SnapshotStore:
     def publish(self, runs: list[Run], judge: Callable[[Run], bool], final: bool = False) -> bool:
         """Renews the snapshots that are out of date, and says whether there were any.
 
-        Call it within a change of the catalog, once what it will show has been committed.
+        Call it with the catalog's `writing` lock, once what it will show has been committed.
         `judge` says whether a run has no backlog, and `final` that no more rows will come.
         """
         now, renewed = self.clock(), {}
         for run in runs:
             run_id, caught_up = run.record.id, judge(run)
             if run_id not in self._builders:
-                self._builders[run_id] = _RunBuilder(self.config, self._catalog.settings)
+                self._builders[run_id] = _RunBuilder(self.config, self._catalog.reading)
             builder = self._builders[run_id]
             if not builder.is_due(run, now, caught_up):
                 continue

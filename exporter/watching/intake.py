@@ -208,7 +208,7 @@ class Intake:
             file.note = None
         if batch.from_start:
             file.reading = file.tried_with = catalog.reading
-            file.rereading, file.bad_rows_now, file.yields_to = True, 0, []
+            file.rereading, file.bad_rows_now = True, 0
             run.reread_copies_of(file)
         file.note, file.condition, file.half_read = file.note or batch.note, Condition.READ, True
         _note_trainer(run, file, batch)

@@ -64,9 +64,10 @@ class Watcher:
             self._note_unreadable_files()
         more = self._has_due_task()
         final = final and not more
-        more |= self._merge(self._scan_state(now, final))
+        merging = self._merge(self._scan_state(now, final))
+        more |= bool(merging)
         ready = (final and not more) or self._is_ready(now, more)
-        self._publish(ready, final)
+        self._publish(ready, final, merging)
         self._report(ready=ready)
         if scan and self._storage_is_well(now):
             self._report(last_scan_at=now)
@@ -173,15 +174,15 @@ class Watcher:
             for run in self._catalog.runs_under(self.root):
                 run.unreadable_nearby[self.root.path] = counts[run]
 
-    def _merge(self, scan: ScanState) -> bool:
-        """In short transactions, between which queries get their turn. True if work is left."""
-        until, more = time.monotonic() + READING_SPELL, True
-        while more and time.monotonic() < until:
+    def _merge(self, scan: ScanState) -> list[Run]:
+        """In short transactions, so that queries get their turn. Returns the unfinished runs."""
+        until, advance = time.monotonic() + READING_SPELL, self._intake.merger.advance
+        while True:
             with self._catalog.change():
-                spell, more = time.monotonic() + MERGING_SPELL, False
-                for run in self._catalog.runs_under(self.root):
-                    more |= self._intake.merger.advance(run, scan, spell)
-        return more
+                spell, runs = time.monotonic() + MERGING_SPELL, self._catalog.runs_under(self.root)
+                merging = [run for run in runs if advance(run, scan, spell)]
+            if not merging or time.monotonic() > until:
+                return merging
 
     def _is_ready(self, now: float, more: bool) -> bool:
         """Whether what was on disk at the start has been read and settled."""
@@ -202,12 +203,12 @@ class Watcher:
             or any(r.unsettled or r.awaited_rewrites for r in self._catalog.runs_under(self.root))
         )
 
-    def _publish(self, ready: bool, final: bool) -> None:
+    def _publish(self, ready: bool, final: bool, merging: list[Run]) -> None:
         catalog, unread = self._catalog, {folder + "/" for folder in self.queue.unread_folders()}
 
         def has_no_backlog(run: Run) -> bool:
             others = (self._snapshots.health[path] for path in run.roots - {self.root.path})
-            if not ready or not (final or all(health.ready for health in others)):
+            if not ready or run in merging or not (final or all(health.ready for health in others)):
                 return False
             return not any(folder.startswith(run.record.folder + "/") for folder in unread)
 

@@ -70,3 +70,11 @@ def test_without_grafana_an_alert_has_no_dashboard_link(tmp_path):
         re.sub("dashboard_url: .*", 'dashboard_url: ""', suite)
     )
     promtool("test", "rules", tmp_path / "tests" / "a.yml")
+
+
+def test_every_series_and_alert_of_the_released_rules_is_still_made():
+    def names(path):
+        (group,) = yaml.safe_load(path.read_text())["groups"]
+        return {rule.get("record") or rule["alert"] for rule in group["rules"]}
+
+    assert names(REPO / "tests" / "alerts" / "released" / "rules.yml") <= names(RULES_FILE)

@@ -124,3 +124,13 @@ def test_a_kill_in_the_migration_leaves_the_old_index(rig):
     with closing(sqlite3.connect(rig.state / "index.sqlite")) as index:
         assert index.execute("PRAGMA user_version").fetchone() == (1,)
     assert_same_answers(rig.start().settle(), recorded)
+
+
+def test_retention_gives_back_the_space_of_a_migrated_index(rig):
+    install(rig, "v1-in-use", untouched=True)
+    counters = rig.start().settle().counters(run="incidents")
+    rig.stop()
+    size = (rig.state / "index.sqlite").stat().st_size
+    assert rig.start(retention=0).wait(86400).counters(run="incidents") == counters
+    rig.stop()
+    assert (rig.state / "index.sqlite").stat().st_size < 0.8 * size

@@ -340,13 +340,14 @@ class TestSeveralFiles:
         assert state(rig.settle()) == (1, {0: SIZE}, SIZE)
         assert "other samples than those of a.jsonl" in problems(rig)["b.jsonl"]
 
-    def test_the_same_samples_in_another_form_wait_until_the_first_file_goes(self, rig):
+    def test_the_same_samples_in_another_form_are_named_and_never_counted(self, rig):
         path = write_jsonl(rig.run / "3.jsonl", rows(3))
         write_jsonl(rig.run / "step_3.jsonl", rows(3, graded_again=True))
         assert state(rig.settle()) == (1, {3: SIZE}, SIZE)
         assert "is read from 3.jsonl" in problems(rig)["step_3.jsonl"]
         path.unlink()
-        assert rig.settle().settle().rows("sample", step=3, sample_index=0)
+        assert state(rig.settle().settle()) == (1, {3: SIZE}, SIZE)
+        assert state(rig.start(stop_reason_fallback="status").settle()) == (1, {3: SIZE}, SIZE)
 
 
 class TestMoves:

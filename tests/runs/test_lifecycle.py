@@ -42,7 +42,7 @@ def test_a_later_step_settles_the_one_before(rig):
     assert rig.scan().column("settled") == {0: True, 1: False}
 
 
-def test_f8_a_rewrite_with_the_same_inode_size_time_and_first_line(rig):
+def test_a_rewrite_with_the_same_inode_size_time_and_first_line(rig):
     path = write_jsonl(rig.run / "0.jsonl", [sample(0), sample(1, "aaaa")])
     before = path.stat()
     rig.settle()
@@ -56,7 +56,7 @@ def test_f8_a_rewrite_with_the_same_inode_size_time_and_first_line(rig):
     assert rig.column("revision") == {0: 2}
 
 
-def test_f8_a_touch_or_a_copy_changes_nothing(rig, dump):
+def test_a_touch_or_a_copy_changes_nothing(rig, dump):
     path = dump(0, samples(4))
     dump(1, samples(4))
     before = rig.settle().steps()
@@ -82,7 +82,7 @@ def test_a_slow_copy_is_not_judged_because_another_file_gained_rows(rig):
     assert rig.settle().column("revision") == {0: 1, 1: 1}
 
 
-def test_f9_the_old_rows_and_one_more_are_growth(rig, dump):
+def test_the_old_rows_and_one_more_are_growth(rig, dump):
     path = dump(0, samples(10))
     rig.settle()
     path.write_bytes(b"")
@@ -97,7 +97,7 @@ def test_f9_the_old_rows_and_one_more_are_growth(rig, dump):
 
 @pytest.mark.parametrize("resumed_at", [0, 11])
 @pytest.mark.parametrize("watched", [True, False], ids=["watched", "exporter down"])
-def test_f12_a_resume(rig, dump, resumed_at, watched):
+def test_a_resume(rig, dump, resumed_at, watched):
     for step in range(16):
         dump(step, samples(2))
     dump("eval_14", samples(2))
@@ -170,7 +170,7 @@ def test_a_rewritten_eval_step_is_no_resume(rig, dump):
     assert (rig.metric("rollout_attempt"), superseded(rig)) == (1, [])
 
 
-def test_f13_a_run_copied_in_alphabetically(rig, dump):
+def test_a_run_copied_in_alphabetically(rig, dump):
     for step in (0, 1, 10, 100, 11, 2):
         dump(step, samples(2))
         rig.scan()
@@ -179,7 +179,7 @@ def test_f13_a_run_copied_in_alphabetically(rig, dump):
     assert rig.metric("rollout_current_step") == 100
 
 
-def test_f11_deleted_dumps_keep_their_numbers(rig, dump):
+def test_deleted_dumps_keep_their_numbers(rig, dump):
     path = dump(0, samples(4))
     before = rig.settle().steps()
     path.unlink()

@@ -30,7 +30,7 @@ def failing(rig, name, error, times):
     rig.read = read
 
 
-def test_f1_the_rescan_finds_what_raised_no_event(rig):
+def test_the_rescan_finds_what_raised_no_event(rig):
     write_pt(rig.run / "0.pt", samples(2))
     rig.scan()
     write_pt(rig.run / "1.pt", samples(2))
@@ -39,7 +39,7 @@ def test_f1_the_rescan_finds_what_raised_no_event(rig):
 
 
 @pytest.mark.parametrize("remade", [False, True], ids=["returns", "made again"])
-def test_f2_the_folder_vanishes(rig, tmp_path, remade):
+def test_the_folder_vanishes(rig, tmp_path, remade):
     write_jsonl(rig.run / "0.jsonl", samples(2))
     rig.settle()
     rig.dumps.rename(tmp_path / "away")
@@ -52,9 +52,7 @@ def test_f2_the_folder_vanishes(rig, tmp_path, remade):
 
 
 @pytest.mark.parametrize("code", [errno.EIO, errno.EACCES])
-def test_f2_f11_a_failed_listing_is_no_deletion_and_other_runs_go_on(
-    rig, monkeypatch, caplog, code
-):
+def test_a_failed_listing_is_no_deletion_and_other_runs_go_on(rig, monkeypatch, caplog, code):
     write_pt(rig.run / "0.pt", samples(2))
     rig.scan().scan()
     real = os.scandir
@@ -78,7 +76,7 @@ def test_f2_f11_a_failed_listing_is_no_deletion_and_other_runs_go_on(
 
 
 @pytest.mark.parametrize("finished", [True, False])
-def test_f4_a_pt_without_its_directory(rig, caplog, finished):
+def test_a_pt_without_its_directory(rig, caplog, finished):
     path = write_pt(rig.run / "0.pt", samples(2))
     whole = path.read_bytes()
     path.write_bytes(whole[:-30])
@@ -95,7 +93,7 @@ def test_f4_a_pt_without_its_directory(rig, caplog, finished):
 
 
 @pytest.mark.parametrize("code", [errno.ESTALE, errno.EIO])
-def test_f5_storage_errors_back_off(rig, caplog, code):
+def test_storage_errors_back_off(rig, caplog, code):
     write_jsonl(rig.run / "0.jsonl", samples(2))
     failing(rig, "0.jsonl", OSError(code, os.strerror(code)), times=3)
     attempts = []
@@ -144,7 +142,7 @@ def test_a_file_that_kills_workers_is_given_up_on(rig):
     assert rig.reads.count(str(rig.run / "1.pt")) == 3
 
 
-def test_f7_a_line_cut_inside_a_character_and_one_without_a_newline(rig, caplog):
+def test_a_line_cut_inside_a_character_and_one_without_a_newline(rig, caplog):
     line = '{"sample_index": 1, "stop_reason": "修复"}'.encode()
     path = write(rig.run / "0.jsonl", lines([sample(0)]) + line[:-4])
     assert (rig.settle().counters(), files(rig, "pending")) == ({"env_done": 1}, 1)

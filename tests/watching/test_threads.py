@@ -59,7 +59,7 @@ def test_rows_written_through_an_open_handle_show_without_a_rescan(rig):
 
 
 @pytest.mark.parametrize("call", ["schedule", "start"])
-def test_f3_without_inotify_there_is_one_warning_and_then_polling(rig, monkeypatch, caplog, call):
+def test_without_inotify_there_is_one_warning_and_then_polling(rig, monkeypatch, caplog, call):
     def refuse(*arguments, **keywords):
         raise OSError(errno.ENOSPC, "inotify watch limit reached")
 
@@ -72,7 +72,7 @@ def test_f3_without_inotify_there_is_one_warning_and_then_polling(rig, monkeypat
     assert "inotify watch limit reached" in warning
 
 
-def test_f6_a_blocked_path_holds_up_nothing_else(rig):
+def test_a_blocked_path_holds_up_nothing_else(rig):
     stuck, release = threading.Event(), threading.Event()
 
     def read(job):
@@ -100,7 +100,7 @@ def test_f6_a_blocked_path_holds_up_nothing_else(rig):
     eventually(lambda: rig.counters(run="dead") == {"env_done": 1})
 
 
-def test_f6_text_reads_that_hang_under_one_path_leave_the_others(rig, monkeypatch):
+def test_text_reads_that_hang_under_one_path_leave_the_others(rig, monkeypatch):
     release, hanging, real = threading.Event(), [], leaf.format_of
 
     def open_slowly(path):
