@@ -96,6 +96,6 @@ def test_the_commands_that_stack_prints_bring_an_incident_to_a_webhook(wheel, tm
         notification = eventually(lambda: received)[0]
         assert notification["receiver"] == "page"
         (notes,) = (alert["annotations"] for alert in notification["alerts"])
-        assert notes["summary"].startswith("my run: timeout rose from 0% to 100%")
+        assert notes["summary"].startswith("my run: stop reason timeout rose from 0% to 100%")
         assert "answer 79" in exporter.get(notes["samples_url"]).text
         assert not notes.get("dashboard_url")
