@@ -1,6 +1,6 @@
-"""`python -m bench.explain_quality [RUNS]` prints how often /explain blames the right values.
+"""`python -m bench.explain_quality [TRIALS]` prints how often /explain blames the right values.
 
-Each trial is a simulated run, which is written as JSONL and then indexed, judged and explained.
+Each trial resumes a healthy run with a new incident, which is indexed, judged and explained.
 """
 
 import sys
@@ -18,7 +18,7 @@ from exporter.queries.parameters import ExplainQuery
 from exporter.runs.roots import Root
 from exporter.service import Service
 
-RUNS = 100
+TRIALS = 100
 HEALTHY_STEPS = 12
 GROUP_SIZE = 8
 HOSTS, DATASETS, TASKS, REPOSITORIES = 48, 10, 400, 150
@@ -85,36 +85,36 @@ def step_rows(chance: np.random.Generator, case: Case, failing: bool) -> Iterato
             }
 
 
-def leads_of(case: Case, runs: int) -> list[set[str]]:
-    """The values that each run's explanation names."""
+def leads_of(case: Case, trials: int) -> Iterator[set[str]]:
+    """The values that each trial's explanation names."""
     chance, last = np.random.default_rng(CASES.index(case)), HEALTHY_STEPS + case.steps - 1
     with tempfile.TemporaryDirectory(prefix="bench-") as folder:
-        dumps = Path(folder, "dumps")
-        for run in range(runs):
-            for step in range(last + 1):
-                rows = step_rows(chance, case, step >= HEALTHY_STEPS)
-                write_rows(dumps / f"run-{run}" / f"{step}.jsonl", rows)
-        with Service([Root(str(dumps))], Config(), Path(folder, "state")) as service:
-            service.read_everything()
+        run = Path(folder, "run")
+        for step in range(HEALTHY_STEPS):
+            write_rows(run / f"{step}.jsonl", step_rows(chance, case, failing=False))
+        with Service([Root(str(run))], Config(), Path(folder, "state")) as service:
             context = service.queries(None)
-            answers = (
-                explain(context, ExplainQuery(f"run-{run}", step=last, name="env_error"))
-                for run in range(runs)
-            )
-            return [{row.value for row in a.rows if row.field != "stop_detail"} for a in answers]
+            for trial in range(trials):
+                for step in range(HEALTHY_STEPS, last + 1):
+                    write_rows(run / f"{step}.jsonl", step_rows(chance, case, failing=True))
+                service.read_everything()
+                incident = context.steps("run", "train", HEALTHY_STEPS, superseded=False)
+                assert [step.revision for step in incident] == [trial + 1] * case.steps
+                rows = explain(context, ExplainQuery("run", step=last, name="env_error")).rows
+                yield {row.value for row in rows if row.field != "stop_detail"}
 
 
-def main(runs: int) -> int:
-    print(f"| case, {runs} runs each | result | target |\n|---|---|---|")
+def main(trials: int) -> int:
+    print(f"| case, {trials} trials each | result | target |\n|---|---|---|")
     missed = False
     for case in CASES:
-        leads = leads_of(case, runs)
+        leads = list(leads_of(case, trials))
         false = (
-            sum(bool(named - DEAD_HOSTS if case.dead_hosts else named) for named in leads) / runs
+            sum(bool(named - DEAD_HOSTS if case.dead_hosts else named) for named in leads) / trials
         )
         if case.dead_hosts:
-            found = sum(len(named & DEAD_HOSTS) for named in leads) / runs / len(DEAD_HOSTS)
-            every = sum(named >= DEAD_HOSTS for named in leads) / runs
+            found = sum(len(named & DEAD_HOSTS) for named in leads) / trials / len(DEAD_HOSTS)
+            every = sum(named >= DEAD_HOSTS for named in leads) / trials
             result = f"{found:.1%} named, all seven in {every:.0%}; another value in {false:.0%}"
             target, met = "95% named", found >= 0.95
         else:
@@ -125,4 +125,4 @@ def main(runs: int) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main(int(sys.argv[1]) if sys.argv[1:] else RUNS))
+    sys.exit(main(int(sys.argv[1]) if sys.argv[1:] else TRIALS))

@@ -11,12 +11,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from exporter.queries.filters import Mask
+
 FALSE_LEAD_RATE = 0.05
 """The chance of any lead at all is at most this, if hits are independent of every field."""
 MOST_ROUNDS = 6
 
 Codes = NDArray[np.integer[Any]]
-Mask = NDArray[np.bool_]
 Floats = NDArray[np.float64]
 
 
@@ -68,8 +69,8 @@ def find_leads(sampling: Sampling, fields: Mapping[str, Field]) -> dict[str, lis
 
 def _leads(sampling: Sampling, strata: Codes, field: Field, field_count: int) -> Leads:
     """Leads are taken out and the rest is tested again, since strong ones hide weaker ones."""
-    tried = int((np.bincount(field.codes) > 1).sum()) * field_count
-    needed = math.log(max(tried, 1) / FALSE_LEAD_RATE)
+    tried = max(int((np.bincount(field.codes) > 1).sum()), 1)
+    price = needed = math.log(tried * field_count / FALSE_LEAD_RATE)
     codes: list[int] = []
     left = np.arange(len(strata))
     for _ in range(MOST_ROUNDS):
@@ -79,12 +80,14 @@ def _leads(sampling: Sampling, strata: Codes, field: Field, field_count: int) ->
             break
         codes += passed[np.argsort(-evidence[passed], kind="stable")].tolist()
         left = left[~np.isin(field.codes[left], passed)]
+        # The field is now known to matter, so it is enough that few of its leads are false.
+        needed = math.log(tried / (len(codes) + 1) / FALSE_LEAD_RATE)
     if not codes:
         return Leads([], 0)
     # Naming each value has a price, so that one dataset is preferred to all of its tasks.
     sides = _cells(strata, np.isin(field.codes, codes))[0]
     gain = _log_likelihood(sampling.hits, sides) - _log_likelihood(sampling.hits, strata)
-    return Leads(codes, gain - needed * len(codes))
+    return Leads(codes, gain - price * len(codes))
 
 
 def _evidence(

@@ -64,7 +64,7 @@ def runs(context: QueryContext, _: Query) -> Rows[RunRow]:
                     severity=state.severity,
                     summary=wording.describe(state.worst, now),
                     summary_url=wording.link_to(state.worst, view.name, context.links),
-                    shift=shift_row(context.links, view.name, name, shift) if shift else None,
+                    shift=_shift_row(context.links, view.name, name, shift) if shift else None,
                 )
             )
     return all_of(rows)
@@ -101,43 +101,33 @@ def steps(context: QueryContext, asked: StepsQuery) -> Rows[StepRow]:
 def step_rows(context: QueryContext, asked: StepsQuery) -> Iterator[StepRow]:
     normal = normal_endings(context, asked.run)
     for step, summary in _summaries(context, asked, superseded=True):
-        yield step_row(context.links, asked.run or "", step, summary, asked.dataset, normal)
-
-
-def step_row(
-    links: Links,
-    run: str,
-    step: Step,
-    summary: Summary,
-    dataset: str | None = None,
-    normal: Container[str] | None = None,
-) -> StepRow:
-    """Without the run's `normal` endings the row has no abnormal ratio."""
-    stats = _stats(summary, dataset)
-    return StepRow(
-        step=step.step,
-        attempt=step.attempt,
-        revision=step.revision,
-        settled=step.settled,
-        superseded=step.superseded,
-        samples=stats.samples,
-        stop_reasons=stats.stop_reasons,
-        statuses=stats.statuses,
-        turns=stats.turns,
-        reward_mean=stats.reward_mean,
-        response_tokens=stats.response_tokens,
-        flat_group_ratio=stats.flat_group_ratio,
-        recorded=stats.recorded,
-        dumped_at=step.dumped_at,
-        url=links.to("step", run=run, split=step.split, step=step.step, dataset=dataset),
-        response_characters=stats.response_characters,
-        abnormal_ratio=None if normal is None else abnormal_ratio(stats, normal),
-        unscored_ratio=_unscored_ratio(stats),
-        episodes=stats.episodes,
-        episode_stop_reasons=stats.episode_stop_reasons,
-        masked=stats.masked,
-        datasets={name: own.samples for name, own in stats.datasets.items()},
-    )
+        stats = _stats(summary, asked.dataset)
+        yield StepRow(
+            step=step.step,
+            attempt=step.attempt,
+            revision=step.revision,
+            settled=step.settled,
+            superseded=step.superseded,
+            samples=stats.samples,
+            stop_reasons=stats.stop_reasons,
+            statuses=stats.statuses,
+            turns=stats.turns,
+            reward_mean=stats.reward_mean,
+            response_tokens=stats.response_tokens,
+            flat_group_ratio=stats.flat_group_ratio,
+            recorded=stats.recorded,
+            dumped_at=step.dumped_at,
+            url=context.links.to(
+                "step", run=asked.run, split=step.split, step=step.step, dataset=asked.dataset
+            ),
+            response_characters=stats.response_characters,
+            abnormal_ratio=abnormal_ratio(stats, normal),
+            unscored_ratio=_unscored_ratio(stats),
+            episodes=stats.episodes,
+            episode_stop_reasons=stats.episode_stop_reasons,
+            masked=stats.masked,
+            datasets={name: own.samples for name, own in stats.datasets.items()},
+        )
 
 
 def ratios(context: QueryContext, asked: RatiosQuery) -> Rows[RatioRow]:
@@ -232,10 +222,10 @@ def shifts(context: QueryContext, asked: RunQuery) -> Rows[ShiftRow]:
     if asked.run is None:
         return all_of([])
     found = shifts_of(context, asked.run, asked.split)
-    return all_of([shift_row(context.links, asked.run, asked.split, shift) for shift in found])
+    return all_of([_shift_row(context.links, asked.run, asked.split, shift) for shift in found])
 
 
-def shift_row(links: Links, run: str, split: Split, shift: Shift) -> ShiftRow:
+def _shift_row(links: Links, run: str, split: Split, shift: Shift) -> ShiftRow:
     return ShiftRow(
         signal=shift.signal,
         name=shift.name,

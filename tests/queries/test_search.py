@@ -220,3 +220,12 @@ def test_an_export_that_fails_midway_is_left_unfinished(rig, monkeypatch, caplog
     asyncio.run(app(scope | {"query_string": b"run=run"}, asyncio.Event().wait, send))
     assert (sent[-1]["more_body"], sent[-1]["body"].count(b"\n")) == (True, 8)
     assert "an export was cut short: reading made no progress" in caplog.text
+
+
+def test_steps_that_retention_dropped_are_named(rig):
+    history(rig, steps=3)
+    rig.start(retention=86400).wait(900 * 86400)
+    (dropped,) = rig.api("search", q="needle").json()["unread"]
+    assert (dropped["from_step"], dropped["to_step"], dropped["samples"]) == (0, 2, 24)
+    assert ["`retention`" in row["unread"] for row in exported(rig)] == [True]
+    assert rig.api("tasks").json()["complete"] is False
