@@ -90,6 +90,16 @@ def test_train_shows_that_eval_has_shifted(rig):
     assert badge(page(rig, link(shown, "Open eval"))) == "shifted critical"
 
 
+def test_a_run_says_what_was_assumed_about_its_files(rig):
+    def step(number, writer):
+        return [sample(n, step=number, response=f"{writer} {number} {n}") for n in range(8)]
+
+    write_jsonl(rig.run / "log.jsonl", step(0, "a") + step(1, "a")[:2] + step(0, "b"))
+    shown = page(rig.settle(), "/run", run="run")
+    assert "its rows are added up" in text_of(shown)
+    assert "`" not in shown
+
+
 def test_a_run_with_only_eval_steps_opens_on_eval(rig):
     write_steps(rig.run, [5], name="eval_{}.pt")
     rig.settle()
@@ -147,7 +157,7 @@ def test_thinning_keeps_rare_endings(rig):
 
 def test_a_long_run_is_pooled_and_only_what_is_shown_is_read(rig, monkeypatch):
     monkeypatch.setattr(timeline, "MOST_STEPS_READ", 200)
-    write_long_run(rig, 400, reason_of=lambda step: "env_error" if step % 5 == 4 else "env_done")
+    write_long_run(rig, 400, reason_of=lambda step: "env_error" if step % 5 == 3 else "env_done")
     read, summaries = [], type(rig.context).summaries
     monkeypatch.setattr(
         type(rig.context), "summaries", lambda self, s: read.extend(s) or summaries(self, s)
@@ -159,7 +169,7 @@ def test_a_long_run_is_pooled_and_only_what_is_shown_is_read(rig, monkeypatch):
     whole = page(rig, link(latest, "Whole run"))
     assert len(read) == 240
     assert "Each column pools 5 steps, of which one in 2 is read" in whole
-    assert "steps 5 to 9: env_error 33% (2 of 6)" in whole
+    assert 30 < len(re.findall(r"steps \d+ to \d+: env_error 33% \(2 of 6\)", whole)) < 66
     closer = page(rig, link(whole, "5 to 9"))
     assert re.findall('<tr id="step-([0-9]+)"', closer) == list("98765")
 
@@ -195,6 +205,26 @@ def test_a_sample_shows_its_error_first_and_all_its_fields(rig):
     shown = text_of(page(rig.settle(), "/sample", run="run", step=0, sample_index=0))
     order = ["OSError: disk full", "Stop reason", "tool 2 grep c7 nothing", "seed 42", "session"]
     assert sorted(order, key=shown.index) == order
+
+
+def test_the_trainers_own_ids_are_shown_as_written(rig):
+    write_jsonl(rig.run / "0.jsonl", [sample(0, group="g-7f3a") | {"index": "ep-91c2"}])
+    listed = page(rig.settle(), "/step", run="run", step=0)
+    for shown in (listed, page(rig, link(listed, "0", "/sample"))):
+        assert "g-7f3a" in text_of(shown)
+        assert "ep-91c2" in text_of(shown)
+
+
+@pytest.mark.parametrize("scale", [1.7e308, 5e-324])
+def test_rewards_of_any_size_can_be_drawn(rig, scale):
+    for step in (0, 2**62):
+        rows = [sample(n, reward=scale * ((n - 4) / 4), dataset=f"d{n % 2}") for n in range(8)]
+        write_jsonl(rig.run / f"{step}.jsonl", [row | {"step": step} for row in rows])
+    rig.settle()
+    for path in ("/run", "/datasets", "/compare", "/step"):
+        shown = page(rig, path, run="run", heat="reward")
+        assert '<svg class="chart"' in shown
+        assert not re.search('="-?(nan|inf)', shown)
 
 
 def test_every_link_to_a_sample_carries_its_id(rig):

@@ -12,12 +12,7 @@ from exporter.samples.stats import Spread, Stats
 from exporter.shifts import Shift
 from exporter.web.charts import AMBER, BLUE, LINE_COLOURS, PURPLE, TEAL, Chart, Series
 from exporter.web.pages.common import happened, incidents, palette_of
-from exporter.web.pages.timeline import (
-    Timeline,
-    TimelineQuery,
-    of_dataset,
-    turns_of,
-)
+from exporter.web.pages.timeline import Timeline, TimelineQuery, of_dataset, turns_of
 
 HEAT_ROWS_OF_OVERVIEW, MOST_HEAT_ROWS = 12, 48
 MOST_EVENTS = 200

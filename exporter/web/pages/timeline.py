@@ -1,6 +1,7 @@
 """The steps that a page draws, pooled into few enough columns for a chart."""
 
 import math
+import random
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import groupby
@@ -21,7 +22,7 @@ T = TypeVar("T")
 
 USUAL_STEPS = 100
 MOST_COLUMNS = 125
-# Beyond this, a column is drawn from an even sample of its steps.
+# Beyond this, a column is drawn from a sample of its steps.
 MOST_STEPS_READ = 1000
 _RESUME_MARGIN = 25
 
@@ -176,8 +177,12 @@ def reading_interval(steps: Sequence[Step]) -> int:
 
 
 def read_pooled(context: QueryContext, steps: Sequence[Step], every: int) -> Stats:
-    """From the newest of these steps, and one in `every` before it."""
-    return pooled([summary.stats for summary in context.summaries(steps[::-every])])
+    """From one in `every` of these steps, and the same ones each time."""
+    # At a fixed stride, a fault in every fourth step would be in all that are read, or in none.
+    chosen = random.Random(len(steps) and steps[0].step).sample(
+        steps, math.ceil(len(steps) / every)
+    )
+    return pooled([summary.stats for summary in context.summaries(chosen)])
 
 
 def of_dataset(stats: Stats, dataset: str | None) -> Stats:
