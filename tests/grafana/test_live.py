@@ -412,7 +412,7 @@ def test_variables_offer_what_exists(stack, pages):
 def test_without_a_step_the_newest_opens(stack, browser, chosen):
     page = browser.open(address("rollout-step", run=INCIDENT, **chosen))
     assert page["Step"]["step"] == [1002]
-    assert "answer 0" in visit(stack, page.links["Exporter's page"])
+    assert "Step 1002" in visit(stack, page.links["Exporter's page"])
     assert sum(page["Stop reasons"]["count"]) == 128
     assert browser.open(page["Samples"].link("label", sample_index=0)).variables["step"] == "1002"
 
