@@ -160,8 +160,8 @@ def test_links_lead_from_the_runs_to_one_leaf_and_its_own_conversation(stack, br
 def test_siblings_are_in_order_and_each_opens_itself(browser, pages):
     group = pages["rollout-sample"]["Group"]
     leaves = group.rows("sample_index", "sample_occurrence")
-    assert leaves == sorted(leaves)
-    assert {(35147, 0), (35147, 1), (35147, 2)} < set(leaves)
+    # The other samples with this group number are of another dataset.
+    assert leaves == [(35147, 0), (35147, 1), (35147, 2)]
     for label, (index, occurrence) in zip(group["label"], leaves, strict=True):
         sibling = browser.open(group.link("label", label=label))
         response = sibling["Prompt and response"]["response"]
