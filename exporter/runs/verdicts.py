@@ -2,10 +2,12 @@
 
 import logging
 import math
+import pickle
+import zlib
 from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import msgspec
 import numpy as np
@@ -36,6 +38,8 @@ LEAST_WAIT_IN_SETTLES = 6
 
 # A checkpoint is made every so many steps, and the latest so many of each kind are kept.
 CHECKPOINTS = ((1, 2), (8, 3), (256, 2))
+# Those that lie further back are seldom needed, and are packed.
+NEAR_STEPS = 24
 # Reading old steps again gives no news, so a long replay for that waits until the reading pauses.
 LONG_REPLAY, REREAD_PAUSE = 500, 30
 
@@ -111,8 +115,19 @@ class Checkpoint(NamedTuple):
 
     step: int
     number: int
-    detector: Detector
+    state: Detector | bytes
     has_adopted: bool
+
+    def restored(self) -> Detector:
+        if isinstance(self.state, Detector):
+            return self.state.copy()
+        return cast(Detector, pickle.loads(zlib.decompress(self.state)))
+
+    def packed(self) -> "Checkpoint":
+        """A twentieth of the size. The bytes never leave this process."""
+        if isinstance(self.state, Detector):
+            return self._replace(state=zlib.compress(pickle.dumps(self.state), 1))
+        return self
 
 
 class Verdicts:
@@ -153,7 +168,12 @@ class Verdicts:
         self._keep_reported(run, steps)
         if judge and self._changed_from < math.inf:
             known = set(map(self._key, self._shifts))
+            is_first = not self._checkpoints
             self._judge(run, steps)
+            if is_first and steps and now - steps[-1].dumped_at >= LIVE_SECONDS:
+                # Most runs that are found at a start are over, and will never need them.
+                far = [each for each in self._checkpoints[:-1] if isinstance(each.state, bytes)]
+                self._checkpoints = [*far, self._checkpoints[-1].packed()]
             for shift in self._shifts if live else ():
                 if not shift.retroactive and self._key(shift) not in known:
                     self._hold(run, shift, now)
@@ -258,7 +278,7 @@ class Verdicts:
         """From the latest checkpoint below the lowest change."""
         checkpoints = [each for each in self._checkpoints if each.step < self._changed_from]
         last = checkpoints[-1] if checkpoints else Checkpoint(-1, 0, self._new_detector(), False)
-        detector, has_adopted, previous = last.detector.copy(), last.has_adopted, last.step
+        detector, has_adopted, previous = last.restored(), last.has_adopted, last.step
         first = bisect_right(steps, last.step, key=lambda step: step.step) if checkpoints else 0
         reported = self._reported
 
@@ -274,7 +294,11 @@ class Verdicts:
                 checkpoints.append(Checkpoint(step.step, number, detector.copy(), has_adopted))
         if reported and not has_adopted:
             detector.adopt(reported.as_of(previous))
-        self._checkpoints = [each for each in checkpoints if _is_kept(each.number, len(steps))]
+        self._checkpoints = [
+            each if len(steps) - each.number < NEAR_STEPS else each.packed()
+            for each in checkpoints
+            if _is_kept(each.number, len(steps))
+        ]
         return detector
 
     def _counts(self, step: Step) -> bool:

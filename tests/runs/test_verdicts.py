@@ -194,3 +194,18 @@ def test_a_long_replay_for_old_steps_waits_until_their_reading_pauses(rig, obser
     assert min(observed) > 10
     rig.wait(verdicts.REREAD_PAUSE)
     assert min(observed) == 0
+
+
+def test_a_run_that_was_found_idle_goes_on_from_a_packed_checkpoint(rig, observed):
+    def rows(step):
+        return [{**row, "step": step} for row in (failed(range(8)) if step > 280 else healthy(8))]
+
+    path = write_jsonl(rig.run / "log.jsonl", [row for step in range(300) for row in rows(step)])
+    os.utime(path, (rig.now() - 3600,) * 2)
+    before = verdict(rig.start(settle=0).settle()).shifts
+    observed.clear()
+    append(path, lines([{**sample(8), "step": 270}]))
+    assert [s.detected_step for s in verdict(rig.settle()).shifts] == [
+        s.detected_step for s in before
+    ]
+    assert (min(observed), len(before)) == (256, 2)
