@@ -313,9 +313,10 @@ class Verdicts:
 
     def _hold(self, run: Run, shift: Shift, now: float) -> None:
         """A shift that is over between two scrapes must still reach Prometheus."""
-        record, step = run.record, run.steps[self._split][shift.detected_step]
-        is_reported = self._reported and self._reported.covers(step)
-        if is_reported or now - step.dumped_at >= LIVE_SECONDS:
+        record, step = run.record, run.steps[self._split].get(shift.detected_step)
+        if step is None or now - step.dumped_at >= LIVE_SECONDS:
+            return
+        if self._reported and self._reported.covers(step):
             return
         held = {key: until for key, until in record.held_shifts.items() if until > now}
         record.held_shifts = {**held, self._key(shift): now + HOLD_SECONDS}

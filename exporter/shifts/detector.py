@@ -154,16 +154,16 @@ class Detector:
             self._scopes[shift.dataset] = self._watches(shift.dataset)
         watch = self._scopes[shift.dataset][shift.signal]
         own, spans = watch.active.get((shift.name, shift.kind)), watch.criteria.spans
-        if own and own.shift.direction == shift.direction:
-            # Its recovery is looked for only after the step at which these readings showed it.
-            readings = [r for r in own.readings if r.step <= shift.detected_step]
-            if readings or shift.kind == "creep":
-                self._keep(replace(own, shift=shift, repeats=None))
-                return
-        measure = watch.criteria.measure
-        self._keep(
-            ShiftTracker.resumed(shift, measure, spans.least_recovery, spans.new_normal_after)
-        )
+        if (
+            own
+            and own.shift.direction == shift.direction
+            # A jump's recovery is judged against its steps up to the detection.
+            and (shift.kind == "creep" or own.readings[0].step <= shift.detected_step)
+        ):
+            self._keep(replace(own, shift=shift, repeats=None))
+        else:
+            lifetime, measure = spans.new_normal_after, watch.criteria.measure
+            self._keep(ShiftTracker.resumed(shift, measure, spans.least_recovery, lifetime))
 
     def _keep(self, tracker: ShiftTracker) -> None:
         shift = tracker.shift

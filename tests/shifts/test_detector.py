@@ -1,9 +1,13 @@
 """What holds for any run, however wild."""
 
+import msgspec
+import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from exporter.shifts import Detector, ShiftSettings
+from exporter.shifts import Detector, Shift, ShiftSettings
+from tests.shifts.runs import Batch
 from tests.shifts.steps import replay, step
 
 STEPS = st.builds(
@@ -63,3 +67,40 @@ def test_gaps_in_the_step_numbers_change_no_verdict(run, split):
     assert [(s.name, s.detected_step / 50, s.outcome, s.current) for s in sparse.shifts()] == [
         (s.name, s.detected_step, s.outcome, s.current) for s in replay(run, split)
     ]
+
+
+def wild_steps(random):
+    """Stretches that differ in size, datasets, scale and failures, and in what they record."""
+    for _ in range(8):
+        groups, scale = random.choice([1, 2, 16]), random.choice([1, 1, 0, -1e200, 1e-200, np.nan])
+        mix = [[1.0], [0.5, 0.5], [0, 0.1, 0.9]][random.integers(3)]
+        failing, unscored = random.choice([0, 0, 0.3, 1], 2)
+        length, reason = random.choice([1, 1, 0, -1, 10**12]), random.choice(["oom", "unknown"])
+        for _ in range(random.choice([1, 3, 12, 35])):
+            batch = Batch(0, random, groups, mix)
+            batch.end(batch.samples(failing), str(reason))
+            batch.reward = np.where(batch.samples(unscored), np.nan, batch.reward * scale)
+            batch.tokens, batch.turns = batch.tokens * length, batch.turns * length
+            yield batch.evidence()
+
+
+@pytest.mark.parametrize("split", ["train", "eval"])
+@pytest.mark.parametrize("seed", range(6))
+def test_severity_and_incident_never_change_and_every_level_is_finite(seed, split):
+    random = np.random.default_rng(seed)
+    detector, other, known = Detector(SETTINGS, split), Detector(SETTINGS, split), {}
+    for number, (evidence, reread) in enumerate(
+        zip(wild_steps(random), wild_steps(random), strict=False)
+    ):
+        detector.observe(number, evidence, "ab"[number > 70])
+        if number <= 40:
+            other.observe(number, reread)
+        if number == 40:
+            detector.adopt(other.shifts())
+            known.clear()
+        shifts = detector.shifts()
+        now = {(*labels(s), s.kind, s.dataset): (s.severity, s.incident) for s in shifts}
+        assert now.items() >= known.items()
+        assert np.isfinite([(s.baseline, s.current) for s in shifts]).all()
+        known = now
+    assert msgspec.json.decode(msgspec.json.encode(shifts), type=list[Shift]) == shifts
