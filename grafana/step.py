@@ -184,7 +184,9 @@ def _reward_against_length() -> Json:
 
 
 def _groups() -> Json:
-    members = links.to_step(_THIS_STEP, "Show this group", group=links.cell_number("group_index"))
+    # Group numbers can start over in each dataset.
+    chosen = {"group": links.cell_number("group_index"), "dataset": links.cell("dataset")}
+    members = links.to_step(_THIS_STEP, "Show this group", **chosen)
     columns = [
         whole("group_index", "group").wide(80).linked(members),
         text("task"),
@@ -192,6 +194,7 @@ def _groups() -> Json:
         number("reward_mean", "mean reward").wide(120),
         number("reward_std", "deviation").wide(100),
         flag("flat").wide(60),
+        text("dataset").hidden(),
     ]
     return table(
         "Groups",

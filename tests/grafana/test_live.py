@@ -358,6 +358,7 @@ def test_a_step_shows_its_breakdown_and_filters_by_it(browser, pages):
     assert len(browser.open(failed.links["Clear filters"])["Samples"]["status"]) == 128
     group = browser.open(step["Groups"].link("group_index", group_index=2))
     assert group["Samples"]["sample_index"] == [8, 9, 10, 11]
+    assert group.variables["dataset"] == "code"
 
 
 def test_an_alert_links_to_the_failing_samples(stack, browser):
