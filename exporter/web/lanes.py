@@ -25,7 +25,6 @@ from exporter.runs.snapshots import RunSnapshot
 T = TypeVar("T")
 
 LARGE_STEP = 25_000
-LONG_RUN = 5000
 _M_MMAP_THRESHOLD, _M_ARENA_MAX = -3, -8
 
 
@@ -74,7 +73,7 @@ class Lanes:
         self.scrapes, self.queries = Lane(2, timeout), Lane(4, timeout)
         self._many_steps = Lane(2, timeout)
         # Each such request takes tens of megabytes, and threads would not make them faster.
-        self._large = Lane(1, timeout)
+        self._large_steps = Lane(1, timeout)
         paths = [root.path for root in context.roots]
         self._transcripts = {path: Lane(4, timeout) for path in paths}
         # One scan at a time leaves the other worker free for transcripts.
@@ -89,16 +88,10 @@ class Lanes:
             return self._transcripts[view.root]
         opens_many = issubclass(shape, SpanQuery | TaskQuery | TasksQuery)
         if view and (opens_many or issubclass(shape, StepQuery)) and _has_large_steps(view):
-            return self._large
+            return self._large_steps
         is_curve = shape in (StepsQuery, RatiosQuery, CompareQuery)
         lists_many = is_curve and not (given.get("step") or given.get("last"))
-        if view and lists_many and _is_long(view):
-            return self._large
         return self._many_steps if opens_many or lists_many else self.queries
-
-
-def _is_long(run: RunSnapshot) -> bool:
-    return any((split.current_step or 0) > LONG_RUN for split in run.splits.values())
 
 
 def _has_large_steps(run: RunSnapshot) -> bool:
