@@ -90,13 +90,14 @@ def test_a_link_opens_its_sample_after_the_step_gains_files_that_sort_first(rig,
     assert (rig.metric("rollout_attempt"), rig.counters()) == (1, {"unknown": 6})
 
 
-def test_a_relaunch_of_prime_rl_that_appends_earlier_steps_is_a_resume(rig):
+@pytest.mark.parametrize("chunk", ["00000", "00001"])
+def test_a_relaunch_of_prime_rl_that_appends_earlier_steps_is_a_resume(rig, chunk):
     for step in range(4):
         write_prime_rl(rig.run, step, [1.0] * GROUP)
     rig.settle()
     path = rig.run / "monitors/file/traces/stream/00000.jsonl"
     again = path.read_bytes().replace(b'"id": "', b'"id": "new-').splitlines(keepends=True)
-    append(path, b"".join(again[2 * GROUP : 3 * GROUP]))
+    append(path.with_stem(chunk), b"".join(again[2 * GROUP : 3 * GROUP]))
     assert rig.settle().metric("rollout_attempt") == 2
     assert len(rig.rows("samples", step=2)) == GROUP
 
