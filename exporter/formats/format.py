@@ -18,7 +18,8 @@ Progress = Callable[[], None]
 LONGEST_ROW = 64 << 20
 OVERLONG = f"longer than {LONGEST_ROW >> 20} MiB, which is the limit"
 FIRST_ROWS = 100
-MOST_EXPANSION = 1000
+# Above the 1,032 times that deflate can reach, so no gzip file is refused for it.
+MOST_EXPANSION = 2000
 FREE_EXPANSION = 1 << 30
 
 LOCATION = np.dtype(

@@ -84,7 +84,7 @@ def test_a_file_that_is_not_sound_says_why(path, packed, error, message):
 @pytest.mark.parametrize("pack", [zstandard.compress, seekable_zstd])
 def test_a_file_that_expands_beyond_the_limit_is_refused(path, monkeypatch, pack):
     monkeypatch.setattr("exporter.formats.format.FREE_EXPANSION", 1 << 20)
-    with pytest.raises(Unreadable, match="expands to more than 1,000 times its size"):
+    with pytest.raises(Unreadable, match="expands to more than 2,000 times its size"):
         followed(write(path, pack(lines(samples(1)) + b" " * (8 << 20))))
 
 
