@@ -195,5 +195,5 @@ def test_a_wrong_url_is_refused_without_being_shown(caplog):
 
 def test_the_extra_is_named_when_apprise_is_missing(monkeypatch):
     monkeypatch.setitem(sys.modules, "apprise", None)
-    with pytest.raises(UsageError, match=r"rollout-exporter\[notify\]"):
+    with pytest.raises(UsageError, match="the `notify` extra"):
         Receiver("json://127.0.0.1", 1)
