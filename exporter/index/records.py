@@ -60,6 +60,8 @@ class RunRecord(msgspec.Struct, kw_only=True):
     """When the exporter found the run; 0 if that was not recorded."""
     reading: str = ""
     """Names the reading settings that the exporter last watched the run with."""
+    reading_changed: tuple[float, float] = (0.0, 0.0)
+    """When those settings took over from others, and the time of the last dump until then."""
     reread_through: dict[Split, int] = {}
     """The highest step that was indexed at the last upgrade or change of the reading settings."""
     verdicts: dict[str, Any] = {}

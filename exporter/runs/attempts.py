@@ -2,8 +2,6 @@
 
 import logging
 import math
-import os
-import re
 from collections.abc import Iterator
 from functools import partial
 from typing import NamedTuple
@@ -11,31 +9,37 @@ from typing import NamedTuple
 import numpy as np
 
 from exporter.config import Config, RepeatedRows
-from exporter.index.records import File, Resume, Sign, Source, Step
+from exporter.index.records import File, Resume, Sign, Source, Stamp, Step
 from exporter.layouts.places import SPLITS
 from exporter.runs import counting
-from exporter.runs.decisions import Redo, find_redo
-from exporter.runs.run import Run
-from exporter.samples.table import SampleTable
+from exporter.runs.decisions import SHORTEST_RESTART_SECONDS, Redo, find_redo, rank_in
+from exporter.runs.run import Run, between
+from exporter.samples.table import MISSING, SampleTable
 
 log = logging.getLogger(__name__)
 
 # After a restart, an asynchronous trainer finishes its first steps in any order.
 OUT_OF_ORDER_STEPS = 4
+OUT_OF_ORDER_SECONDS = 300
 USUAL_STEPS = 2
 MOST_NOTES = 5
 
-_RANK = re.compile(r"(rank|worker|proc|node|gpu|dp)[_-]?[0-9]+", re.IGNORECASE)
 _OVERRIDE = "set `repeated_rows: {}` in the config file"
 
 
-def resume(run: Run, number: int, sign: Sign, highest_written: int | None = None) -> None:
+def resume(
+    run: Run,
+    number: int,
+    sign: Sign,
+    stamp: Stamp | None = None,
+    highest_written: int | None = None,
+) -> None:
     """The run has gone back to the train step `number`, so the steps above it are superseded."""
     record = run.record
     if highest_written is None:
         written = (s.step for s in reversed(run.current_steps("train")) if not _is_old(run, s))
         highest_written = next(written, number)
-    if _belongs_to_last_resume(run, number, highest_written):
+    if _belongs_to_last_resume(run, number, stamp, highest_written):
         record.resumes[-1] = Resume(record.attempt, number, record.resumes[-1].sign)
     else:
         record.attempt += 1
@@ -101,6 +105,49 @@ def note_return(run: Run, file: File, config: Config) -> None:
             return
 
 
+def note_progress(run: Run, step: Step, config: Config) -> None:
+    """The latest attempt has written a train step, which can show that hidden steps are current."""
+    steps, resumes = run.known_steps("train"), run.record.resumes
+    if not resumes or resumes[-1].attempt != run.record.attempt:
+        return
+    start = run.steps["train"][resumes[-1].step]
+    if start is step or step.found_at <= start.found_at or step.dumped_at < start.dumped_at:
+        return
+    if step is steps[-1] and step.revision == 1 and _has_skipped_redoing(run, start, step):
+        _take_back(run, config, f"the run has gone on at step {step.step}")
+        return
+    at = between(steps, step.step, None).start
+    while at and _was_redone_alike(run, steps[at - 1], start):
+        at -= 1
+        join(run, steps[at])
+
+
+def _was_redone_alike(run: Run, step: Step, start: Step) -> bool:
+    """A step that is redone with the very same rows changes only the time of its file."""
+    if not (step.superseded and step.sources) or ("train", step.step) in run.waiting:
+        return False
+    file = run.files[step.sources[0].file]
+    return (
+        not (file.has_many_steps or file.is_troubled or any(map(run.is_lost, step.sources)))
+        and file.signature is not None
+        and file.signature.mtime_ns / 1e9 > start.dumped_at
+    )
+
+
+def _has_skipped_redoing(run: Run, start: Step, newest: Step) -> bool:
+    """Whether the steps after a resume's first are too far behind to be merely late."""
+    steps = run.known_steps("train")
+    following = between(steps, start.step + 1, None)[:OUT_OF_ORDER_STEPS]
+    hidden = [steps[at] for at in following if steps[at].superseded_in == run.record.attempt]
+    # Deleted files are weak evidence, since an uploader takes them away too.
+    is_weak = run.record.resumes[-1].sign == Sign.EMPTIED_FOLDER
+    return (
+        bool(hidden)
+        and (is_weak or newest.step - start.step > OUT_OF_ORDER_STEPS)
+        and all(step.superseded and ("train", step.step) not in run.waiting for step in hidden)
+    )
+
+
 def note(run: Run, text: str) -> None:
     if text not in run.record.notes:
         run.record.notes = [*run.record.notes, text][-MOST_NOTES:]
@@ -135,9 +182,12 @@ def _redone_steps(run: Run, split: str, config: Config) -> Iterator[_Found]:
         usual = [each for each in lower if each.id not in redone][-USUAL_STEPS:]
         # A run's first step is compared with later ones, but not the next, which a resume from
         # the start may have redone as well.
-        later = [] if usual else run.steps_from(step.split, step.step)[2 : 2 + USUAL_STEPS]
-        tables = [_in_writing_order(run, each) for each in usual or later if each.settled or usual]
+        later = [] if usual else run.steps_from(step.split, step.step)[2:]
         rows = _in_writing_order(run, step)
+        if (rows.numbers["index"] == MISSING).all() or rows.numbers["index_is_hash"].any():
+            later = later[:-2]  # Only sizes can tell, and the newest steps may not be complete.
+        later = [each for each in later[:USUAL_STEPS] if each.settled]
+        tables = [_in_writing_order(run, each) for each in usual or later]
         redo = _find_cuts(run, step, rows, tables, config)
         if redo is None and later:
             redo = _find_cuts(run, step, rows, [], config)
@@ -176,7 +226,7 @@ def _find_cuts(
             if redo := redo or find(rows.take(own), [], eager=True):
                 generation, offset = rows.numbers[["generation", "offset"]][own[redo.row]]
                 cuts[file, int(generation)] = int(offset)
-        if first or len({_rank_of(run.files[file]) for file in numbers}) > 1:
+        if first or len({rank_in(run.files[file].path) for file in numbers}) > 1:
             return first and (first, cuts)
     redo = find(rows, [*filter(len, usual)])
     return (redo, {}) if redo else None
@@ -193,14 +243,9 @@ def _in_writing_order(run: Run, step: Step) -> SampleTable:
     # A relaunch can go back in the next shard, or in a log of its own.
     for start in np.flatnonzero(np.diff(ranks[order])) + 1:
         before = run.files[int(table.numbers["file"][start - 1])]
-        if before.last_steps.get(step.split, 0) > step.step and not _rank_of(before):
+        if before.last_steps.get(step.split, 0) > step.step and not rank_in(before.path):
             table.numbers["steps_back"][start] |= 1
     return table
-
-
-def _rank_of(file: File) -> str:
-    match = _RANK.search(os.path.basename(file.path))
-    return match[0] if match else ""
 
 
 def _position(run: Run, file: int, generation: int, offset: int) -> tuple[float, str, int, int]:
@@ -212,9 +257,14 @@ def _carry_out(run: Run, found: _Found, config: Config) -> None:
     guess = f"{first.split} step {first.step} repeats its indices"
     run.record.notes = [text for text in run.record.notes if not text.startswith(guess)]
 
+    # A file of one step that was added to is judged by itself, once it is superseded.
+    added_to = (s.file for step in run.maybe_redone.values() for s in step.sources)
+    undecided = {number for number in added_to if not run.files[number].has_many_steps}
+
     def cut_of(source: Source) -> float:
         """The offset from which the rows of this source are of the new attempt."""
         is_later = _position(run, source.file, source.generation, 0) > found.position
+        is_later &= source.file not in undecided or source in first.sources
         return found.cuts.get(source[:2], 0 if is_later else math.inf)
 
     def has_old_rows(step: Step) -> bool:
@@ -224,14 +274,14 @@ def _carry_out(run: Run, found: _Found, config: Config) -> None:
         return any(source.last_offset >= cut_of(source) for source in step.sources)
 
     steps = [first]
-    if first.split == "train":
+    if first.split == "train" and not first.superseded:
         if _is_second_writer(run, first):
             _take_back(run, config, f"step {first.step} repeats its indices too")
             return
         steps = [step for split in SPLITS for step in run.steps_from(split, first.step)]
         written = (s.step for s in steps if not _is_old(run, s) and has_old_rows(s))
         attempt = run.record.attempt
-        resume(run, first.step, Sign.REPEATED_INDICES, max(written, default=first.step))
+        resume(run, first.step, Sign.REPEATED_INDICES, None, max(written, default=first.step))
         if attempt == run.record.attempt:
             steps = [step for step in steps if _is_old(run, step) or not has_old_rows(step)]
     for step in filter(has_new_rows, steps):
@@ -263,7 +313,8 @@ def _take_back(run: Run, config: Config, evidence: str) -> None:
     record = run.record
     wrong = record.resumes.pop()
     for step in list(run.all_steps()):
-        if step.attempt == wrong.attempt and step.revision > 1 and not step.dropped:
+        was_cut = wrong.sign == Sign.REPEATED_INDICES and step.attempt == wrong.attempt
+        if was_cut and step.revision > 1 and not step.dropped:
             _restore(run, step, wrong.attempt, config)
         if step.attempt == wrong.attempt or step.superseded_in == wrong.attempt:
             step.attempt = min(step.attempt, wrong.attempt - 1)
@@ -273,7 +324,7 @@ def _take_back(run: Run, config: Config, evidence: str) -> None:
     run.save(record)
     text = f"step {wrong.step} was taken for a resume, but {evidence}; so it was none"
     if wrong.sign == Sign.REPEATED_INDICES:
-        note(run, f"{text}. If both steps were redone, {_OVERRIDE.format('resume')}")
+        note(run, f"{text}. If it was one, {_OVERRIDE.format('resume')}")
     else:
         log.info("run %s: %s", record.name, text)
 
@@ -287,12 +338,17 @@ def _restore(run: Run, step: Step, attempt: int, config: Config) -> None:
     )
 
 
-def _belongs_to_last_resume(run: Run, number: int, highest_written: int) -> bool:
+def _belongs_to_last_resume(run: Run, number: int, stamp: Stamp | None, highest: int) -> bool:
+    """Whether a rewrite below the start of the attempt has only arrived out of order."""
     resumes = run.record.resumes
-    if not resumes or resumes[-1].attempt != run.record.attempt:
+    if not resumes or resumes[-1].attempt != run.record.attempt or number >= resumes[-1].step:
         return False
-    start = resumes[-1].step
-    return 0 < start - number <= OUT_OF_ORDER_STEPS and highest_written - start < OUT_OF_ORDER_STEPS
+    start, most_written = run.steps["train"][resumes[-1].step], OUT_OF_ORDER_STEPS
+    if stamp and stamp.mtime_ns / 1e9 < start.dumped_at - SHORTEST_RESTART_SECONDS:
+        return True  # A mirror that keeps file times brings a resume in alphabetical order.
+    if stamp and stamp.found_at - start.found_at > OUT_OF_ORDER_SECONDS:
+        most_written //= 2
+    return start.step - number <= OUT_OF_ORDER_STEPS and highest - start.step < most_written
 
 
 def _is_old(run: Run, step: Step) -> bool:

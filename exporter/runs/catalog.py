@@ -164,10 +164,12 @@ class Catalog:
                 files = (run.files[source.file] for source in step.sources)
                 file = next((f for f in files if os.path.basename(f.key) == name), None)
                 # Two runs with one seed begin with the same rows.
-                is_telling = batch.origin.step is None or not run.steps_from(split, number + 1)[1:]
+                newest = run.current_steps(split)[-2:]
+                is_telling = batch.origin.step is None or not newest or number >= newest[0].step
                 if file and is_telling and _may_have_left(file, batch):
                     known = run.samples(step).table.numbers
-                    if digests >= set(known["digest"][known["file"] == file.id].tolist()):
+                    had = set(known["digest"][known["file"] == file.id].tolist())
+                    if digests and (digests >= had or digests <= had):
                         yield run, file.path
 
     def move(self, run: Run, root: Root, path: str, origin: Origin) -> None:
@@ -278,6 +280,7 @@ class Catalog:
     def _note_reading(self, run: Run) -> None:
         if run.record.reading != self.reading:
             run.record.reading = self.reading
+            run.record.reading_changed = self.clock(), max(map(run.last_dump_at, SPLITS))
             run.record.reread_through = {
                 split: steps[-1].step for split in SPLITS if (steps := run.current_steps(split))
             }

@@ -19,8 +19,11 @@ from exporter.samples.table import MISSING, NO_SAMPLES, SampleTable, codes_of, o
 Mask = NDArray[np.bool_]
 
 SHORTEST_RESTART_SECONDS = 10
+# A trainer that redoes a step does not write so much of it again to the letter.
+KEPT_BY_AN_EDIT = 0.75
 
 _WORD = re.compile(r"[^\W\d_]+")
+_RANK = re.compile(r"(rank|worker|proc|node|gpu|dp)[_-]?[0-9]{1,5}(?![0-9])", re.IGNORECASE)
 _NUMBER = re.compile(r"\d+")
 
 
@@ -30,6 +33,8 @@ class Outcome(Enum):
     NOTHING = auto()
     """No row is new: the file was copied, cut short, rotated or read again."""
     GROWTH = auto()
+    EDIT = auto()
+    """A few rows were replaced, by hand or by a tool."""
     REWRITE = auto()
     """Other rows have taken the place of indexed ones, but the run has not gone back."""
     RESUME = auto()
@@ -138,6 +143,10 @@ def decide(
         return decision
     elif rows.are_of_other_split(overwritten):
         decision.outcome, decision.new[:] = Outcome.OTHER_SPLIT, False
+        return decision
+    elif rows.are_mostly_kept(overwritten):
+        decision.outcome = Outcome.EDIT
+        rows.drop_earlier_attempt(overwritten, is_train=False)
         return decision
     else:
         rows.drop_earlier_attempt(overwritten, step.is_train)
@@ -267,11 +276,14 @@ class _Rows:
         all_vanished = self._each(self.old_files, lambda f: f.gone).all()
         for number in sorted(growing if all_vanished else growing & set(self.old_files.tolist())):
             file = self.files[number]
-            if all_vanished and file.pattern == vanished.pattern:
-                continue  # Another rank or shard, and no successor.
             own = np.ones(len(self.known), bool) if all_vanished else self.old_files == number
             lost, new = own & self.lost, self.decision.new & (self.new_files == number)
-            if lost.any() and self._takes_their_place(file, own, lost, new, places):
+            if all_vanished and file.pattern == vanished.pattern:
+                # The next shard or another rank, unless it is the file of the next launch.
+                is_rank = file.shares_steps or rank_in(file.name)
+                if not is_rank and _overlap(places.new[new], places.old) and places.are_recorded:
+                    yield number
+            elif lost.any() and self._takes_their_place(file, own, lost, new, places):
                 yield number
 
     def _takes_their_place(
@@ -283,11 +295,17 @@ class _Rows:
             went_back = self.arrived.numbers["steps_back"][new].any()
             indices = self.known.numbers["index"][own]
             one_writer = len(set(indices.tolist())) == len(indices)
-            return bool((same_places and one_writer) or (went_back and 4 * new.sum() >= lost.sum()))
+            return bool((same_places and one_writer) or (went_back and 2 * new.sum() >= lost.sum()))
         if same_places or not file.can_grow or lost[own].all():
             return True
         has_indices = (self.known.numbers["index"][lost] != MISSING).all()
         return not has_indices and bool(lost[own][-1])
+
+    def are_mostly_kept(self, overwritten: list[int]) -> bool:
+        """Rows without text are often equal in a redone step too, and do not count."""
+        own = np.flatnonzero(np.isin(self.new_files, overwritten) & (self.decision.same_as >= 0))
+        kept = sum(bool(self.arrived.previews[row]) for row in own.tolist())
+        return bool(kept > KEPT_BY_AN_EDIT * np.isin(self.old_files, overwritten).sum())
 
     def are_of_other_split(self, overwritten: list[int]) -> bool:
         """A trainer that redoes a step draws the same prompts again."""
@@ -377,46 +395,102 @@ def find_redo(
     """The first of a step's rows, in the order of writing, with which the step was begun again.
 
     Leaves, stragglers and several writers repeat indices too. So a step counts as redone only if
-    it repeats them much more than the `usual` steps do. With `eager`, any repetition counts.
+    it is unlike the `usual` steps. With `eager`, it need not be.
     """
     if len(rows) < 2:
         return None
-    numbers, places = rows.numbers, _indices(rows, is_eval)
-    has_indices = _is_numbered(rows).any()
-    went_back = numbers["steps_back"] > 0
-    went_back[0] = False
-
-    # How many of the rows before each row have a counterpart from that row on.
-    seen, left = occurrences_of(places), occurrences_of(places[::-1])[::-1]
-    change = np.minimum(seen + 1, left) - np.minimum(seen, left + 1)
-    shared = np.concatenate([[0], np.cumsum(change)[:-1]])
-    best, best_return = _last_highest(shared), _last_highest(shared * went_back)
-    returns = bool(went_back[best_return]) and (
-        not has_indices or 4 * shared[best_return] >= 3 * shared[best]
-    )
-    if not (returns or (has_indices and (usual or eager))):
+    numbered = bool(_is_numbered(rows).any())
+    row = _repetition(rows, usual, eager, is_eval) if numbered else None
+    if row is None and not (numbered and (is_eval or not usual)):
+        row = _second_helping(rows, usual, eager)
+    if row is None:
         return None
-    row = best_return if returns else best
-    if not shared[row] or 2 * shared[row] < min(row, len(rows) - row):
-        return None
-
-    if eager:
-        return Redo(row, True) if returns or shared[row] > 1 else None
-    repeats = max(map(_repeats, [_indices(each, is_eval) for each in usual] or [places[:row]]))
-    surplus = len(rows) - repeats * (places.max() + 1)
-    if min(surplus, shared[row]) < max(min(row, 2), row / (4 if repeats == 1 else 2)):
-        return None
-    # With no step to compare with, a second writer that lags by one step would look the same.
-    is_sure = bool(usual) or int(numbers["steps_back"][row]) > 1
+    # With no step to compare with, a writer that lags by a step would look the same.
+    went_far_back = int(rows.numbers["steps_back"][row]) > 1 and (numbered or not is_eval)
     earlier = find_redo(rows.take(slice(row)), usual, is_eval=is_eval)
+    is_sure = eager or bool(usual) or went_far_back
     return earlier if earlier and earlier.is_sure else Redo(row, is_sure)
 
 
-def _indices(rows: SampleTable, is_eval: bool) -> NDArray[np.int32]:
-    """Rows without a numeric index all have the same, so that only their number can tell.
+def _repetition(
+    rows: SampleTable, usual: Sequence[SampleTable], eager: bool, is_eval: bool
+) -> int | None:
+    """The row from which the indices before it are repeated."""
+    places, went_back = _indices(rows, is_eval), rows.numbers["steps_back"] > 0
+    # For each row, how many of the rows before it have a counterpart from that row on.
+    seen, left = occurrences_of(places), occurrences_of(places[::-1])[::-1]
+    change = np.minimum(seen + 1, left) - np.minimum(seen, left + 1)
+    shared = np.concatenate([[0], np.cumsum(change)[:-1]])
+    row = len(shared) - 1 - int(np.argmax(shared[::-1]))
+    # A redo need not begin with an index that the step had reached.
+    returns = np.flatnonzero(went_back[: row + 1] & (shared[: row + 1] == shared[row])).tolist()
+    if returns and returns[-1] + _rows_in_one_go(rows, returns[-1]) > row:
+        row = returns[-1]
+    if not shared[row] or 2 * shared[row] < min(row, len(rows) - row):
+        return None
+    if eager:
+        return row if went_back[row] or shared[row] > 1 else None
 
-    An eval numbers each dataset anew. A redone train step can draw an index from another dataset.
-    """
+    usual_places = [_indices(each, is_eval) for each in usual]
+    if not went_back[row] and (not usual or any(map(_has_scattered_repeats, usual_places))):
+        return None
+    repeats = max(len(each) / (each.max() + 1) for each in usual_places or [places[:row]])
+    surplus = len(rows) - repeats * (places.max() + 1)
+    least = max(min(row, 2), row / (4 if repeats == 1 else 2))
+    return row if min(surplus, shared[row]) >= least else None
+
+
+def _second_helping(rows: SampleTable, usual: Sequence[SampleTable], eager: bool) -> int | None:
+    """Where a log came back to a complete step, and wrote half as many rows again in one go."""
+    if not (eager or all(map(_has_few_late_rows, usual))):
+        return None
+    size = max(map(len, usual), default=0)
+    for row in filter(None, np.flatnonzero(rows.numbers["steps_back"]).tolist()):
+        if not _has_few_late_rows(rows.take(slice(row))):
+            break
+        surplus = len(rows) - max(size, row)
+        if min(_rows_in_one_go(rows, row), surplus) >= max(row / 2, 2):
+            return row
+    return None
+
+
+def _has_few_late_rows(rows: SampleTable) -> bool:
+    returns = np.flatnonzero(rows.numbers["steps_back"][1:]) + 1
+    return not len(returns) or returns[0] >= 0.9 * len(rows)
+
+
+def _rows_in_one_go(rows: SampleTable, first: int) -> int:
+    """How many rows follow from this one on, before the log turns to another step for long."""
+    offsets, lengths = rows.numbers["offset"][first:], rows.numbers["length"][first:]
+    gaps = offsets[1:] - offsets[:-1] - lengths[:-1]
+    breaks = np.flatnonzero(2 * gaps > rows.numbers["length"][:first].sum())
+    return int(breaks[0]) + 1 if len(breaks) else len(offsets)
+
+
+def _has_scattered_repeats(indices: NDArray[Any]) -> bool:
+    """The leaves of an episode usually follow one another, and are not meant."""
+    starts = indices[1:][indices[1:] != indices[:-1]].tolist()
+    return len({*starts, *indices[:1].tolist()}) <= len(starts)
+
+
+def may_be_redone(rows: SampleTable) -> bool:
+    """A cheap look, which spares most steps `find_redo`."""
+    numbers = rows.numbers
+    return bool(len(rows)) and bool(
+        numbers["steps_back"].any()
+        or numbers["file"][0] != numbers["file"][-1]
+        or _has_scattered_repeats(numbers["index"])
+    )
+
+
+def rank_in(name: str) -> str:
+    """What names a rank in a file's name. Longer numbers are process ids and times."""
+    match = _RANK.search(name.rpartition("/")[2])
+    return match[0] if match else ""
+
+
+def _indices(rows: SampleTable, is_eval: bool) -> NDArray[np.int32]:
+    """An eval numbers each dataset anew. A redone train step can draw other datasets."""
     numbered = _is_numbered(rows)
     datasets = rows.column("dataset").codes * (numbered & is_eval)
     return codes_of(rows.numbers["index"] * numbered, datasets)
@@ -426,11 +500,3 @@ def _is_numbered(rows: SampleTable) -> Mask:
     """An id that is text, such as a UUID, is a new one in each attempt."""
     numbered: Mask = (rows.numbers["index"] != MISSING) & ~rows.numbers["index_is_hash"]
     return numbered
-
-
-def _repeats(places: NDArray[np.int32]) -> float:
-    return len(places) / (int(places.max()) + 1) if len(places) else 1.0
-
-
-def _last_highest(values: NDArray[np.int64]) -> int:
-    return len(values) - 1 - int(np.argmax(values[::-1]))

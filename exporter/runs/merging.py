@@ -18,9 +18,9 @@ from exporter.layouts.places import SPLITS
 from exporter.layouts.registry import Layouts
 from exporter.reading.job import MOST_SAMPLES, TOO_MANY_SAMPLES, Batch, Segment
 from exporter.runs import attempts, counting
-from exporter.runs.decisions import Decision, FileFacts, Outcome, StepFacts, decide
+from exporter.runs.decisions import Decision, FileFacts, Outcome, StepFacts, decide, may_be_redone
 from exporter.runs.run import Address, Run
-from exporter.samples.table import MISSING, NO_SAMPLES, SampleTable
+from exporter.samples.table import NO_SAMPLES, SampleTable
 
 log = logging.getLogger(__name__)
 
@@ -157,6 +157,10 @@ class Merger:
         if not all(file.root for file in files) or any(file.half_read for file in files):
             return False
         priority, step = max(map(_priority, files)), run.steps[address[0]].get(address[1])
+        # What a log holds after a rewrite can be judged only once that is carried out.
+        lower = (run.waiting[each][0] for each in run.awaited_rewrites if each[1] < address[1])
+        if files[0].has_many_steps and any(part.file == files[0].id for part in lower):
+            return False
         if scan.final or step or priority >= run.record.priority:
             return True
         # In a run with .pt dumps, a JSONL waits for its .pt or for a later step.
@@ -202,7 +206,7 @@ class Merger:
         else:
             arrived, decision = self._decide(run, step, known, parts)
         is_rewrite = decision.outcome in (Outcome.REWRITE, Outcome.RESUME)
-        if is_rewrite and not may_rewrite:
+        if (is_rewrite or decision.outcome == Outcome.EDIT) and not may_rewrite:
             run.awaited_rewrites.add(address)
             return []
         run.drop_parts(address, waiting)
@@ -224,7 +228,7 @@ class Merger:
         parts = sorted(parts, key=lambda part: (run.files[part.file].key, part.id))
         arrived = SampleTable.joined([run.index.part_rows(part) for part in parts])
         first_parts = {part.file: part for part in reversed(parts)}
-        is_newest = bool(step) and len(run.steps_from(parts[0].split, parts[0].step + 2)) == 0
+        is_newest = any(step is each for each in run.current_steps(parts[0].split)[-2:])
         numbers = {*first_parts, *(source.file for source in (step.sources if step else ()))}
         files = {n: self._facts(run.files[n], first_parts.get(n), is_newest) for n in numbers}
         if step is None:
@@ -325,17 +329,18 @@ class Merger:
     ) -> None:
         files = [run.files[number] for number in {part.file for part in parts}]
         is_rewrite = decision.outcome in (Outcome.REWRITE, Outcome.RESUME)
+        is_first = not step.version
         if decision.outcome == Outcome.RESUME:
-            attempts.resume(run, step.step, Sign.REWRITE)
+            attempts.resume(run, step.step, Sign.REWRITE, min(part.stamp for part in parts))
         if is_rewrite:
             step.replaced_dump_at = step.dumped_at
             attempts.join(run, step)
             run.index.add_replaced(step, step.attempt, known.take(np.flatnonzero(decision.dropped)))
         run.index.add_replaced(step, 0, arrived.take(np.flatnonzero(decision.earlier)))
-        if is_rewrite or not step.version:
+        if is_rewrite or is_first:
             step.found_at = min(part.stamp.found_at for part in parts)
             step.started_at = min(part.read_at for part in parts)
-        if decision.new.any() or not step.version:
+        if decision.new.any() or is_first:
             step.stamp = max(part.stamp for part in parts)
             step.gained_at = max(part.read_at for part in parts)
             step.dumped_at = min(step.stamp.mtime_ns / 1e9, step.gained_at)
@@ -355,17 +360,20 @@ class Merger:
         if len(set(change.after.numbers["file"].tolist())) > 1 and not run.record.splits_steps:
             run.record.splits_steps = not all(file.has_many_steps for file in files)
             run.save(run.record)
-        is_shared = run.record.splits_steps or any(
-            f.origin and f.origin.shares_steps for f in files
-        )
-        step.can_grow = is_shared or _can_grow(files[0])
+        shares_steps = any(file.origin and file.origin.shares_steps for file in files)
+        step.can_grow = shares_steps or run.record.splits_steps or _can_grow(files[0])
         if decision.new.any() and self._config.repeated_rows != RepeatedRows.ADD:
-            step.may_be_redone |= files[0].has_many_steps and _repeats_or_returns(change.after)
+            # A file of one step can be opened for appending, or have a time in its name.
+            is_addition = step.settled and step.split == "train" and not is_rewrite
+            if files[0].has_many_steps or (is_addition and not shares_steps):
+                step.may_be_redone |= may_be_redone(change.after)
         counting.store(
             run, step, change._replace(rewritten=is_rewrite, reread=reread), self._config
         )
         if step.superseded:
             attempts.note_return(run, files[0], self._config)
+        elif step.split == "train" and (is_rewrite or is_first):
+            attempts.note_progress(run, step, self._config)
 
 
 def _merged(
@@ -397,15 +405,6 @@ def _merged(
         rows, was_at, counted = rows[order], was_at[order], counted[order]
     is_everything = len(rows) == len(both) and (rows == np.arange(len(both))).all()
     return counting.Change(known, both if is_everything else both.take(rows), was_at, counted)
-
-
-def _repeats_or_returns(table: SampleTable) -> bool:
-    numbers = table.numbers
-    if numbers["steps_back"].any() or numbers["file"][0] != numbers["file"][-1]:
-        return True
-    # The leaves of an episode usually follow one another.
-    indices = numbers["index"][np.flatnonzero(np.diff(numbers["index"], prepend=MISSING))].tolist()
-    return len(set(indices)) < len(indices)
 
 
 def _priority(file: File) -> int:

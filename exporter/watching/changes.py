@@ -219,10 +219,10 @@ class ChangeFinder:
             if not real_folders - {run.record.key for run in runs}:
                 return set()
             newest = (
-                run.files[step.sources[0].file]
+                run.files[source.file]
                 for run in runs
                 for step in run.current_steps("train")[-2:] or run.current_steps("eval")[-2:]
-                if step.sources
+                for source in step.sources[:16]
             )
             return {(os.path.basename(f.key), f.signature[0]) for f in newest if f.signature}
 

@@ -51,6 +51,8 @@ class _Read:
     only_settings_changed: bool
     settings_changed: bool
     unsure: bool
+    reported: tuple[Condition, str | None] | None
+    """What was known of the file before, and is no news."""
     batches: Batches
     is_refused: bool = False
 
@@ -108,9 +110,11 @@ class Intake:
         catalog = self._catalog
         job = Job(task.found.path, catalog.config.reading, self._root.split, at_rest=final)
         unchanged = was_read = settings_changed = False
+        reported = None
         with catalog.lock:
             if file := catalog.files.get(task.key):
                 unchanged = file.signature == task.found.signature
+                reported = file.condition, file.note
                 settings_changed = file.generation > 0 and file.reading != catalog.reading
                 was_read = file.condition == Condition.READ and not file.recheck
                 if settings_changed and file.run:
@@ -123,7 +127,9 @@ class Intake:
                 )
         unsure = is_recent(task.found.signature[2]) and not final
         only_settings = settings_changed and unchanged and was_read
-        return _Read(task, only_settings, settings_changed, unsure, self._reader.start(job))
+        return _Read(
+            task, only_settings, settings_changed, unsure, reported, self._reader.start(job)
+        )
 
     def _take(self, read: _Read, scan: ScanState) -> None:
         try:
@@ -213,7 +219,7 @@ class Intake:
         file.note, file.condition, file.half_read = file.note or batch.note, Condition.READ, True
         _note_trainer(run, file, batch)
         stamp = Stamp(read.task.found_at, batch.signature.mtime_ns)
-        add_parts(run, file, batch, _cause(read, file), stamp, read_at)
+        add_parts(run, file, batch, _cause(read, run, file, batch.signature), stamp, read_at)
         catalog.index.set_bookmark(file, batch.bookmark)
         _note_bad_rows(file, batch.bad_rows, quietly=read.only_settings_changed)
         if file.signature != batch.signature:
@@ -233,7 +239,7 @@ class Intake:
     def _refuse(self, read: _Read, error: DumpError, final: bool) -> None:
         catalog, found = self._catalog, read.task.found
         file = catalog.file_at(self._root, read.task.key, found.path)
-        before, read.is_refused = (file.condition, file.note), True
+        read.is_refused = True
         if file.half_read and file.run is not None:
             # What came before the fault cannot be trusted: a checksum stands at the end.
             discard_parts(catalog.runs[file.run], file)
@@ -253,7 +259,8 @@ class Intake:
             log.debug("%s: no dump: %s", file.path, error)
         else:
             file.condition = Condition.UNREADABLE
-        if (file.condition, file.note) != before and file.note and not file.condition.is_pending:
+        is_news = (file.condition, file.note) != read.reported
+        if is_news and file.note and not file.condition.is_pending:
             log.warning("%s: not read: %s", file.path, file.note)
         catalog.save_file(file)
 
@@ -272,12 +279,20 @@ class Intake:
                 return
 
 
-def _cause(read: _Read, file: File) -> Cause:
+def _cause(read: _Read, run: Run, file: File, signature: Signature) -> Cause:
     if not file.rereading:
-        return Cause.APPENDED
+        # A file that is being copied over itself gains rows that are not new.
+        return Cause.CHANGED if file.loss else Cause.APPENDED
     if read.only_settings_changed:
         return Cause.REREAD
-    return Cause.CHANGED_AND_REREAD if read.settings_changed else Cause.CHANGED
+    if read.settings_changed:
+        return Cause.CHANGED_AND_REREAD
+    changed_at, last_dump_at = run.record.reading_changed
+    # Only the new reading takes it for a dump, so it is old work.
+    was_passed_over = (
+        signature.ctime_ns / 1e9 < changed_at and signature.mtime_ns / 1e9 < last_dump_at
+    )
+    return Cause.REREAD if was_passed_over and not file.indexed_rows else Cause.CHANGED
 
 
 def _note_trainer(run: Run, file: File, batch: Batch) -> None:

@@ -7,27 +7,8 @@ import shutil
 import pytest
 
 from exporter.config import RepeatedRows
-from tests.support.dumps import append, lines, sample, write, write_jsonl, write_pt
-
-SIZE = 64
-
-
-def rows(step, indices=range(SIZE), by="first", **fields):
-    return [sample(n, step=step, response=f"{by} {step}/{n}", **fields) for n in indices]
-
-
-def log(steps, indices=range(SIZE), by="first"):
-    return b"".join(lines(rows(step, indices, by)) for step in steps)
-
-
-def state(rig, **labels):
-    """The attempt, the samples of each step that is not superseded, and the counter."""
-    steps = {n: row["samples"] for n, row in rig.steps(**labels).items() if not row["superseded"]}
-    return rig.metric("rollout_attempt", **labels), steps, sum(rig.counters(**labels).values())
-
-
-def full(steps):
-    return dict.fromkeys(steps, SIZE)
+from tests.support.dumps import append, lines, write, write_jsonl, write_pt
+from tests.support.histories import SIZE, full, log, rows, state
 
 
 def problems(rig):

@@ -19,7 +19,7 @@ def table(words, file=1, generation=1):
     numbers["digest"] = [zlib.crc32(row.encode()) for row in rows]
     numbers["steps_back"] = [word.count("<") for word in words]
     numbers["offset"], numbers["file"] = np.arange(len(words)), file
-    numbers["generation"] = generation
+    numbers["generation"], numbers["length"] = generation, 1
     return SampleTable(numbers, {}, rows)
 
 
@@ -47,12 +47,13 @@ def read_again(known, arrived, step=None, replaced="", **facts):
         ("a0 a1", "a0 b1", Outcome.RESUME, 1),
         ("a0 a1", "b0", Outcome.RESUME, 1),
         ("a0 a1", "b7 b8", Outcome.RESUME, 2),
+        ("a0 a1 a2 a3 a4", "a0 a1 b2 a3 a4", Outcome.EDIT, 1),
     ],
 )
 def test_a_file_of_one_step_is_read_again(known, arrived, outcome, new):
     decision = read_again(known, arrived)
     assert (decision.outcome, decision.new.sum()) == (outcome, new)
-    assert decision.dropped.any() == (outcome == Outcome.RESUME)
+    assert decision.dropped.any() == (outcome in (Outcome.RESUME, Outcome.EDIT))
 
 
 @pytest.mark.parametrize(

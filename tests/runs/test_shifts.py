@@ -140,7 +140,7 @@ def test_superseded_steps_take_their_shift_with_them(rig):
     history(rig)
     history(rig, [12, 13], failing=24)
     assert firing(rig.scan()) == [("env_error", 12)]
-    history(rig, [10], failing=1)
+    write_pt(rig.run / "10.pt", [row | {"response": "redone"} for row in batch()])
     assert firing(rig.scan()) == rig.rows("shifts") == []
 
 
