@@ -104,14 +104,14 @@ class Merger:
 
     def merge_growth(self, run: Run, address: Address, scan: ScanState) -> None:
         """While files are being read. A step of many files is merged at ever longer intervals."""
-        parts, step = run.waiting.get(address, []), run.steps[address[0]].get(address[1])
-        is_worth_it = not step or 2 * sum(part.count for part in parts) >= step.samples
-        if parts and is_worth_it and self._is_ready(run, address, replace(scan, final=False)):
+        is_due = address in run.waiting and _is_worth_merging(run, address)
+        if is_due and self._is_ready(run, address, replace(scan, final=False)):
             self._merge(run, address, may_rewrite=False)
 
     def advance(self, run: Run, scan: ScanState, until: float) -> bool:
         """Does what is due, or stops at the monotonic time `until`. True if it stopped."""
         rewritten: list[Step] = []
+        put_off = {address for address in run.waiting if _can_be_put_off(run, address, scan)}
         blocked_above = self._lowest_unfinished_file(run) if run.waiting else math.inf
         for address in sorted(run.waiting, key=lambda address: (address[1], address[0] == "eval")):
             if not rewritten and time.monotonic() > until:
@@ -121,9 +121,9 @@ class Merger:
             may_rewrite = scan.final or (
                 address[1] <= blocked_above and self._is_whole(run, address, scan)
             )
-            if may_rewrite or address not in run.awaited_rewrites:
+            if address not in put_off and (may_rewrite or address not in run.awaited_rewrites):
                 rewritten += self._merge(run, address, may_rewrite)
-            if address in run.awaited_rewrites and address[0] == "train":
+            if (address in put_off or address in run.awaited_rewrites) and address[0] == "train":
                 # This step may yet turn out to be the resume that the higher ones belong to.
                 blocked_above = min(blocked_above, address[1])
         for step in {step.found_at: step for step in reversed(rewritten)}.values():
@@ -134,7 +134,8 @@ class Merger:
         if run.maybe_redone and is_read:
             attempts.find_redone_steps(run, self._config)
         for step in list(run.unsettled.values()):
-            self._settle_if_complete(run, step, scan)
+            if (step.split, step.step) not in put_off:
+                self._settle_if_complete(run, step, scan)
         return False
 
     def _settle_if_complete(self, run: Run, step: Step, scan: ScanState) -> None:
@@ -374,6 +375,18 @@ class Merger:
             attempts.note_return(run, files[0], self._config)
         elif step.split == "train" and (is_rewrite or is_first):
             attempts.note_progress(run, step, self._config)
+
+
+def _is_worth_merging(run: Run, address: Address) -> bool:
+    """A merge costs as much as the whole step, so it waits until the step would grow by half."""
+    step = run.steps[address[0]].get(address[1])
+    return not step or 2 * sum(part.count for part in run.waiting[address]) >= step.samples
+
+
+def _can_be_put_off(run: Run, address: Address, scan: ScanState) -> bool:
+    """Whether the step has just gained a few rows from a backlog, which may hold more of it."""
+    is_gaining = not scan.final and run.waiting[address][-1].read_at >= scan.at
+    return is_gaining and scan.unread_since < math.inf and not _is_worth_merging(run, address)
 
 
 def _merged(
