@@ -13,7 +13,7 @@ from exporter.errors import StartupError
 from exporter.index.database import Database, is_damage
 from exporter.queries.context import QueryContext
 from exporter.queries.links import Links
-from exporter.reading.dump import read_dump
+from exporter.reading.dump import read_dumps
 from exporter.reading.pool import WorkerPool
 from exporter.runs.catalog import Catalog
 from exporter.runs.roots import Root
@@ -47,7 +47,7 @@ class Service:
         workers = config.workers or min(len(os.sched_getaffinity(0)), MOST_WORKERS_BY_DEFAULT)
         self.pool = WorkerPool(config.read_timeout, workers)
         self.request_pool = WorkerPool(config.read_timeout, niceness=0)
-        reader = reader or Reader(partial(self.pool.stream, read_dump), self.pool.has_room)
+        reader = reader or Reader(partial(self.pool.stream, read_dumps), self.pool.has_room)
         claims = Claims()
         self.watchers = [
             Watcher(root, self.catalog, self.snapshots, reader, claims) for root in roots

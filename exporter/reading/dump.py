@@ -57,6 +57,11 @@ SLICE_BYTES = 64 << 20
 _TRAIN, _EVAL, _NEITHER = 0, 1, -1
 
 
+def read_dumps(jobs: Iterable[Job], progress: Progress) -> Iterator[Batch]:
+    for job in jobs:
+        yield from read_dump(job, progress)
+
+
 def read_dump(job: Job, progress: Progress = lambda: None) -> Iterator[Batch]:
     """Raises a DumpError for what is wrong with the file, and an OSError for its storage."""
     if unsupported := UNSUPPORTED.search(job.path):

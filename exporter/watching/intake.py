@@ -4,8 +4,7 @@ import logging
 import os
 import time
 from collections import deque
-from collections.abc import Callable, Generator
-from contextlib import closing
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -32,6 +31,9 @@ BAD_ROWS_LOGGED = 10
 FEW_FAILURES = 3
 MOST_STORAGE_FAILURES = 8
 LONGEST_BACK_OFF = 300
+# Small files go to a worker together, since the way there and back costs more than reading one.
+FILES_IN_A_BUNDLE = 32
+BYTES_IN_A_BUNDLE = 512 << 10
 # Small files share a transaction. Queries wait for it, so it stays short.
 BATCHES_IN_A_COMMIT = 32
 ROWS_IN_A_COMMIT = 8192
@@ -40,21 +42,27 @@ ROWS_IN_A_COMMIT = 8192
 class Reader(NamedTuple):
     """Reads files, usually in worker processes."""
 
-    start: Callable[[Job], Batches]
+    start: Callable[[Sequence[Job]], Batches]
+    """The batches of one file after another, up to the first error."""
     has_room: Callable[[], bool] = lambda: False
-    """Whether another file can be started while the earlier ones are being read."""
+    """Whether more files can be started while the earlier ones are being read."""
 
 
 @dataclass
 class _Read:
     task: Task
+    job: Job
     only_settings_changed: bool
     settings_changed: bool
     unsure: bool
     reported: tuple[Condition, str | None] | None
     """What was known of the file before, and is no news."""
-    batches: Batches
     is_refused: bool = False
+
+
+class _Bundle(NamedTuple):
+    reads: deque[_Read]
+    batches: Batches
 
 
 class Intake:
@@ -68,25 +76,28 @@ class Intake:
 
     def read_for(self, seconds: float, scan: ScanState) -> list[Task]:
         """Works on the queue for about so long, and returns the tasks that were tried."""
-        until, tasks = time.monotonic() + seconds, self._queue.due(self._clock())
-        started: deque[_Read] = deque()
+        until, bundles = time.monotonic() + seconds, _bundled(self._queue.due(self._clock()))
+        started: deque[_Bundle] = deque()
         tried: list[Task] = []
         self._results, self._finished = [], []
         try:
             while True:
                 while (not started or self._reader.has_room()) and time.monotonic() < until:
-                    if (task := next(tasks, None)) is None:
+                    if (tasks := next(bundles, None)) is None:
                         break
-                    started.append(self._start(task, scan.final))
+                    started.append(self._start(deque(self._plan(t, scan.final) for t in tasks)))
                 if not started:
                     break
-                tried.append(started[0].task)
-                self._take(started[0], scan)
-                started.popleft()
+                reads, batches = started[0]
+                tried.append(reads[0].task)
+                is_whole = self._take(reads.popleft(), batches, scan, is_last=not reads)
+                if not (is_whole and reads):
+                    started.popleft().batches.close()
+                    started.extendleft([self._start(reads)] if reads else [])
             self._commit(scan)
         finally:
-            for read in started:
-                read.batches.close()
+            for bundle in started:
+                bundle.batches.close()
         return tried
 
     def has_stayed_empty(self, file: File) -> bool:
@@ -106,7 +117,10 @@ class Intake:
             file.condition = Condition.UNREADABLE
         self._catalog.save_file(file)
 
-    def _start(self, task: Task, final: bool) -> _Read:
+    def _start(self, reads: deque[_Read]) -> _Bundle:
+        return _Bundle(reads, self._reader.start([read.job for read in reads]))
+
+    def _plan(self, task: Task, final: bool) -> _Read:
         catalog = self._catalog
         job = Job(task.found.path, catalog.config.reading, self._root.split, at_rest=final)
         unchanged = was_read = settings_changed = False
@@ -127,17 +141,18 @@ class Intake:
                 )
         unsure = is_recent(task.found.signature[2]) and not final
         only_settings = settings_changed and unchanged and was_read
-        return _Read(
-            task, only_settings, settings_changed, unsure, reported, self._reader.start(job)
-        )
+        return _Read(task, job, only_settings, settings_changed, unsure, reported)
 
-    def _take(self, read: _Read, scan: ScanState) -> None:
+    def _take(self, read: _Read, batches: Batches, scan: ScanState, is_last: bool) -> bool:
+        """Takes one file's batches. False if it broke off, so that no other file's can follow."""
+        is_whole = False
         try:
-            with closing(read.batches):
-                for batch in read.batches:
-                    self._keep(read, batch, scan)
-                    if read.is_refused:
-                        break
+            for batch in batches:
+                self._keep(read, batch, scan)
+                is_whole = batch.is_last
+                # After its last file the bundle runs out, which frees the worker.
+                if (is_whole and not is_last) or (read.is_refused and not is_whole):
+                    break
         except DumpError as error:
             self._results = [result for result in self._results if result[0] is not read]
             self._results.append((read, error))
@@ -145,8 +160,9 @@ class Intake:
             pass  # The next scan tells whether it is gone for good.
         except (OSError, WorkerCrashed) as error:
             if not self._gives_up(read, error, scan.final):
-                return
+                return False
         self._finished.append(read.task)
+        return is_whole
 
     def _keep(self, read: _Read, batch: Batch, scan: ScanState) -> None:
         file = self._catalog.files.get(read.task.key)
@@ -205,6 +221,8 @@ class Intake:
         if not (is_known or catalog.has_room()):
             raise Unreadable(f"the index holds {MOST_RUNS:,} runs, which is the limit")
         run = catalog.run_of(self._root, file, batch.origin)
+        if file.yields_to and not batch.from_start and not catalog.index.bookmark(file):
+            return run  # Since this read began, it was found that the file must be read anew.
         # A step that has stayed empty has waited its time already.
         read_at = (
             file.changed_at if file.condition == Condition.EMPTY and not len(batch.table) else now
@@ -277,6 +295,19 @@ class Intake:
                 with catalog.change():
                     catalog.move(catalog.runs[run.record.id], self._root, path, batch.origin)
                 return
+
+
+def _bundled(tasks: Iterator[Task]) -> Iterator[list[Task]]:
+    bundle: list[Task] = []
+    size = 0
+    for task in tasks:
+        size += task.found.signature[0]
+        if bundle and (len(bundle) == FILES_IN_A_BUNDLE or size > BYTES_IN_A_BUNDLE):
+            yield bundle
+            bundle, size = [], task.found.signature[0]
+        bundle.append(task)
+    if bundle:
+        yield bundle
 
 
 def _cause(read: _Read, run: Run, file: File, signature: Signature) -> Cause:

@@ -3,10 +3,12 @@
 import gzip
 import os
 import shutil
+import time
 
 import pytest
 
 from exporter.config import RepeatedRows
+from exporter.watching import intake, watcher
 from tests.support.dumps import append, lines, write, write_jsonl, write_pt
 from tests.support.histories import SIZE, full, log, rows, state
 
@@ -64,6 +66,18 @@ class TestRotation:
         assert (problems(rig), caplog.text) == ({}, "")
         for index in (0, 39, 63):
             assert rig.rows("sample", step=5, sample_index=index)[0]["revision"] == 1
+
+    def test_by_a_copy_that_is_first_seen_half_done(self, rig):
+        path = write(rig.run / "log.jsonl", log(range(4)))
+        rig.settle()
+        copy = write(rig.run / "log.jsonl.1", log(range(2)))
+        rig.settle()
+        write(path, log([4]))
+        append(copy, log([2, 3]))
+        time.sleep(0.03)  # Or both would be read again anyway, since their times are so fresh.
+        assert state(rig.settle().settle()) == (1, full(range(5)), 5 * SIZE)
+        files = {rig.rows("sample", step=n, sample_index=0)[0]["file"] for n in range(4)}
+        assert files == {str(copy)}
 
     def test_by_copying_and_then_emptying(self, rig):
         path = write(rig.run / "log.jsonl", log(range(2)) + log([2], range(40)))
@@ -314,6 +328,15 @@ class TestSeveralFiles:
             if watched:
                 rig.settle()
         assert state(rig.settle()) == (1, dict.fromkeys(range(30), 256), 7680)
+
+    def test_a_step_of_many_files_is_merged_a_few_times_and_settles_whole(self, rig, monkeypatch):
+        monkeypatch.setattr(intake, "FILES_IN_A_BUNDLE", 1)
+        monkeypatch.setattr(watcher, "READING_SPELL", 0.001)
+        for rank in range(300):
+            write_jsonl(rig.run / f"0_rank{rank}.jsonl", rows(0, [rank]))
+        assert state(rig.settle()) == (1, {0: 300}, 300)
+        (run,) = rig.service.catalog.runs.values()
+        assert run.steps["train"][0].version <= 16
 
     def test_an_unrelated_file_of_other_samples_is_added_and_named(self, rig):
         write_jsonl(rig.run / "a.jsonl", rows(0, range(32)))

@@ -121,6 +121,7 @@ class Rig:
             "reason", "rollout_stop_reason_total", **{"split": "train", **labels}
         )
 
-    def _read(self, job):
-        self.reads.append(job.path)
-        yield from self.read(job)
+    def _read(self, jobs):
+        for job in jobs:
+            self.reads.append(job.path)
+            yield from self.read(job)

@@ -6,8 +6,11 @@ import shutil
 
 import pytest
 
+from exporter.config import Config
 from exporter.reading.dump import read_dump
 from exporter.reading.pool import WorkerCrashed
+from exporter.runs.roots import Root
+from exporter.service import Service
 from tests.support.dumps import append, lines, sample, samples, write, write_jsonl, write_pt
 
 
@@ -140,6 +143,21 @@ def test_a_file_that_kills_workers_is_given_up_on(rig):
         rig.wait(60)
     assert (list(rig.steps()), files(rig, "unreadable"), files(rig, "pending")) == ([0], 1, 0)
     assert rig.reads.count(str(rig.run / "1.pt")) == 3
+
+
+def test_one_bad_file_among_many_small_ones_costs_only_itself(rig, tmp_path):
+    for step in range(100):
+        write_jsonl(rig.run / f"{step}.jsonl", samples(2))
+    write(rig.run / "90.jsonl", b"\x00" * 99)
+    (rig.run / "50.jsonl").write_bytes(b"")
+    with Service([Root(str(rig.run))], Config(workers=2), tmp_path / "real-workers") as service:
+        service.read_everything()
+        (run,) = service.catalog.runs.values()
+        found = {step.step: step.samples for step in run.all_steps()}
+        assert found == {step: 2 * (step != 50) for step in range(100) if step != 90}
+        assert [os.path.basename(each.file) for each in service.queries(None).problems()] == [
+            "90.jsonl"
+        ]
 
 
 def test_a_line_cut_inside_a_character_and_one_without_a_newline(rig, caplog):
