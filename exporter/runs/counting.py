@@ -1,8 +1,8 @@
 """Stores a step's samples with their summary, and adds each sample to the counters exactly once."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Mapping
-from itertools import islice
+from itertools import islice, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +16,7 @@ from exporter.runs.run import Run
 from exporter.runs.verdicts import evidence_of
 from exporter.samples.stats import Stats, stats_of
 from exporter.samples.step import UNKNOWN, StepSamples
-from exporter.samples.table import Coded, SampleTable
+from exporter.samples.table import Coded, SampleTable, tally_of
 
 SIGNALS = ("stop_reason", "status")
 WHOLE_RUN = ""
@@ -91,10 +91,11 @@ def _begins_with(table: SampleTable, start: SampleTable) -> bool:
 
 
 def _note_sources(run: Run, step: Step, table: SampleTable) -> None:
+    files, generations, offsets = (table.numbers[name] for name in ("file", "generation", "offset"))
+    changes = ((files[1:] != files[:-1]) | (generations[1:] != generations[:-1])).nonzero()[0] + 1
     spans: dict[tuple[int, int], list[int]] = defaultdict(list)
-    columns = (table.numbers[name].tolist() for name in ("file", "generation", "offset"))
-    for file_id, generation, offset in zip(*columns, strict=True):
-        spans[file_id, generation].append(offset)
+    for start, stop in pairwise([0, *changes.tolist(), len(table)] if len(table) else ()):
+        spans[files.item(start), generations.item(start)] += offsets[start:stop].tolist()
     sources = [Source(*key, len(at), min(at), max(at)) for key, at in spans.items()]
     old, new = set(step.sources), set(sources)
     for sign, changed in ((-1, old - new), (1, new - old)):
@@ -110,8 +111,9 @@ def _count(run: Run, step: Step, samples: StepSamples, counted: NDArray[np.bool_
     datasets, known = samples.table.column("dataset"), run.record.labels
     for signal in SIGNALS:
         endings = samples.endings(signal)
-        pairs = zip(datasets.codes[counted].tolist(), endings.codes[counted].tolist(), strict=True)
-        for (dataset, ending), number in Counter(pairs).items():
+        pairs = datasets.codes.astype(np.int64) * len(endings.names) + endings.codes
+        for pair, number in tally_of(pairs[counted]):
+            dataset, ending = divmod(pair, len(endings.names))
             label = labels.label_of(endings.names[ending], known[signal])
             named = datasets.names[dataset]
             for key in [

@@ -1,6 +1,7 @@
 """Reads one field from many rows at once, which is several times faster than row by row."""
 
 from collections.abc import Callable, Iterable
+from itertools import repeat
 from typing import Any, TypeVar
 
 import numpy as np
@@ -24,10 +25,15 @@ class Columns:
         self._nested: dict[str, Columns] = {}
         self._raw: dict[Source, list[Any] | None] = {}
 
+    def under(self, key: str) -> list[Any]:
+        return list(map(dict.get, self.rows, repeat(key)))
+
     def nested(self, key: str) -> "Columns":
         if key not in self._nested:
-            values = [row.get(key) for row in self.rows]
-            self._nested[key] = Columns([v if isinstance(v, dict) else _NO_ROW for v in values])
+            values = self.under(key)
+            if set(map(type, values)) != {dict}:
+                values = [value if isinstance(value, dict) else _NO_ROW for value in values]
+            self._nested[key] = Columns(values)
         return self._nested[key]
 
     def raw(self, source: Source) -> list[Any] | None:
@@ -43,13 +49,13 @@ class Columns:
             applies = any(self.raw(path) for path in source.paths)
             return list(map(source.function, self.rows)) if applies else None
         if source in self.keys:
-            return [row.get(source) for row in self.rows]
+            return self.under(source)
         first, dot, rest = source.partition(".")
         if not dot or first not in self.keys:
             return None
         if not rest.partition(".")[0].removeprefix("-").isdecimal():
             return self.nested(first).raw(rest)
-        values = [row.get(first) for row in self.rows]
+        values = self.under(first)
         for key in rest.split("."):
             values = [child(value, key) for value in values]
         return values

@@ -225,7 +225,7 @@ def _metadata(
     # Rows can have keys of their own, such as ids, and each key costs a pass over all rows.
     for key in keys[: 4 * MOST_METADATA_KEYS]:
         if len(key) <= values.LONGEST_METADATA_VALUE and len(found) < MOST_METADATA_KEYS:
-            written = [row.get(key) for row in metadata.rows]
+            written = metadata.under(key)
             kept = map_distinct(values.category, written)
             if (gaps := kept.count(None)) < len(kept):
                 found[key] = kept

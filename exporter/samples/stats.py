@@ -1,7 +1,6 @@
 """The numbers of one step."""
 
 import math
-from collections import Counter
 from typing import Any, NamedTuple
 
 import msgspec
@@ -9,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from exporter.samples.step import UNKNOWN, StepSamples
-from exporter.samples.table import MISSING, Coded
+from exporter.samples.table import MISSING, Coded, tally_of
 
 MOST_DATASETS = 256
 
@@ -93,7 +92,7 @@ def _stats_by(step: StepSamples, groups: Groups, parts: list[NDArray[np.int32]])
     def counts_of(column: Coded, chosen: NDArray[np.bool_] | slice) -> list[dict[Any, int]]:
         cells = (part_of * len(column.names) + column.codes)[:, chosen].ravel()
         counts: list[dict[Any, int]] = [{} for _ in range(count)]
-        for cell, total in Counter(cells.tolist()).items():
+        for cell, total in tally_of(cells):
             counts[cell // len(column.names)][column.names[cell % len(column.names)]] = total
         return counts
 

@@ -1,8 +1,10 @@
 """Samples as columns: a few dozen bytes each, and no Python object per sample."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
+from operator import getitem
 from typing import Any, Self, overload
 
 import numpy as np
@@ -127,7 +129,8 @@ class StoredPreviews(Sequence[str]):
     def __getitem__(self, row: slice) -> list[str]: ...
     def __getitem__(self, row: int | slice) -> str | list[str]:
         if isinstance(row, slice):
-            return [self._decoded(chunk)[at] for chunk, at in self._places[row].tolist()]
+            chunks, positions = self._places[row].T.tolist()
+            return list(map(getitem, map(self._decoded, chunks), positions))
         chunk, at = self._places[row].tolist()
         return str(self._decoded(chunk)[at])
 
@@ -200,6 +203,14 @@ def occurrences_of(values: NDArray[Any]) -> NDArray[np.int64]:
     occurrences = np.empty(len(values), np.int64)
     occurrences[order] = np.arange(len(values)) - np.searchsorted(ascending, ascending)
     return occurrences
+
+
+def tally_of(values: NDArray[np.integer[Any]]) -> Iterable[tuple[int, int]]:
+    """Each distinct value, with how often it occurs."""
+    if len(values) <= _FEW_ROWS:
+        return Counter(values.tolist()).items()
+    distinct, totals = np.unique(values, return_counts=True)
+    return zip(distinct.tolist(), totals.tolist(), strict=True)
 
 
 def codes_of(*columns: NDArray[Any]) -> NDArray[np.int32]:
