@@ -47,8 +47,8 @@ bench: .venv-bench/.installed ## speed and memory beside the peers; ARGS names s
 	.venv-bench/bin/python -m bench.speed $(ARGS)
 
 bench-shifts: .venv/.installed ## the quality of the detector and of the explanations
-	$(BIN)/python -m bench.shift_quality $(ARGS)
-	$(BIN)/python -m bench.explain_quality
+	$(BIN)/python -m bench.explain_quality; missed=$$?; \
+		$(BIN)/python -m bench.shift_quality $(ARGS) && exit $$missed
 
 check-trl: .venv-trl/.installed ## watch a real, tiny TRL training run
 	.venv-trl/bin/python -m bench.live_trl $(ARGS)

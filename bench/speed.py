@@ -1,4 +1,4 @@
-"""`python -m bench.speed [CASE...]` prints the table of docs/performance.md."""
+"""`python -m bench.speed [CASE...]` prints the figures of docs/performance.md."""
 
 import sys
 import tempfile

@@ -5,7 +5,6 @@ import json
 import os
 import pickle
 import random
-import resource
 import subprocess
 import tarfile
 import threading
@@ -67,14 +66,17 @@ def small_steps(folder: Path) -> Iterator[Result]:
     with tarfile.open(fileobj=io.BytesIO(archive)) as release:
         release.extractall(folder / RELEASE, filter="data")
 
+    states = count()
+
     def cpu_seconds(source: Path) -> float:
         environment = os.environ | {"PYTHONPATH": str(source)}
-        with Served(dumps, folder / f"state-{source.name}", environment=environment) as served:
+        with Served(dumps, folder / f"state-{next(states)}", environment=environment) as served:
             served.wait_for("/-/ready")
             assert list(served.metric("rollout_current_step").values()) == [19_999]
             return served.cpu_seconds()
 
-    ours, theirs = cpu_seconds(REPO), cpu_seconds(folder / RELEASE)
+    sources = REPO, folder / RELEASE
+    ours, theirs = side_by_side(*(partial(cpu_seconds, each) for each in sources), rounds=3)
     yield Result(
         "first start on 20,000 steps of 64 samples",
         f"{ours / theirs:.2f} of the CPU time of {RELEASE} {against(ours, theirs)}",
@@ -134,21 +136,22 @@ def flat_costs(folder: Path) -> Iterator[Result]:
 
 
 def files_in_a_step(folder: Path) -> Iterator[Result]:
-    def ingest(files: int) -> float:
-        chance, place = random.Random(0), folder / str(files)
-        (place / "run").mkdir(parents=True)
+    chance, sizes, states = random.Random(0), (1000, 10_000), count()
+    for files in sizes:
         for rank in range(files):
             rows = (short_row(chance, 8 * rank + n) for n in range(8))
-            write_rows(place / "run" / f"0_rank{rank}.jsonl", rows)
-        before = resource.getrusage(resource.RUSAGE_SELF)
-        with Service([Root(str(place / "run"))], Config(), place / "state") as service:
+            write_rows(folder / str(files) / f"0_rank{rank}.jsonl", rows)
+
+    def ingest(files: int) -> float:
+        roots, state = [Root(str(folder / str(files)))], folder / f"state-{next(states)}"
+        before = time.process_time()
+        with Service(roots, Config(), state) as service:
             service.read_everything()
             (run,) = service.catalog.runs.values()
             assert run.steps["train"][0].samples == 8 * files
-        after = resource.getrusage(resource.RUSAGE_SELF)
-        return after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
+        return time.process_time() - before
 
-    few, many = ingest(1000), ingest(10_000)
+    few, many = side_by_side(*(partial(ingest, files) for files in sizes))
     yield Result(
         "a step of 10,000 files against one of 1,000, CPU time of the server",
         f"{many / few:.1f}x the time {against(many, few)}",
