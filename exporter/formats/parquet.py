@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_64, xxh3_64_intdigest
 
-from exporter.errors import Incomplete, Unreadable
+from exporter.errors import Incomplete, Unreadable, require_unchanged
 from exporter.formats.format import (
     FIRST_ROWS,
     LOCATION,
@@ -54,7 +54,7 @@ class ParquetFile(RowFile):
     def __init__(self, path: str, progress: Progress) -> None:
         super().__init__(path, progress)
         self._file = open(path, "rb")  # noqa: SIM115
-        self._opened_as = self._version()
+        self._opened_as = os.fstat(self._file.fileno())
         self._rows_read = 0
 
     def close(self) -> None:
@@ -105,14 +105,14 @@ class ParquetFile(RowFile):
     @cached_property
     def _fingerprint(self) -> int:
         hashed = xxh3_64()
-        for offset in range(0, self._opened_as[0], BYTES_AT_ONCE):
+        for offset in range(0, self._opened_as.st_size, BYTES_AT_ONCE):
             self.progress()
             hashed.update(os.pread(self._file.fileno(), BYTES_AT_ONCE, offset))
         return hashed.intdigest()
 
     @cached_property
     def _parquet(self) -> Any:
-        size = self._opened_as[0]
+        size = self._opened_as.st_size
         head, end = (os.pread(self._file.fileno(), 4, at) for at in (0, max(size - 4, 4)))
         if not MAGIC.startswith(head):
             raise WrongForm("not a Parquet file")
@@ -138,13 +138,13 @@ class ParquetFile(RowFile):
             if not group.num_rows or first + group.num_rows <= start:
                 first += group.num_rows
                 continue
-            check_expansion(group.total_byte_size, self._opened_as[0])
+            check_expansion(group.total_byte_size, self._opened_as.st_size)
             row_size = _checked_row_size(group.total_byte_size, group.num_rows)
             at_once = min(BYTES_AT_ONCE // row_size + 1, MOST_ROWS_AT_ONCE)
             for batch in self._parquet.iter_batches(at_once, [number], use_threads=False):
                 self.progress()
                 _checked_row_size(batch.nbytes, len(batch))
-                check_expansion(expanded := expanded + batch.nbytes, self._opened_as[0])
+                check_expansion(expanded := expanded + batch.nbytes, self._opened_as.st_size)
                 if first + len(batch) > start:
                     yield max(first, start), batch.slice(max(start - first, 0))
                 first += len(batch)
@@ -157,17 +157,9 @@ class ParquetFile(RowFile):
         except (ValueError, TypeError, NotImplementedError, OverflowError, OSError) as error:
             if isinstance(error, OSError) and error.errno:
                 raise
-            self._check_version()
+            require_unchanged(self._file.fileno(), self._opened_as)
             raise Unreadable(f"damaged Parquet data: {' '.join(str(error).split())}") from None
-        self._check_version()
-
-    def _check_version(self) -> None:
-        if self._version() != self._opened_as:
-            raise Incomplete("the file changed while it was read")
-
-    def _version(self) -> tuple[int, int]:
-        status = os.fstat(self._file.fileno())
-        return status.st_size, status.st_mtime_ns
+        require_unchanged(self._file.fileno(), self._opened_as)
 
 
 def _checked_row_size(size: int, rows: int) -> int:

@@ -13,7 +13,7 @@ from functools import cached_property
 import xxhash
 
 from exporter.containers.torch import limits
-from exporter.errors import Incomplete, NotADump, Unreadable
+from exporter.errors import Incomplete, NotADump, Unreadable, require_unchanged
 
 PICKLE = "data.pkl"
 CHUNK_BYTES = 256 * 1024
@@ -33,11 +33,11 @@ class Source:
         self._file = open(path, "rb", buffering=0)  # noqa: SIM115
         self._progress = progress
         try:
-            self._opened_as = self._version()
+            self._opened_as = os.fstat(self._file.fileno())
         except OSError:
             self.close()
             raise
-        self.size = self._opened_as[0]
+        self.size = self._opened_as.st_size
 
     def close(self) -> None:
         self._file.close()
@@ -64,17 +64,9 @@ class Source:
         try:
             yield
         except (Unreadable, NotADump):
-            self._check_version()
+            require_unchanged(self._file.fileno(), self._opened_as)
             raise
-        self._check_version()
-
-    def _check_version(self) -> None:
-        if self._version() != self._opened_as:
-            raise Incomplete("the file changed while it was read")
-
-    def _version(self) -> tuple[int, int]:
-        status = os.fstat(self._file.fileno())
-        return status.st_size, status.st_mtime_ns
+        require_unchanged(self._file.fileno(), self._opened_as)
 
 
 @dataclass(frozen=True, slots=True)
