@@ -59,6 +59,9 @@ class Breakdown:
             if reading := read("reward", MEAN, step, evidence):
                 self.rewards.append(reading)
 
+    def datasets(self) -> set[str | None]:
+        return {key.dataset for key in self.cells}
+
     def share(self, is_counted: Selector) -> float:
         counted = sum(sums[0] for key, sums in self.cells.items() if is_counted(key))
         return counted / max(sum(sums[0] for sums in self.cells.values()), 1)

@@ -17,6 +17,7 @@ from exporter.shifts.shift import (
     CRITICAL_SIGNALS,
     ENDING_SIGNALS,
     NORMAL_ENDINGS,
+    Severity,
     Shift,
     ShiftSettings,
     Signal,
@@ -96,6 +97,8 @@ class Detector:
                 for tracker in list(watch.active.values()) if watch.active else ():
                     if tracker.repeats and tracker.exceeds(tracker.repeats):
                         self._begin(replace(tracker, repeats=None), is_news=True)
+                    elif self._can_hide_news(tracker):
+                        self._consider_worsening(watch, tracker, score)
 
     def shifts(self) -> list[Shift]:
         """Every shift so far, ended or active, in order of detection."""
@@ -248,9 +251,8 @@ class Detector:
             return
         if shift.dataset is not None and not self._is_worth_naming(new):
             return
-        rewards = self._criteria["reward"].measure
         after = watch.breakdown(new.readings)
-        severity = incidents.severity_of(new, after, rewards, self._normal_endings)
+        severity = self._severity_of(new, after)
         new = new.with_shift(severity=severity)
         if severity == "info" and shift.name not in self._normal_endings:
             # While it lasts it would hide a harmful move of the same number.
@@ -258,6 +260,42 @@ class Detector:
         self._begin(new, is_news=False)
         if shift.dataset is None and shift.kind == "jump" and severity != "info":
             self._name_dataset(new, after)
+
+    def _severity_of(self, new: ShiftTracker, after: Breakdown) -> Severity:
+        """A dataset that the baseline lacks may be known from earlier steps."""
+        shift, usual = new.shift, Breakdown(())
+        usual.cells |= new.before.cells
+        returned = after.datasets() - new.before.datasets() - {None}
+        for name in (name for name in self._scopes if name in returned):
+            history = self._scopes[name][shift.signal].history
+            usual.cells |= Breakdown((s for s in history if s[0] < shift.start_step), name).cells
+        rewards = self._criteria["reward"].measure
+        return incidents.severity_of(new, after, usual, rewards, self._normal_endings)
+
+    def _can_hide_news(self, tracker: ShiftTracker) -> bool:
+        """Whether it was found harmless, or taken for the symptom of a failure."""
+        shift = tracker.shift
+        if shift.signal not in CRITICAL_SIGNALS or shift.kind == "creep" or shift.retroactive:
+            return False
+        if shift.severity == "info":
+            return shift.name not in self._normal_endings
+        fellows = (t.shift for t in self._active() if t.shift.incident == shift.incident)
+        return shift.signal == "reward" and any(map(incidents.is_failure, fellows))
+
+    def _consider_worsening(self, watch: Watch, old: ShiftTracker, least_score: float) -> None:
+        """A further jump that has another cause takes the place of the first."""
+        if (new := watch.find_worsening(old, least_score)) is None:
+            return
+        after = watch.breakdown(new.readings)
+        severity = self._severity_of(new, after)
+        failures = [t.shift for t in self._active() if incidents.is_failure(t.shift)]
+        is_symptom = old.shift.severity != "info" and incidents.is_explained(new, failures, after)
+        if severity == "info" or is_symptom:
+            self._keep(replace(old, level_since=new.shift.start_step))
+            return
+        del watch.active[old.shift.name, "jump"]
+        self._end(old.with_shift(end_step=new.shift.start_step, outcome="new_normal"))
+        self._consider(watch, new, least_score)
 
     def _name_dataset(self, new: ShiftTracker, after: Breakdown) -> None:
         """A jump of the run that comes from one dataset is proof enough for that dataset too."""
@@ -273,20 +311,32 @@ class Detector:
         shift, whole = new.shift, self._scopes[None][new.shift.signal]
         if sum(t.shift.dataset is not None for t in self._active()) >= MOST_ACTIVE_IN_DATASETS:
             return False
-        baselines = [tracker.before for tracker in whole.shifted_at(shift.name, shift.start_step)]
+        # The only harmless fall of reward is a change of mix, which says nothing about a dataset.
+        baselines = [
+            tracker.before
+            for tracker in whole.shifted_at(shift.name, shift.start_step)
+            if shift.signal != "reward" or tracker.shift.severity != "info"
+        ]
         if shift.kind == "creep" and shift.name in whole.best:
             baselines.append(whole.best[shift.name].samples)
         # A jump that would page is dropped only in favour of the run's own.
         if shift.signal not in CRITICAL_SIGNALS:
             baselines.append(whole.breakdown(new.baseline.readings))
         after = self._since(new.readings[0].step)
-        return not any(incidents.is_run_wide(shift, before, after) for before in baselines)
+        named = {
+            other.dataset
+            for other in (tracker.shift for tracker in self._active())
+            if (other.signal, other.name) == (shift.signal, shift.name)
+            and other.dataset is not None
+            and other.detected_step + TOGETHER_STEPS < shift.start_step
+        }
+        return not any(incidents.is_run_wide(shift, before, after, named) for before in baselines)
 
     def _begin(self, new: ShiftTracker, is_news: bool) -> None:
         """Give it an incident. `is_news` rules out that it is a side effect of repeated spikes."""
-        steps = [step for step, _ in self._recent]
-        earliest = bisect_left(steps, new.shift.start_step) - TOGETHER_STEPS
-        since = steps[earliest] if earliest >= 0 else new.shift.start_step - TOGETHER_STEPS
+        steps, first = [step for step, _ in self._recent], new.first_sign()
+        earliest = bisect_left(steps, first) - TOGETHER_STEPS
+        since = steps[earliest] if earliest >= 0 else first - TOGETHER_STEPS
 
         def closest(trackers: Iterable[ShiftTracker]) -> ShiftTracker | None:
             after = self._since(new.readings[0].step)
@@ -295,7 +345,10 @@ class Detector:
             )
 
         if not is_news and new.repeats is None and new.shift.kind == "jump":
-            cause = closest(tracker for tracker in self._active() if tracker.repeats)
+            # A dataset that fails by itself repeats only its own spikes, not the run's.
+            own = new.shift.dataset if incidents.is_failure(new.shift) else None
+            repeating = (tracker for tracker in self._active() if tracker.repeats)
+            cause = closest(t for t in repeating if own in (None, t.shift.dataset))
             if cause and cause.repeats:
                 spikes = new.spikes()._replace(longest=cause.repeats.longest)
                 new = replace(new, repeats=spikes)

@@ -48,6 +48,8 @@ class ShiftTracker(msgspec.Struct, frozen=True, kw_only=True):
     age: int
     worst: float = 0.0
     """The size of a creep when it last grew."""
+    level_since: int = 0
+    """The step at which a jump last became worse, for the same cause."""
     repeats: Spikes | None = None
     """Set while this only repeats earlier spikes. It is then not reported."""
 
@@ -84,6 +86,16 @@ class ShiftTracker(msgspec.Struct, frozen=True, kw_only=True):
         if tracker.shift.outcome is None and tracker.age > self.lifetime:
             return tracker.with_shift(end_step=step, outcome="new_normal")
         return tracker
+
+    def first_sign(self) -> int:
+        """Its start, or an earlier step if it was found so late that its baseline ends shifted."""
+        size, first = self.baseline.size, self.shift.start_step
+        half = size(self.readings) / 2
+        for reading in reversed(self.baseline.readings) if self.shift.kind == "jump" else ():
+            if size([reading]) < half:
+                break
+            first = reading.step
+        return first
 
     def is_receding(self) -> bool:
         return self.baseline.size(self.readings[-1:]) < self.baseline.size(self.readings) / 2

@@ -30,6 +30,8 @@ MOST_ACTIVE = 8  # Each active shift is several series and an alert.
 # In least shifts. An alert names the first and the last step, so each must show the move by itself.
 LEAST_EDGE_SIZE = 0.5
 LEAST_CREEP_SIZE = 2
+# How many steps of a jump it takes to be the baseline of a further one.
+LEAST_LEVEL_STEPS = 2
 
 # Steps of fewer groups than this say too little, and are pooled over up to three times the spans.
 ENOUGH_GROUPS = 4
@@ -377,31 +379,12 @@ class Watch:
         if screen and not (pools := screen.pools(measure.signs, SCREEN * least_score)):
             return None
         readings = self._readings(name, self._compared())
-        earliest, span = spans.earliest_baseline or spans.least_baseline, spans.baseline
-        if len(readings) <= earliest:
-            return None
-
-        def baseline(pooled: int, sign: int) -> Baseline:
-            return Baseline(measure, sign, readings[:-pooled][-span * self._stretch :])
-
-        latest = baseline(1, 1).size(readings[-1:])
-        sign = measure.signs[-1] if latest < 0 else measure.signs[0]
-        not_before = aftermath.tracker.shift.end_step if aftermath else None
-        best, best_score = None, least_score
-        # A slightly earlier baseline will not turn a quiet latest step into a shift.
-        for pooled in pools if sign * latest >= LEAST_EDGE_SIZE / 2 else ():
-            after = readings[-pooled:]
-            if len(readings) - pooled < earliest or after[0].step < (not_before or after[0].step):
-                break
-            before = baseline(pooled, sign)
-            is_early = len(before.readings) < spans.least_baseline
-            least = max(measure.overwhelming, 1) if is_early else 1
-            edges = min(before.size(after[:1]), before.size(after[-1:]))
-            is_large = before.size(after) >= least and edges >= LEAST_EDGE_SIZE
-            if is_large and (score := before.score(after)) >= best_score:
-                best, best_score = (before, after), score
+        earliest = spans.earliest_baseline or spans.least_baseline
+        if aftermath and (not_before := aftermath.tracker.shift.end_step):
+            pools = [pooled for pooled in pools if readings[-pooled:][0].step >= not_before]
+        best = self._clearest(readings, pools, least_score, earliest, spans.least_baseline)
         if best is None and is_novel and len(readings) > spans.least_baseline:
-            best = baseline(1, 1), readings[-1:]
+            best = self._baseline(readings[:-1], 1), readings[-1:]
         if best is None:
             return None
         before, after = best
@@ -410,6 +393,48 @@ class Watch:
         if spikes and self._steps <= until and not tracker.exceeds(spikes):
             return msgspec.structs.replace(tracker, repeats=spikes)
         return tracker
+
+    def find_worsening(self, jump: ShiftTracker, least_score: float) -> ShiftTracker | None:
+        """A further jump, from the level that an active one has held."""
+        readings = [r for r in jump.readings[-self._compared() :] if r.step >= jump.level_since]
+        if not self.history or not readings or readings[-1].step != self.history[-1][0]:
+            return None
+        pools = range(1, self.criteria.spans.most_pooled * self._stretch + 1)
+        if not (best := self._clearest(readings, pools, least_score, LEAST_LEVEL_STEPS)):
+            return None
+        before, after = best
+        return self._track(jump.shift.name, "jump", before, self.breakdown(before.readings), after)
+
+    def _clearest(
+        self,
+        readings: Readings,
+        pools: Sequence[int],
+        least_score: float,
+        earliest: int,
+        enough: int = 0,
+    ) -> tuple[Baseline, Readings] | None:
+        """It takes `earliest` steps of baseline, and `enough` unless the move is overwhelming."""
+        if len(readings) <= earliest:
+            return None
+        measure = self.criteria.measure
+        latest = self._baseline(readings[:-1], 1).size(readings[-1:])
+        sign = measure.signs[-1] if latest < 0 else measure.signs[0]
+        best, best_score = None, least_score
+        # A slightly earlier baseline will not turn a quiet latest step into a shift.
+        for pooled in pools if sign * latest >= LEAST_EDGE_SIZE / 2 else ():
+            if len(readings) - pooled < earliest:
+                break
+            before, after = self._baseline(readings[:-pooled], sign), readings[-pooled:]
+            least = max(measure.overwhelming, 1) if len(before.readings) < enough else 1
+            edges = min(before.size(after[:1]), before.size(after[-1:]))
+            is_large = before.size(after) >= least and edges >= LEAST_EDGE_SIZE
+            if is_large and (score := before.score(after)) >= best_score:
+                best, best_score = (before, after), score
+        return best
+
+    def _baseline(self, readings: Readings, sign: int) -> Baseline:
+        span = self.criteria.spans.baseline * self._stretch
+        return Baseline(self.criteria.measure, sign, readings[-span:])
 
     def _screen(self, name: str) -> Screen | None:
         spans = self.criteria.spans

@@ -74,3 +74,31 @@ def test_datasets_that_fail_together_are_one_incident_and_a_later_one_is_another
 def test_a_dataset_that_is_far_worse_than_the_rest_is_named_during_the_runs_shift():
     shifts = shifts_of(48, together(since(30, fail(0.12)), since(42, dataset_fails("set7"))))
     assert {s.dataset for s in shifts} == {None, "set7"}
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_grader_that_dies_during_an_outage_is_another_incident(seed):
+    dead_grader = since(30, lambda batch: batch.reward.fill(0))
+    shifts = shifts_of(45, together(since(20, fail(0.5), until=35), dead_grader), seed=seed)
+    assert lead_names(shifts) == [("env_error", None, 20), ("mean", None, 30)]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_an_outage_that_becomes_worse_stays_one_incident(seed):
+    shifts = shifts_of(40, together(since(20, fail(0.5)), since(30, fail(0.9))), seed=seed)
+    assert lead_names(shifts) == [("env_error", None, 20)]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_second_datasets_outage_is_told_by_its_ending(seed):
+    outages = together(since(20, dataset_fails("small")), since(30, dataset_fails("set1")))
+    shifts = shifts_of(35, outages, seed=seed, mix=lambda number: [0.25, 0.35, 0.4])
+    assert lead_names(shifts) == [("env_error", "small", 20), ("env_error", "set1", 30)]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_brief_outage_of_another_dataset_is_no_repeat(seed):
+    first, second = dataset_fails("small"), dataset_fails("set1")
+    spikes = together(since(20, first, until=22), since(35, second, until=37))
+    shifts = shifts_of(42, spikes, seed=seed, mix=lambda number: [0.3, 0.3, 0.4])
+    assert lead_names(shifts) == [("env_error", "small", 20), ("env_error", "set1", 35)]

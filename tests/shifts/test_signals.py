@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from exporter.shifts import NORMAL_ENDINGS
-from tests.shifts.runs import MIX, leads, shifts_of, since, told
+from tests.shifts.runs import MIX, leads, shifts_of, since, together, told
 from tests.shifts.steps import replay, spans, step
 
 ONE = {"mix": lambda number: [1.0]}
@@ -54,6 +54,48 @@ def test_a_change_of_the_mix_is_information_and_names_no_dataset():
         mix=lambda number: MIX if number < 40 else [0.03, 0.65] + [0.04] * 8,
     )
     assert {(s.severity, s.dataset) for s in shifts} == {("info", None)}
+
+
+def harder_second_stage(batch):
+    batch.reward[(batch.dataset == "small") & batch.samples(0.9)] = 0
+    batch.reward[batch.dataset != "small"] = batch.samples(0.6)[batch.dataset != "small"]
+
+
+def test_stages_of_different_datasets_are_a_change_of_mix():
+    shifts = shifts_of(70, harder_second_stage, mix=lambda n: [[0, 1], [1, 0]][n // 20 % 2])
+    assert ("reward", "info", 20) in {(s.signal, s.severity, s.start_step) for s in shifts}
+    assert told(shifts) == []
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(("share", "dies_at"), [(0.6, 21), (0.6, 23), (1, 20)])
+def test_a_change_of_mix_hides_no_dead_grader(share, dies_at, seed):
+    change = together(harder_second_stage, since(dies_at, lambda batch: batch.reward.fill(0)))
+    before, after = [0, 0.5, 0.35, 0.15], [share, *np.array([0.5, 0.35, 0.15]) * (1 - share)]
+    shifts = shifts_of(45, change, seed, mix=lambda n: after if n >= 20 else before)
+    assert [each[:3] for each in told(shifts) if each[0] == "critical"] == [
+        ("critical", "jump", "reward")
+    ]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_repair_of_a_dataset_that_never_had_a_reward_is_a_recovery(seed):
+    def broken(batch):
+        rows = batch.dataset == "set1"
+        batch.end(rows, "env_error")
+        batch.reward[rows], batch.turns[rows], batch.tokens[rows] = np.nan, 1, 5
+
+    shifts = shifts_of(55, since(0, broken, until=35), seed, mix=lambda n: [0.2, 0.5, 0.3])
+    assert ("turns", "set1") in {(s.signal, s.dataset) for s in shifts}
+    assert told(shifts) == []
+
+
+def test_a_dataset_that_often_truncates_is_reported_only_when_it_first_has_its_turn():
+    def truncates(batch):
+        batch.end((batch.dataset == "small") & batch.samples(0.3), "max_tokens", "truncated")
+
+    shifts = shifts_of(80, truncates, mix=lambda n: [[0, 1], [1, 0]][n // 10 % 2])
+    assert [s.start_step for s in leads(shifts) if s.severity == "critical"] == [10]
 
 
 def test_a_collapse_is_no_change_of_mix_where_every_step_has_new_datasets():
