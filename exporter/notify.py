@@ -154,6 +154,12 @@ class Notifier:
     def _queue(self, findings: dict[_Subject, Finding], now: float) -> None:
         ledger = self._ledger
         known = {entry.subject: entry for entry in ledger.announced}
+        # Ends come first, so that the last word on a failing run is never an end.
+        for subject in [subject for subject in known if subject not in findings]:
+            if (ending := self._ending(known[subject], now)) is not None:
+                gone = known.pop(subject)
+                if not gone.has_ended:
+                    ledger.outbox.append(_message(gone, ending, is_end=True))
         for subject, finding in findings.items():
             is_over = finding.state is State.RECOVERED and not any(
                 shift.severity == "critical" for shift in finding.followers
@@ -166,11 +172,6 @@ class Notifier:
             if is_over and not entry.has_ended:
                 entry.has_ended = True
                 ledger.outbox.append(_message(entry, describe(finding, now), is_end=True))
-        for subject in [subject for subject in known if subject not in findings]:
-            if (ending := self._ending(known[subject], now)) is not None:
-                entry = known.pop(subject)
-                if not entry.has_ended:
-                    ledger.outbox.append(_message(entry, ending, is_end=True))
         ledger.announced = list(known.values())
 
     def _ending(self, entry: _Announced, now: float) -> str | None:
@@ -194,6 +195,8 @@ class Notifier:
         critical = [shift for shift in shifts if shift.severity == "critical"]
         if critical and all(shift.end_step is not None for shift in critical):
             return describe_shift(min(critical, key=precedence), subject.split)
+        if subject.incident is not None and not shifts:
+            return f"the steps that showed it have been replaced (it was: {entry.summary})"
         return f"{describe(state.worst, now)} (it was: {entry.summary})"
 
     def _ending_of_fault(self, shown_path: str | None, now: float) -> str | None:

@@ -1,6 +1,6 @@
 """Applies the filters that /samples, /search and /export share, as far as the index can."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import NamedTuple
 
 import numpy as np
@@ -68,8 +68,8 @@ def candidates(step: OpenStep, asked: FilterQuery) -> tuple[Positions, DumpFilte
         wanted &= in_detail | in_error
 
     not_indexed = []
-    for key, _, value in (pair.partition("=") for pair in asked.meta):
-        key, value = key.strip().removeprefix("metadata."), value.strip()
+    for pair in asked.meta:
+        key, value = _key_and_value(pair, table.coded)
         values = table.coded.get(f"metadata.{key}")
         if values is None or key in left_out_keys(table):
             not_indexed.append((key, value))
@@ -80,6 +80,15 @@ def candidates(step: OpenStep, asked: FilterQuery) -> tuple[Positions, DumpFilte
     if asked.cause is not None:
         positions = positions[causes_of(error_texts(table, positions)).is_in({asked.cause})]
     return positions, DumpFilters(asked.q, tuple(not_indexed))
+
+
+def _key_and_value(pair: str, columns: Container[str]) -> tuple[str, str]:
+    """Split at the first `=`, unless a later one ends the name of a column."""
+    pair = pair.strip().removeprefix("metadata.")
+    ends = (at for at, character in enumerate(pair) if character == "=")
+    at = next((at for at in ends if f"metadata.{pair[:at].strip()}" in columns), None)
+    key, _, value = pair.partition("=") if at is None else (pair[:at], "=", pair[at + 1 :])
+    return key.strip(), value.strip()
 
 
 def is_value(found: object, typed: str) -> bool:

@@ -222,8 +222,9 @@ def _split_findings(
     split = run.splits[name]
     silence = _silence(settings, run, name, now)
     findings = [silence] if silence and can_see else []
-    # Once a split has fallen behind its own pace, its numbers no longer describe the present.
-    if not (silence and split.pace.usual):
+    # Once a split has stopped, its numbers no longer describe the present. Through a mere pause
+    # they stand, or each incident would be announced again after it.
+    if not (silence and split.pace.usual) or silence.severity == "warning":
         findings += _shift_findings(split, now)
         findings += _high_levels(settings, split)
         if name == "train":

@@ -94,13 +94,38 @@ def test_a_shift_that_goes_silent_is_not_said_to_have_recovered(rig, news):
     rig.scan()
     news()
     rig.wait(20 * MINUTE)
-    stall, end = news()
+    end, stall = news()
     assert (stall[0], "no train dump for 20 min" in stall[1]) == ("Critical: run", True)
     assert re.match(r"run: no train dump for 20 min.*\(it was: stop reason timeout rose", end[1])
     write(rig.run / "FINISHED", b"")
     rig.scan()
     ((title, body),) = news()
     assert (title, "marked as finished" in body) == ("Alert ended: run", True)
+
+
+def test_a_pause_neither_ends_nor_repeats_an_incident(rig, news):
+    history(rig.run, [*HEALTHY, TIMEOUTS])
+    rig.scan()
+    assert len(news()) == 1
+    rig.wait(11 * MINUTE)
+    assert news() == []
+    dump(rig.run, 11, TIMEOUTS, age=-11 * MINUTE)
+    rig.scan()
+    assert news() == []
+
+
+def test_a_rollback_that_does_not_help_ends_with_a_page_and_the_old_link_says_so(rig, news):
+    history(rig.run, [*HEALTHY, TIMEOUTS], silence=MINUTE)
+    rig.scan()
+    link = news()[0][1].split("\n")[1]
+    assert "done again" not in rig.get(link).text
+    for step in (8, 9, 10):
+        dump(rig.run, step, rows("timeout", range(50), response=f"again {step}"))
+    rig.settle()
+    end, start = news()
+    assert end[1].startswith("run: the steps that showed it have been replaced (it was: stop")
+    assert (start[0], "since train step 8" in start[1]) == ("Critical: run", True)
+    assert "This step was done again in attempt 2" in rig.get(link).text
 
 
 def test_a_stall_ends_with_the_next_dump(rig, news):

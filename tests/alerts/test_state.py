@@ -130,7 +130,8 @@ def test_an_unwritable_index_is_not_blamed_on_training(rig):
 def test_a_stall_is_scaled_to_the_pace_and_ends_the_shift_alerts(rig, pace, silent_after):
     history(rig.run, [*HEALTHY, TIMEOUTS], pace)
     assert alerts(rig.scan().wait(silent_after - 30)) == ["StopReasonShift"]
-    assert (verdict(rig.wait(MINUTE))[:2], alerts(rig)) == (("silent", "warning"), [])
+    assert alerts(rig.wait(MINUTE)) == ["StopReasonShift"]
+    assert rig.metric("rollout_finding", state="silent", severity="warning") == 1
     assert verdict(rig.wait(5 * MINUTE))[:2] == ("silent", "critical")
     assert alerts(rig.start().settle()) == ["RunStalled"]
     write(rig.run / "FINISHED", b"")

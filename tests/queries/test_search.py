@@ -84,6 +84,14 @@ def test_three_routes_share_the_filters(rig):
             assert [row["sample_index"] for row in rows] == expected, filters
 
 
+def test_a_metadata_key_and_its_value_may_hold_an_equals_sign(rig):
+    rows = samples(4)
+    for row, value in zip(rows, ("x=1", "x=2", "x=1", "x=2"), strict=True):
+        row["metadata"]["pass@k=8"] = value
+    write_jsonl(rig.run / "0.jsonl", rows)
+    assert places(rig.settle().rows("search", meta="pass@k=8=x=2")) == [(0, 1), (0, 3)]
+
+
 @pytest.mark.parametrize("form", ["escaped", "raw", "gzip", "pt"])
 def test_text_is_found_however_it_is_stored(rig, form):
     rows = samples(4)
