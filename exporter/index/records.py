@@ -64,6 +64,8 @@ class RunRecord(msgspec.Struct, kw_only=True):
     """When those settings took over from others, and the time of the last dump until then."""
     reread_through: dict[Split, int] = {}
     """The highest step that was indexed at the last upgrade or change of the reading settings."""
+    withdrawn_at: float = 0.0
+    """When a new reading last took a file from it."""
     verdicts: dict[str, Any] = {}
     """JSON data that `runs.verdicts` keeps across restarts."""
     held_shifts: dict[str, float] = {}
@@ -122,6 +124,8 @@ class File(msgspec.Struct, kw_only=True, gc=False, omit_defaults=True):
     """Its own time when it last brought new samples."""
     yields_to: list[int] = []
     """The files that were used in its place, for rows that it has too."""
+    was_counted: bool = False
+    """A new reading has withdrawn its rows, and they are not in their new place yet."""
     indexed_rows: int = 0
     held_rows: int = 0
     """How many of the indexed rows its latest generation holds."""
@@ -212,6 +216,10 @@ class Step(msgspec.Struct, kw_only=True, gc=False, omit_defaults=True):
     """The attempt that superseded it."""
     dropped: bool = False
     """Retention has left only what is needed to know its rows again."""
+    withdrawn: bool = False
+    """Its rows belonged elsewhere. The record stays so that its revision is not used again."""
+    is_history: bool = False
+    """A new reading made it of old rows."""
     samples: int = 0
     sources: list[Source] = []
     priority: int = 0

@@ -99,14 +99,15 @@ class Index:
     def save(self, record: Record) -> None:
         self._unsaved[type(record), record.id] = record
 
-    def delete(self, record: File | Part) -> None:
+    def delete(self, record: File | Part | Step) -> None:
         self._unsaved.pop((type(record), record.id), None)
         # Most parts are merged in the transaction that made them, and so are never written.
         if isinstance(record, Part) and self._unsaved_parts.pop(record.id, None) is not None:
             return
         self._sql(f"DELETE FROM {_TABLES[type(record)]} WHERE id = ?", record.id)
-        owned = "bookmarks WHERE file" if isinstance(record, File) else "part_rows WHERE part"
-        self._sql(f"DELETE FROM {owned} = ?", record.id)
+        if not isinstance(record, Step):
+            owned = "bookmarks WHERE file" if isinstance(record, File) else "part_rows WHERE part"
+            self._sql(f"DELETE FROM {owned} = ?", record.id)
 
     def bookmark(self, file: File) -> bytes | None:
         found = self._sql("SELECT bookmark FROM bookmarks WHERE file = ?", file.id)
@@ -186,6 +187,11 @@ class Index:
         replaced = self.replaced(step)
         self._sql("DELETE FROM replaced WHERE step = ?", step.id)
         self.add_replaced(step, 0, replaced)
+
+    def clear(self, step: Step) -> None:
+        """Deletes all that is stored with the step's record."""
+        for table in ("samples", "replaced", "summaries"):
+            self._sql(f"DELETE FROM {table} WHERE step = ?", step.id)
 
     def _packed(self, where: str, *parameters: object) -> list[Packed]:
         rows = self._sql(f"SELECT columns, previews FROM {where}", *parameters)

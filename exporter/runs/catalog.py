@@ -20,6 +20,7 @@ from exporter.layouts.places import SPLITS
 from exporter.reading.job import Batch, Origin
 from exporter.runs.roots import Root, name_run
 from exporter.runs.run import Run
+from exporter.runs.withdrawing import withdraw_file
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +37,8 @@ class _Image:
     """The files that are of no run and have something to report."""
     by_key: dict[str, Run] = field(default_factory=dict)
     by_name: dict[str, Run] = field(default_factory=dict)
-    by_home: dict[str, Run] = field(default_factory=dict)
+    by_home: dict[tuple[str, str], Run] = field(default_factory=dict)
+    """By a file's home and its run's folder; "" stands for any folder."""
 
     def add(self, run: Run) -> Run:
         record = run.record
@@ -92,7 +94,7 @@ class Catalog:
 
     def run_named(self, name: str) -> Run | None:
         run = self._image.by_name.get(name)
-        return run if run and run.roots else None
+        return run if run and run.roots and not run.is_emptied else None
 
     def runs_under(self, root: Root) -> list[Run]:
         with self.lock:
@@ -100,7 +102,8 @@ class Catalog:
 
     def run_around(self, path: str) -> Run | None:
         """The run with the innermost folder that holds this path."""
-        around = (r for r in self.runs.values() if (path + "/").startswith(r.record.folder + "/"))
+        runs = (run for run in self.runs.values() if not run.is_emptied)
+        around = (run for run in runs if (path + "/").startswith(run.record.folder + "/"))
         return max(around, key=lambda run: len(run.record.folder), default=None)
 
     def troubled_files(self) -> list[File]:
@@ -120,7 +123,7 @@ class Catalog:
 
     def save_file(self, file: File) -> None:
         self.index.save(file)
-        _add_file(self._image, file)
+        _add_file(self._image, file, self.reading)
 
     def forget(self, file: File) -> None:
         del self.files[file.key]
@@ -130,14 +133,15 @@ class Catalog:
     def known_run(self, root: Root, path: str, origin: Origin) -> Run | None:
         key = _run_key(root, path, origin)
         # Where the run's folder is a guess, the first guess holds for the files beside it too.
-        beside = self._image.by_home.get(origin.home) if key == origin.real_folder else None
+        homes = self._image.by_home if key == origin.real_folder else {}
+        beside = homes.get((origin.home, key)) or homes.get((origin.home, ""))
         return beside or self._image.by_key.get(key)
 
     def has_room(self) -> bool:
         return len(self.runs) < MOST_RUNS
 
     def run_of(self, root: Root, file: File, origin: Origin) -> Run:
-        """A file stays in the run that it was first found to be of."""
+        """A file stays in the run that it was first found to be of, but see `place_anew`."""
         if file.run is not None:
             run = self.runs[file.run]
         else:
@@ -150,6 +154,40 @@ class Catalog:
         run.roots.add(root.path)
         self.save_file(file)
         return run
+
+    def place_anew(self, root: Root, file: File, origin: Origin) -> File:
+        """Withdraws a file that a new reading places elsewhere. Returns its record from now on."""
+        old = file.origin
+        if old is None or file.run is None or file.reading == self.reading:
+            return file
+        run = self.runs[file.run]
+        leaves = (old.real_folder, old.policy) != (origin.real_folder, origin.policy)
+        leaves = leaves and not self._keeps(run, root, file.path, origin)
+        # Another split is left to `withdraw_misplaced_rows`, since rows can name their own.
+        if leaves or old.step != origin.step:
+            self.withdraw(file)
+        if not leaves:
+            return file
+        # The old record stays behind like that of a deleted file, since lost rows can name it.
+        key = file.key
+        del self.files[key]
+        file.key, file.condition, file.half_read = f"{key}//{file.id}", Condition.GONE, False
+        successor = self.file_at(root, key, file.path)
+        successor.was_counted = file.was_counted
+        successor.bad_rows, successor.first_bad_rows = file.bad_rows, file.first_bad_rows
+        file.note, file.yields_to, file.bad_rows, file.first_bad_rows = None, [], 0, []
+        self.save_file(file)
+        return successor
+
+    def withdraw(self, file: File) -> None:
+        """A new reading has found that the file's rows do not belong where they are."""
+        run = self.runs[file.run or 0]
+        if run.record.withdrawn_at <= run.record.reading_changed[0]:
+            log.info("run %s: the new reading corrects the place of some files", run.record.name)
+        file.was_counted |= withdraw_file(run, file, self.config)
+        file.yields_to = []
+        run.record.withdrawn_at = self.clock()
+        run.save(run.record)
 
     def runs_that_had(self, name: str, batch: Batch) -> Iterator[tuple[Run, str]]:
         """The runs that had these rows in a file of this name, each with that file's path."""
@@ -212,6 +250,19 @@ class Catalog:
                     self.database.give_space_back()
                 log.info("dropped the sample rows of %d steps of retired runs", len(steps))
 
+    def _keeps(self, run: Run, root: Root, path: str, origin: Origin) -> bool:
+        """Whether a file stays in its run, although a new reading gives it another folder."""
+        if known := self.known_run(root, path, origin):
+            return known is run
+        record = run.record
+        if name_run(root, origin.folder, origin.policy, ()) != record.name:
+            return not self.has_room()
+        # To the user it is the same run, so it keeps its history.
+        del self._image.by_key[record.key]
+        record.key, record.folder = _run_key(root, path, origin), origin.folder
+        self._image.add(run).save(record)
+        return True
+
     def _new_run(self, root: Root, file: File, origin: Origin) -> Run:
         record = RunRecord(
             id=self.index.new_id(RunRecord),
@@ -241,7 +292,7 @@ class Catalog:
         for file in self.index.records(File):
             root = next((root for root in innermost_first if root.contains(file.path)), None)
             file.root = root.path if root and root.scope == file.scope else ""
-            _add_file(image, file)
+            _add_file(image, file, self.reading)
             if file.run is not None:
                 run_of_file[file.id] = image.runs[file.run]
                 image.runs[file.run].roots.update(filter(None, [file.root]))
@@ -257,7 +308,7 @@ class Catalog:
             files = [f for f in run.files.values() if not f.scope and root.contains(f.path)]
             splits = {(file.origin and file.origin.split) or "train" for file in files}
             key = f"name:{root.name}{_policy_mark(run.record.policy)}"
-            if not files or (root.split and splits != {root.split}):
+            if not files or run.is_emptied or (root.split and splits != {root.split}):
                 continue
             if self._image.by_key.setdefault(key, run) is not run:
                 continue
@@ -282,12 +333,13 @@ class Catalog:
             run.record.reading = self.reading
             run.record.reading_changed = self.clock(), max(map(run.last_dump_at, SPLITS))
             run.record.reread_through = {
-                split: steps[-1].step for split in SPLITS if (steps := run.current_steps(split))
+                split: steps[-1].step if (steps := run.current_steps(split)) else -1
+                for split in SPLITS
             }
             run.save(run.record)
 
 
-def _add_file(image: _Image, file: File) -> None:
+def _add_file(image: _Image, file: File, reading: str) -> None:
     image.files[file.key] = file
     image.strays.pop(file.key, None)
     if file.run is None:
@@ -302,7 +354,10 @@ def _add_file(image: _Image, file: File) -> None:
         and run.record.key.startswith("/")
         and not run.record.policy
     ):
-        image.by_home.setdefault(file.origin.home, run)
+        image.by_home.setdefault((file.origin.home, file.origin.real_folder), run)
+        # The guess of another reading may be the very thing that this one corrects.
+        if file.reading == reading:
+            image.by_home.setdefault((file.origin.home, ""), run)
 
 
 def _may_have_left(file: File, batch: Batch) -> bool:

@@ -16,7 +16,7 @@ from exporter.runs.run import Run
 from exporter.runs.verdicts import evidence_of
 from exporter.samples.stats import Stats, stats_of
 from exporter.samples.step import UNKNOWN, StepSamples
-from exporter.samples.table import Coded, SampleTable, tally_of
+from exporter.samples.table import NO_SAMPLES, Coded, SampleTable, tally_of
 
 SIGNALS = ("stop_reason", "status")
 WHOLE_RUN = ""
@@ -42,6 +42,9 @@ def store(run: Run, step: Step, change: Change, config: Config) -> None:
     samples, kept = StepSamples(change.after), np.flatnonzero(change.was_at >= 0)
     only_grown = len(kept) == len(change.before) and not (change.rewritten or change.reread)
     step.dropped &= not change.rewritten or bool(len(kept))
+    step.is_history &= not change.rewritten
+    if not step.version:
+        _begin(run, step, change)
     unchanged = 0
     if len(change.before):
         old = addresses_of(StepSamples(change.before)).take(change.was_at[kept], axis=1)
@@ -86,6 +89,23 @@ def settle(run: Run, step: Step) -> None:
     run.save(record)
 
 
+def remove(run: Run, step: Step) -> None:
+    """What the step has added to the run's counters stays there."""
+    _note_sources(run, step, NO_SAMPLES)
+    step.withdrawn, step.uncounted = True, {}
+    run.index.clear(step)
+    run.awaited_rewrites.discard((step.split, step.step))
+    run.save(step)
+
+
+def _begin(run: Run, step: Step, change: Change) -> None:
+    step.is_history = bool(len(change.after)) and not change.counted.any()
+    if earlier := run.withdrawn.pop((step.split, step.step), None):
+        # Or a link to the withdrawn step would open a sample of this one.
+        step.revision = earlier.revision + 1
+        run.index.delete(earlier)
+
+
 def _begins_with(table: SampleTable, start: SampleTable) -> bool:
     return table.numbers[: len(start)].tobytes() == start.numbers.tobytes()
 
@@ -103,6 +123,7 @@ def _note_sources(run: Run, step: Step, table: SampleTable) -> None:
             file = run.files[source.file]
             file.indexed_rows += sign * source.rows
             file.held_rows += sign * source.rows * (source.generation == file.generation)
+            file.was_counted &= sign < 0 or source.generation != file.generation
             run.save_file(file)
     step.sources = sources
 

@@ -31,6 +31,7 @@ class Run:
         """The watched PATHs that it has files under. With none it is kept but not shown."""
         self.steps: dict[Split, dict[int, Step]] = {split: {} for split in SPLITS}
         self.superseded: dict[Split, dict[int, Step]] = {split: {} for split in SPLITS}
+        self.withdrawn: dict[Address, Step] = {}
         self.waiting: dict[Address, list[Part]] = {}
         """The parts that are not merged into their steps yet."""
         self.awaited_rewrites: set[Address] = set()
@@ -55,6 +56,23 @@ class Run:
         own = sum(file.condition == Condition.UNREADABLE for file in self.troubled.values())
         return own + sum(self.unreadable_nearby.values())
 
+    @property
+    def has_steps(self) -> bool:
+        return any(self._all.values())
+
+    @property
+    def is_emptied(self) -> bool:
+        """A new reading has left it nothing to show."""
+        return bool(self.record.withdrawn_at) and not self.has_steps
+
+    @property
+    def is_abandoned(self) -> bool:
+        """A new reading has left it only steps whose dumps are gone, so no more will come."""
+        absent = (Condition.GONE, Condition.IGNORED)
+        return self.record.withdrawn_at >= max(self._last_dump_at.values()) > 0 and all(
+            file.condition in absent for file in reversed(self.files.values())
+        )
+
     def all_steps(self) -> Iterator[Step]:
         for steps in self._all.values():
             yield from steps
@@ -75,7 +93,7 @@ class Run:
         return self._current[split][max(end - most, 0) : end]
 
     def last_dump_at(self, split: Split) -> float:
-        return self._last_dump_at[split]
+        return self._last_dump_at[split] if self._all[split] else 0.0
 
     def samples(self, step: Step) -> StepSamples:
         return StepSamples(unpack(self.index.chunks(step)))
@@ -145,13 +163,15 @@ class Run:
         return any(step > number and at >= stamp for step, at in self._gains[split])
 
     def _place(self, step: Step) -> None:
+        if step.withdrawn:
+            self.withdrawn[step.split, step.step] = step
         for by_key, key, belongs in (
             (self.steps[step.split], step.step, True),
             (self.superseded[step.split], step.step, step.superseded),
             (self.unsettled, step.id, not step.settled),
             (self.maybe_redone, step.id, step.may_be_redone),
         ):
-            if belongs:
+            if belongs and not step.withdrawn:
                 by_key[key] = step
             else:
                 by_key.pop(key, None)
@@ -160,7 +180,8 @@ class Run:
             (self._current[step.split], not step.superseded),
         ):
             at = bisect_left(steps, step.step, key=_NUMBER)
-            steps[at : at + (at < len(steps) and steps[at] is step)] = [step] if belongs else []
+            placed = [step] if belongs and not step.withdrawn else []
+            steps[at : at + (at < len(steps) and steps[at] is step)] = placed
 
 
 def between(steps: Sequence[Step], first: int | None, last: int | None) -> range:

@@ -97,12 +97,17 @@ class Reported(msgspec.Struct, frozen=True):
     through: int
     attempt: int
     shifts: list[Shift]
+    at: float
 
     def covers(self, step: Step) -> bool:
-        return step.step <= self.through and step.attempt <= self.attempt
+        """The new reading can number the old steps otherwise, and so leave room for new ones."""
+        was_there = step.step <= self.through and step.found_at <= self.at
+        return (was_there or step.is_history) and step.attempt <= self.attempt
 
-    def as_of(self, step: int) -> list[Shift]:
+    def as_of(self, step: int, attempt: int) -> list[Shift]:
         """A resume takes back whatever was found in the steps that it replaces."""
+        if attempt <= self.attempt:
+            return self.shifts
         return [
             replace(shift, end_step=None, outcome=None) if (shift.end_step or 0) > step else shift
             for shift in self.shifts
@@ -261,7 +266,8 @@ class Verdicts:
         if self._reported is None or self._reported.cause != cause:
             shifts = self._replay(run, steps).shifts()
             through = max((step.step for step in steps if self._counts(step)), default=-1)
-            self._reported = Reported(cause, through, record.attempt, shifts)
+            at = record.reading_changed[0]
+            self._reported = Reported(cause, through, record.attempt, shifts, at)
             record.verdicts = {**stored, self._split: msgspec.to_builtins(self._reported)}
             run.index.save(record)
 
@@ -280,11 +286,14 @@ class Verdicts:
         last = checkpoints[-1] if checkpoints else Checkpoint(-1, 0, self._new_detector(), False)
         detector, has_adopted, previous = last.restored(), last.has_adopted, last.step
         first = bisect_right(steps, last.step, key=lambda step: step.step) if checkpoints else 0
-        reported = self._reported
+        reported, attempt = self._reported, run.record.attempt
+        covered = filter(reported.covers, reversed(steps)) if reported and not has_adopted else ()
+        through = next((step.step for step in covered), -1)
 
         for number, step in enumerate(steps[first:], first + 1):
-            if reported and not has_adopted and not reported.covers(step):
-                detector.adopt(reported.as_of(previous))
+            is_new = reported and (step.step > through or step.attempt > reported.attempt)
+            if reported and is_new and not has_adopted:
+                detector.adopt(reported.as_of(previous, attempt))
                 has_adopted = True
             if self._counts(step):
                 evidence = run.index.summary(step).evidence
@@ -293,7 +302,7 @@ class Verdicts:
             if _is_kept(number, len(steps)):
                 checkpoints.append(Checkpoint(step.step, number, detector.copy(), has_adopted))
         if reported and not has_adopted:
-            detector.adopt(reported.as_of(previous))
+            detector.adopt(reported.as_of(previous, attempt))
         self._checkpoints = [
             each if len(steps) - each.number < NEAR_STEPS else each.packed()
             for each in checkpoints

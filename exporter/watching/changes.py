@@ -233,7 +233,7 @@ class ChangeFinder:
         self._listed.update(present)
         if not absent:
             return
-        noted = set()
+        noted, no_dumps = set(), set(filter(self._is_no_longer_a_dump, absent))
         with catalog.change():
             for key in absent:
                 file = catalog.files.get(key)
@@ -246,11 +246,20 @@ class ChangeFinder:
                 if file and is_ours and file.run is None:
                     catalog.forget(file)
                 elif file and is_ours:
+                    if key in no_dumps:
+                        catalog.withdraw(file)
                     file.condition, file.note, file.half_read = Condition.GONE, None, False
                     file.recheck = True
                     catalog.save_file(file)
                     catalog.runs[file.run or 0].reread_copies_of(file)
         self._listed -= noted
+
+    def _is_no_longer_a_dump(self, key: str) -> bool:
+        """Whether a file is missing from the scan only because a new reading passes it over."""
+        file = self._catalog.files.get(key)
+        if file is None or file.reading == self._catalog.reading or self._root.is_file(file.path):
+            return False
+        return self.scanner.passes_over(file.path) and os.path.exists(file.path)
 
     def _note_faults(self, scan: Scan) -> None:
         root = self._root.path

@@ -20,6 +20,7 @@ from exporter.runs.catalog import MOST_RUNS, Catalog
 from exporter.runs.merging import Merger, ScanState, add_parts, discard_parts
 from exporter.runs.roots import Root
 from exporter.runs.run import Address, Run
+from exporter.runs.withdrawing import withdraw_file, withdraw_misplaced_rows
 from exporter.watching.changes import ReadQueue, Task
 
 log = logging.getLogger(__name__)
@@ -133,9 +134,11 @@ class Intake:
                 was_read = file.condition == Condition.READ and not file.recheck
                 if settings_changed and file.run:
                     was_read &= not catalog.runs[file.run].parts_of(file)
+                # An empty step would otherwise keep the place that the old reading gave it.
+                is_empty = not (task.found.signature[0] or file.indexed_rows)
                 job = replace(
                     job,
-                    origin=file.origin,
+                    origin=None if settings_changed and is_empty else file.origin,
                     bookmark=None if settings_changed else catalog.index.bookmark(file) or None,
                     at_rest=final or (unchanged and self.has_stayed_empty(file)),
                 )
@@ -217,6 +220,7 @@ class Intake:
     def _add(self, read: _Read, batch: Batch) -> Run:
         catalog, now = self._catalog, self._clock()
         file = catalog.file_at(self._root, read.task.key, read.task.found.path)
+        file = catalog.place_anew(self._root, file, batch.origin)
         is_known = file.run is not None or catalog.known_run(self._root, file.path, batch.origin)
         if not (is_known or catalog.has_room()):
             raise Unreadable(f"the index holds {MOST_RUNS:,} runs, which is the limit")
@@ -244,6 +248,8 @@ class Intake:
             file.changed_at = now
         file.signature, file.recheck = batch.signature, batch.unsure or not batch.is_last
         if batch.is_last:
+            if file.rereading and file.indexed_rows:
+                withdraw_misplaced_rows(run, file, catalog.config)
             file.rereading = file.half_read = False
         if batch.torn:
             file.condition, file.note = Condition.TORN, TORN
@@ -262,11 +268,13 @@ class Intake:
             # What came before the fault cannot be trusted: a checksum stands at the end.
             discard_parts(catalog.runs[file.run], file)
             catalog.index.set_bookmark(file, b"")
+        was_withdrawn = self._withdraw_if_no_dump(file, error, found.signature[0])
         if file.signature != found.signature:
             file.changed_at = self._clock()
         file.signature, file.recheck = Signature(*found.signature), read.unsure
         file.tried_with, file.half_read, file.note = catalog.reading, False, str(error)
         was_no_dump = file.run is None or not found.signature[0] or read.only_settings_changed
+        was_no_dump |= was_withdrawn
         if isinstance(error, Empty):
             file.condition = Condition.EMPTY
         elif isinstance(error, Incomplete) and not final:
@@ -281,6 +289,23 @@ class Intake:
         if is_news and file.note and not file.condition.is_pending:
             log.warning("%s: not read: %s", file.path, file.note)
         catalog.save_file(file)
+
+    def _withdraw_if_no_dump(self, file: File, error: DumpError, size: int) -> bool:
+        """Only if the file is known to be none. One that is emptied or in doubt keeps its rows."""
+        catalog = self._catalog
+        is_sure = isinstance(error, NotADump) and not isinstance(error, LooksLikeADump)
+        if file.run is None or not (is_sure and size):
+            return False
+        has_its_rows = file.condition in (Condition.READ, Condition.TORN) and (
+            file.signature is not None and size >= file.signature.size
+        )
+        if file.reading != catalog.reading and has_its_rows:
+            catalog.withdraw(file)
+        elif not file.has_many_steps:
+            withdraw_file(catalog.runs[file.run], file, catalog.config)
+        elif file.held_rows:
+            return False  # A log that was rotated can begin with lines that are no samples.
+        return True
 
     def _follow_move(self, task: Task, batch: Batch) -> None:
         """A run has moved if its old folder has lost a dump that the new folder has."""
@@ -314,7 +339,7 @@ def _cause(read: _Read, run: Run, file: File, signature: Signature) -> Cause:
     if not file.rereading:
         # A file that is being copied over itself gains rows that are not new.
         return Cause.CHANGED if file.loss else Cause.APPENDED
-    if read.only_settings_changed:
+    if read.only_settings_changed or file.was_counted:
         return Cause.REREAD
     if read.settings_changed:
         return Cause.CHANGED_AND_REREAD

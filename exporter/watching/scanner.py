@@ -10,9 +10,10 @@ import os
 import stat
 import threading
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import islice, takewhile
+from pathlib import PurePath
 from typing import NamedTuple
 
 from exporter.formats.lines import COMPRESSIONS
@@ -158,6 +159,16 @@ class Claims:
                 del self._owners[real]
 
 
+class _Names(Container[str]):
+    """The names in a folder, without listing it."""
+
+    def __init__(self, folder: PurePath) -> None:
+        self._folder = folder
+
+    def __contains__(self, name: object) -> bool:
+        return os.path.lexists(self._folder / str(name))
+
+
 class Scanner:
     """Scans one PATH."""
 
@@ -206,6 +217,15 @@ class Scanner:
             return False
         return discovery.may_be_dump(name, os.path.basename(parent)) or any(
             layout.matches(path) for layout in self._custom
+        )
+
+    def passes_over(self, path: str) -> bool:
+        """Whether the name of this file, or of a folder around it, keeps it out of every scan."""
+        below = takewhile(lambda folder: self._root.contains(str(folder)), PurePath(path).parents)
+        return not self.is_candidate(path) or any(
+            discovery.is_skipped_folder(folder.name, folder.parent.name, _Names(folder.parent))
+            for folder in below
+            if str(folder) != self._root.path
         )
 
     def _key(self, real_folder: str, name: str) -> str:

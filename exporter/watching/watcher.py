@@ -158,10 +158,11 @@ class Watcher:
 
     def _note_finished_runs(self) -> None:
         for run in self._catalog.runs_under(self.root):
+            finished_at: float | None
             try:
                 finished_at = os.stat(f"{run.record.folder}/{FINISHED}").st_mtime
             except OSError:
-                finished_at = None
+                finished_at = run.record.withdrawn_at if run.is_abandoned else None
             if finished_at != run.finished_at:
                 run.finished_at, run.changed = finished_at, True
 
@@ -217,11 +218,20 @@ class Watcher:
             published = self._snapshots.publish(
                 catalog.runs_under(self.root), has_no_backlog, final
             )
+            published |= self._hide_runs_without_steps()
             if published:
                 with catalog.change():
                     pass  # Commits what the verdicts have saved.
         if published:
             self._snapshots.on_change()
+
+    def _hide_runs_without_steps(self) -> bool:
+        """A run that has lost all its steps gets no new snapshot. True if there was one."""
+        before, runs = self._snapshots.runs, self._catalog.runs
+        kept = {number: each for number, each in before.items() if runs[number].has_steps}
+        if len(kept) < len(before):
+            self._snapshots.runs = kept
+        return len(kept) < len(before)
 
     def _report(self, **changes: Any) -> None:
         files, failures = self._own_troubled_files(), self.changes.failures.values()
