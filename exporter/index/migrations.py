@@ -28,6 +28,9 @@ def migrate(connection: sqlite3.Connection, version: int) -> None:
             _MIGRATIONS[number](connection, index)
             index.flush()
             connection.execute(f"PRAGMA user_version = {number + 1}")
+        if version == 1:
+            # Format 1 named no reading, but it had one, and the next one is a change.
+            index.note_reading("", 0.0)
 
 
 def _create(connection: sqlite3.Connection, *tables: str) -> None:
@@ -55,6 +58,7 @@ def _to_format_2(connection: sqlite3.Connection, index: Index) -> None:
         f"max_index INTEGER, min_group INTEGER, max_group INTEGER, {packed})",
         f"replaced (step INTEGER NOT NULL, attempt INTEGER NOT NULL, {packed})",
         f"part_rows (part INTEGER PRIMARY KEY, {packed})",
+        "reading (name TEXT NOT NULL, since REAL NOT NULL)",
     )
     connection.execute(
         "CREATE INDEX samples_by_step ON samples "

@@ -64,6 +64,8 @@ class RunRecord(msgspec.Struct, kw_only=True):
     """When those settings took over from others, and the time of the last dump until then."""
     reread_through: dict[Split, int] = {}
     """The highest step that was indexed at the last upgrade or change of the reading settings."""
+    quiet_before: float = 0.0
+    """When the reading that found it took over. Older dumps alone raise no alert."""
     withdrawn_at: float = 0.0
     """When a new reading last took a file from it."""
     verdicts: dict[str, Any] = {}

@@ -109,6 +109,15 @@ class Index:
             owned = "bookmarks WHERE file" if isinstance(record, File) else "part_rows WHERE part"
             self._sql(f"DELETE FROM {owned} = ?", record.id)
 
+    def note_reading(self, name: str, now: float) -> float:
+        """Returns when this reading took over from another, or 0 if it is the index's first."""
+        stored = self._sql("SELECT name, since FROM reading")
+        if stored and stored[0][0] == name:
+            return float(stored[0][1])
+        since = now if stored else 0.0
+        self._sql("REPLACE INTO reading (rowid, name, since) VALUES (1, ?, ?)", name, since)
+        return since
+
     def bookmark(self, file: File) -> bytes | None:
         found = self._sql("SELECT bookmark FROM bookmarks WHERE file = ?", file.id)
         return found[0][0] if found else None

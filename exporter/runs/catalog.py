@@ -65,6 +65,7 @@ class Catalog:
         except KeyError as error:
             raise sqlite3.DatabaseError(f"a record names the missing record {error}") from None
         with self.change():
+            self._reading_since = self.index.note_reading(self.reading, clock())
             self._adopt_joined_runs()
             for run in self.runs.values():
                 self._apply_alias(run, [root for root in roots if root.path in run.roots])
@@ -275,6 +276,7 @@ class Catalog:
             policy=origin.policy,
             first_seen_at=self.clock(),
             reading=self.reading,
+            quiet_before=self._reading_since,
         )
         run = self._image.add(Run(record, self.index))
         run.save(record)

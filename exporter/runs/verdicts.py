@@ -79,6 +79,8 @@ class Verdict:
     """When to decide again, even if no file changes."""
     normal_endings: frozenset[str] = frozenset()
     """Those of the config and those of the run's trainer."""
+    is_quiet: bool = False
+    """Only a new reading has found the run, and no step has been dumped since."""
 
     @property
     def judged(self) -> bool:
@@ -183,19 +185,25 @@ class Verdicts:
                 if not shift.retroactive and self._key(shift) not in known:
                     self._hold(run, shift, now)
 
-        held = run.record.held_shifts
+        latest = next((s for s in reversed(steps) if s.settled or s.step in exceptions), None)
+        is_quiet = latest is not None and latest.dumped_at < run.record.quiet_before
+        shifts, held = self._shifts, run.record.held_shifts
+        if is_quiet:
+            # Nobody has heard of this run's incidents, so the next step must still report them.
+            shifts = tuple(replace(shift, severity="info", retroactive=True) for shift in shifts)
         recent = (
             (shift, math.inf if shift.end_step is None else held.get(self._key(shift), 0))
-            for shift in self._shifts
+            for shift in shifts
             if not shift.retroactive
         )
         return Verdict(
-            shifts=self._shifts,
+            shifts=shifts,
             recent=tuple((shift, until) for shift, until in recent if now < until),
             steps_needed=self._steps_needed,
-            latest=next((s for s in reversed(steps) if s.settled or s.step in exceptions), None),
+            latest=latest,
             due_at=min(due_at, self._postponed[1]) if judge else now,
             normal_endings=self._normal_endings,
+            is_quiet=is_quiet,
         )
 
     def _open(
@@ -325,7 +333,7 @@ class Verdicts:
         record, step = run.record, run.steps[self._split].get(shift.detected_step)
         if step is None or now - step.dumped_at >= LIVE_SECONDS:
             return
-        if self._reported and self._reported.covers(step):
+        if step.dumped_at < record.quiet_before or (self._reported and self._reported.covers(step)):
             return
         held = {key: until for key, until in record.held_shifts.items() if until > now}
         record.held_shifts = {**held, self._key(shift): now + HOLD_SECONDS}

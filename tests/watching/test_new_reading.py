@@ -156,3 +156,16 @@ def test_a_dump_that_is_overwritten_by_no_dump_leaves_its_step_without_an_alert(
         rig.settle()
     assert shown(rig) == {("run", "train"): {1: 4, 2: 4, 3: 4}}
     assert rig.counters() == {"env_done": 20}
+
+
+@pytest.mark.parametrize("goes_on", [True, False], ids=["incident goes on", "incident is over"])
+def test_a_run_that_only_a_new_reading_finds_pages_once_a_new_dump_shows_the_incident(rig, goes_on):
+    for n in range(30):
+        write(rig, f"run/{n}.log", rows(n, 64, bad=n >= 27 if goes_on else 20 <= n < 23))
+    assert rig.settle().runs() == []
+    for _ in range(2):
+        rig.start(layouts=layouts("{run}/{step}.log")).settle()
+        assert alerts(rig) == set()
+        assert {(row["name"], row["retroactive"]) for row in rig.rows("shifts")} == {("oom", True)}
+    write(rig, "run/30.log", rows(30, 64, bad=goes_on))
+    assert alerts(rig.settle()) == ({"RolloutStopReasonShift"} if goes_on else set())
