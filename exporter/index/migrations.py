@@ -58,6 +58,8 @@ def _to_format_2(connection: sqlite3.Connection, index: Index) -> None:
         f"max_index INTEGER, min_group INTEGER, max_group INTEGER, {packed})",
         f"replaced (step INTEGER NOT NULL, attempt INTEGER NOT NULL, {packed})",
         f"part_rows (part INTEGER PRIMARY KEY, {packed})",
+        "former_ids (step INTEGER, revision INTEGER, ids BLOB NOT NULL, "
+        "PRIMARY KEY (step, revision))",
         "reading (name TEXT NOT NULL, since REAL NOT NULL)",
     )
     connection.execute(

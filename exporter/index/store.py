@@ -32,6 +32,7 @@ _TABLES: dict[type, str] = {RunRecord: "runs", File: "files", Part: "parts", Ste
 _FIELDS = [(name, NUMBERS[name].str) for name in NUMBERS.names or ()]
 # What it takes to know a row again when its file is read once more.
 _IDENTITY = ("index", "offset", "leaf", "digest", "bulk_digest", "file", "generation")
+_FORMER_ID = np.dtype([("index", "<i8"), ("occurrence", "<i8"), ("id", "S40")])
 _ENCODER = json.JSONEncoder(separators=(",", ":"), check_circular=False)
 
 
@@ -189,7 +190,31 @@ class Index:
         self._sql(f"DELETE FROM {chosen[0]}", *chosen[1:])
         return table
 
+    def keep_ids(self, step: Step, samples: StepSamples) -> None:
+        """Call before the revision rises, so that links without an id can outlive it."""
+        ids = np.zeros(len(samples), _FORMER_ID)
+        ids["index"], ids["occurrence"] = samples.indices, samples.occurrences
+        ids["id"] = [samples.id_of(row) for row in range(len(samples))]
+        # Without a digest of their arrays, different samples can have one id.
+        _, same, counts = np.unique(ids["id"], return_inverse=True, return_counts=True)
+        packed = zstandard.compress(ids[counts[same] == 1].tobytes(), 1)
+        self._sql("REPLACE INTO former_ids VALUES (?, ?, ?)", step.id, step.revision, packed)
+
+    def former_id(self, step: Step, revision: int, index: int, occurrence: int) -> str | None:
+        """Of the sample that had this address in a revision which a new reading ended."""
+        query = "SELECT ids FROM former_ids WHERE step = ? AND revision = ?"
+        for (packed,) in self._sql(query, step.id, revision):
+            with as_damage():
+                ids = np.frombuffer(zstandard.decompress(packed), _FORMER_ID)
+            for found in ids["id"][(ids["index"] == index) & (ids["occurrence"] == occurrence)]:
+                return str(found.decode())
+        return None
+
+    def forget_ids(self, step: Step) -> None:
+        self._sql("DELETE FROM former_ids WHERE step = ?", step.id)
+
     def drop_samples(self, step: Step) -> None:
+        self.forget_ids(step)
         step.dropped = True
         self.save(step)
         self.set_samples(step, StepSamples(unpack(self.chunks(step))))
@@ -199,7 +224,7 @@ class Index:
 
     def clear(self, step: Step) -> None:
         """Deletes all that is stored with the step's record."""
-        for table in ("samples", "replaced", "summaries"):
+        for table in ("samples", "replaced", "summaries", "former_ids"):
             self._sql(f"DELETE FROM {table} WHERE step = ?", step.id)
 
     def _packed(self, where: str, *parameters: object) -> list[Packed]:

@@ -50,6 +50,10 @@ def store(run: Run, step: Step, change: Change, config: Config) -> None:
         old = addresses_of(StepSamples(change.before)).take(change.was_at[kept], axis=1)
         same = old == addresses_of(samples).take(kept, axis=1)
         moved = len(kept) < len(change.before) or not same[:2].all()
+        if change.rewritten:
+            run.index.forget_ids(step)
+        elif change.reread and not step.dropped:
+            _keep_links(run, step, change, moved)
         step.revision += change.rewritten or (moved and not step.dropped)
         if only_grown and same.all() and _begins_with(change.after, change.before):
             unchanged = len(change.before)
@@ -104,6 +108,22 @@ def _begin(run: Run, step: Step, change: Change) -> None:
         # Or a link to the withdrawn step would open a sample of this one.
         step.revision = earlier.revision + 1
         run.index.delete(earlier)
+
+
+def _keep_links(run: Run, step: Step, change: Change, moved: bool) -> None:
+    """A new reading can change the addresses of samples that are still the same."""
+    if _later_leaves(change.before, change.after) != _later_leaves(change.after, change.before):
+        # An id holds the leaf's number in its row, which may now be that of another leaf.
+        run.index.forget_ids(step)
+    elif moved:
+        run.index.keep_ids(step, StepSamples(change.before))
+
+
+def _later_leaves(table: SampleTable, other: SampleTable) -> set[tuple[int, int]]:
+    """Of the rows that both tables have."""
+    later = table.numbers[table.numbers["leaf"] > 0]
+    shared = later[np.isin(later["digest"], other.numbers["digest"])]
+    return set(shared[["digest", "leaf"]].tolist())
 
 
 def _begins_with(table: SampleTable, start: SampleTable) -> bool:
