@@ -156,9 +156,9 @@ class Catalog:
         self.save_file(file)
         return run
 
-    def place_anew(self, root: Root, file: File, origin: Origin) -> File:
+    def place_anew(self, root: Root, file: File, batch: Batch) -> File:
         """Withdraws a file that a new reading places elsewhere. Returns its record from now on."""
-        old = file.origin
+        old, origin = file.origin, batch.origin
         if old is None or file.run is None or file.reading == self.reading:
             return file
         run = self.runs[file.run]
@@ -174,7 +174,7 @@ class Catalog:
         del self.files[key]
         file.key, file.condition, file.half_read = f"{key}//{file.id}", Condition.GONE, False
         successor = self.file_at(root, key, file.path)
-        successor.was_counted = file.was_counted
+        successor.was_counted = bool(len(batch.table))
         successor.bad_rows, successor.first_bad_rows = file.bad_rows, file.first_bad_rows
         file.note, file.yields_to, file.bad_rows, file.first_bad_rows = None, [], 0, []
         self.save_file(file)

@@ -46,27 +46,27 @@ def withdraw_misplaced_rows(run: Run, file: File, config: Config) -> None:
     steps = [s for s in _steps_of(run, file) if not _is_in_place(s, file, parts[s.split, s.step])]
     if not steps:
         return
-    digests = {
-        address: np.concatenate([run.index.part_rows(part).numbers["digest"] for part in some])
+    arrived = {
+        address: np.concatenate([run.index.part_rows(part).numbers for part in some])
         for address, some in parts.items()
         if some
     }
-    anywhere = np.sort(np.concatenate(list(digests.values())))
+    anywhere = np.sort(np.concatenate([rows["digest"] for rows in arrived.values()]))
     moved: list[int] = []
     for step in steps:
         table = run.samples(step).table
-        numbers = table.numbers
-        missing = numbers["file"] == file.id
-        missing &= ~np.isin(numbers["digest"], digests.get((step.split, step.step), anywhere[:0]))
+        numbers, here = table.numbers, arrived.get((step.split, step.step), table.numbers[:0])
+        missing = (numbers["file"] == file.id) & ~np.isin(numbers["digest"], here["digest"])
+        held = (numbers["file"] == file.id) & (numbers["generation"] == file.generation - 1)
         leaving = missing & _is_among(numbers["digest"], anywhere)
         moved += numbers["digest"][leaving].tolist()
-        if causes == {Cause.REREAD}:
+        if causes == {Cause.REREAD} or _seems_intact(file, numbers[held], here):
             # The file still has these lines, so it is the new reading that passes them over.
-            leaving |= missing & (numbers["generation"] == file.generation - 1)
+            leaving |= missing & held
         _withdraw(run, step, table, leaving, config)
     counted = np.sort(np.array(moved, anywhere.dtype))
-    for address, arrived in digests.items():
-        for part in parts[address] if _is_among(arrived, counted).any() else ():
+    for address, rows in arrived.items():
+        for part in parts[address] if _is_among(rows["digest"], counted).any() else ():
             part.cause = Cause.REREAD
             run.index.save(part)
 
@@ -91,6 +91,16 @@ def _is_in_place(step: Step, file: File, parts: list[Part]) -> bool:
     return sum(source.rows for source in own) == sum(part.count for part in parts) and (
         not file.has_many_steps or own[-1].last_offset == parts[-1].stamp.offset
     )
+
+
+def _seems_intact(file: File, known: NDArray[np.void], arrived: NDArray[np.void]) -> bool:
+    """Whether a file that was copied or has grown still holds these rows where they were."""
+    end = (known["offset"] + known["length"]).max(initial=0)
+    before, now = (
+        set(rows[["offset", "digest"]].tolist())
+        for rows in (known, arrived[arrived["offset"] < end])
+    )
+    return bool(now) and now <= before and file.signature is not None and file.signature.size >= end
 
 
 def _is_among(values: NDArray[np.uint64], ascending: NDArray[np.uint64]) -> NDArray[np.bool_]:

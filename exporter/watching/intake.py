@@ -220,7 +220,7 @@ class Intake:
     def _add(self, read: _Read, batch: Batch) -> Run:
         catalog, now = self._catalog, self._clock()
         file = catalog.file_at(self._root, read.task.key, read.task.found.path)
-        file = catalog.place_anew(self._root, file, batch.origin)
+        file = catalog.place_anew(self._root, file, batch)
         is_known = file.run is not None or catalog.known_run(self._root, file.path, batch.origin)
         if not (is_known or catalog.has_room()):
             raise Unreadable(f"the index holds {MOST_RUNS:,} runs, which is the limit")

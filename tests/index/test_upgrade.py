@@ -2,6 +2,7 @@
 
 `v1-in-use` has a past shift whose dumps are deleted, an active one, a collapse of reward that the
 release could not see, a log with a resume, ranks of which it read one, and changes in progress.
+`v1-misread` has files that the release put in the wrong run or step, or should not have read.
 """
 
 import json
@@ -16,7 +17,7 @@ from pathlib import Path
 
 import pytest
 
-from exporter.watching import watcher
+from exporter.watching import intake, watcher
 from tests.support.dumps import append, lines, sample, write_jsonl
 
 FIXTURES = Path(__file__).parents[1] / "data" / "index"
@@ -111,6 +112,57 @@ def test_an_incident_after_the_upgrade_pages(rig):
         rows = [sample(n, "oom" if n % 2 else "env_done", reward=0, turns=None) for n in range(32)]
         os.utime(write_jsonl(rig.dumps / "collapse" / f"{step}.jsonl", rows), (rig.now(),) * 2)
     assert rig.settle().scrape().by("name", "rollout_shift_active", run="collapse")["oom"] == 1
+
+
+CORRECTED = {
+    ("areal/t0", "train"): {0: 12, 1: 12, 2: 12},
+    ("miles-policies/run/solver", "train"): {0: 8, 1: 8},
+    ("miles-policies/run/verifier", "train"): {0: 8, 1: 8},
+    ("miles-sidecar/run", "train"): {0: 8, 1: 8, 2: 8},
+    ("prime-08-judge/run", "train"): {1: 4},
+    ("skyrl-eval-only/exports", "eval"): {0: 4},
+    ("skyrl-eval-only/exports/dumped_evals/eval_only", "eval"): {0: 4},
+}
+
+
+@pytest.mark.parametrize("untouched", [True, False], ids=["in place", "copied"])
+def test_what_the_release_misplaced_is_corrected_wherever_it_is_stopped(
+    rig, monkeypatch, untouched
+):
+    install(rig, "v1-misread", untouched)
+    monkeypatch.setattr(watcher, "READING_SPELL", 0.002)
+    monkeypatch.setattr(intake, "FILES_IN_A_BUNDLE", 2)
+    while rig.start().service.watchers[0].turn():
+        pass
+    splits = [(row["run"], row["split"]) for row in rig.settle().rows("runs")]
+    assert {
+        (run, split): rig.column("samples", run=run, split=split) for run, split in splits
+    } == CORRECTED
+    counted = {
+        (each.labels["run"], each.labels["reason"]): each.value
+        for each in rig.scrape().select("rollout_stop_reason_total")
+    }
+    assert counted == {
+        ("miles-sidecar/run", "unknown"): 24,
+        ("prime-08-judge/run", "agent_completed"): 4,
+        ("prime-08-judge/run", "user_closed"): 4,
+        ("skyrl-eval-only/exports", "stop"): 8,
+    }
+    assert rig.context.problems() == []
+    assert rig.scrape().by("severity", "rollout_finding").keys() == {"info"}
+
+
+def test_the_old_addresses_of_a_step_that_lost_samples_still_name_the_same_ones(rig):
+    recorded = install(rig, "v1-misread", untouched=True)
+    catalog = rig.start().settle().service.catalog
+    step = catalog.run_named("prime-08-judge/run").steps["train"][1]
+    now = {
+        row["id"]: row["sample_index"]
+        for row in rig.rows("samples", run="prime-08-judge/run", step=1)
+    }
+    old = [(row["sample_index"], row["sample_occurrence"]) for row in recorded["judged samples"]]
+    found = [now.get(catalog.index.former_id(step, 1, *address)) for address in old]
+    assert found == [0, None, 1, None, 2, None, 3, None]
 
 
 def test_a_kill_in_the_migration_leaves_the_old_index(rig):
