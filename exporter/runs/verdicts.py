@@ -79,6 +79,8 @@ class Verdict:
     """When to decide again, even if no file changes."""
     normal_endings: frozenset[str] = frozenset()
     """Those of the config and those of the run's trainer."""
+    is_quiet: bool = False
+    """Only a new reading has found the run, and no step has been dumped since."""
 
     @property
     def judged(self) -> bool:
@@ -97,12 +99,17 @@ class Reported(msgspec.Struct, frozen=True):
     through: int
     attempt: int
     shifts: list[Shift]
+    at: float
 
     def covers(self, step: Step) -> bool:
-        return step.step <= self.through and step.attempt <= self.attempt
+        """The new reading can number the old steps otherwise, and so leave room for new ones."""
+        was_there = step.step <= self.through and step.found_at <= self.at
+        return (was_there or step.is_history) and step.attempt <= self.attempt
 
-    def as_of(self, step: int) -> list[Shift]:
+    def as_of(self, step: int, attempt: int) -> list[Shift]:
         """A resume takes back whatever was found in the steps that it replaces."""
+        if attempt <= self.attempt:
+            return self.shifts
         return [
             replace(shift, end_step=None, outcome=None) if (shift.end_step or 0) > step else shift
             for shift in self.shifts
@@ -178,19 +185,25 @@ class Verdicts:
                 if not shift.retroactive and self._key(shift) not in known:
                     self._hold(run, shift, now)
 
-        held = run.record.held_shifts
+        latest = next((s for s in reversed(steps) if s.settled or s.step in exceptions), None)
+        is_quiet = latest is not None and latest.dumped_at < run.record.quiet_before
+        shifts, held = self._shifts, run.record.held_shifts
+        if is_quiet:
+            # Nobody has heard of this run's incidents, so the next step must still report them.
+            shifts = tuple(replace(shift, severity="info", retroactive=True) for shift in shifts)
         recent = (
             (shift, math.inf if shift.end_step is None else held.get(self._key(shift), 0))
-            for shift in self._shifts
+            for shift in shifts
             if not shift.retroactive
         )
         return Verdict(
-            shifts=self._shifts,
+            shifts=shifts,
             recent=tuple((shift, until) for shift, until in recent if now < until),
             steps_needed=self._steps_needed,
-            latest=next((s for s in reversed(steps) if s.settled or s.step in exceptions), None),
+            latest=latest,
             due_at=min(due_at, self._postponed[1]) if judge else now,
             normal_endings=self._normal_endings,
+            is_quiet=is_quiet,
         )
 
     def _open(
@@ -261,7 +274,8 @@ class Verdicts:
         if self._reported is None or self._reported.cause != cause:
             shifts = self._replay(run, steps).shifts()
             through = max((step.step for step in steps if self._counts(step)), default=-1)
-            self._reported = Reported(cause, through, record.attempt, shifts)
+            at = record.reading_changed[0]
+            self._reported = Reported(cause, through, record.attempt, shifts, at)
             record.verdicts = {**stored, self._split: msgspec.to_builtins(self._reported)}
             run.index.save(record)
 
@@ -280,11 +294,14 @@ class Verdicts:
         last = checkpoints[-1] if checkpoints else Checkpoint(-1, 0, self._new_detector(), False)
         detector, has_adopted, previous = last.restored(), last.has_adopted, last.step
         first = bisect_right(steps, last.step, key=lambda step: step.step) if checkpoints else 0
-        reported = self._reported
+        reported, attempt = self._reported, run.record.attempt
+        covered = filter(reported.covers, reversed(steps)) if reported and not has_adopted else ()
+        through = next((step.step for step in covered), -1)
 
         for number, step in enumerate(steps[first:], first + 1):
-            if reported and not has_adopted and not reported.covers(step):
-                detector.adopt(reported.as_of(previous))
+            is_new = reported and (step.step > through or step.attempt > reported.attempt)
+            if reported and is_new and not has_adopted:
+                detector.adopt(reported.as_of(previous, attempt))
                 has_adopted = True
             if self._counts(step):
                 evidence = run.index.summary(step).evidence
@@ -293,7 +310,7 @@ class Verdicts:
             if _is_kept(number, len(steps)):
                 checkpoints.append(Checkpoint(step.step, number, detector.copy(), has_adopted))
         if reported and not has_adopted:
-            detector.adopt(reported.as_of(previous))
+            detector.adopt(reported.as_of(previous, attempt))
         self._checkpoints = [
             each if len(steps) - each.number < NEAR_STEPS else each.packed()
             for each in checkpoints
@@ -316,7 +333,7 @@ class Verdicts:
         record, step = run.record, run.steps[self._split].get(shift.detected_step)
         if step is None or now - step.dumped_at >= LIVE_SECONDS:
             return
-        if self._reported and self._reported.covers(step):
+        if step.dumped_at < record.quiet_before or (self._reported and self._reported.covers(step)):
             return
         held = {key: until for key, until in record.held_shifts.items() if until > now}
         record.held_shifts = {**held, self._key(shift): now + HOLD_SECONDS}
