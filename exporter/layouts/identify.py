@@ -89,7 +89,7 @@ def refusal(
         return (Unreadable if expected or was_read else NotADump)(cause)
     has_samples = any(word in error.head.replace(b"\0", b"") for word in _SAMPLE_WORDS)
     is_jsonl = ".jsonl" in path.name.lower()
-    if (has_samples and (expected or is_jsonl)) or (expected and is_jsonl):
+    if was_read or (has_samples and (expected or is_jsonl)) or (expected and is_jsonl):
         return Unreadable(cause)
     return (LooksLikeADump if has_samples else NotADump)(cause)
 

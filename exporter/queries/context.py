@@ -192,6 +192,8 @@ class QueryContext:
             or (asked.sample_index, asked.id) == (None, None)
         ):
             return None
+        if asked.id is None and asked.revision is not None:
+            asked = replace(asked, id=self._former_id(asked))
         # An id says more than a revision does, and outlives an index.
         whole_step = StepQuery(
             asked.run, asked.split, asked.step, None if asked.id else asked.revision
@@ -207,12 +209,19 @@ class QueryContext:
                 return found
             step = self.step(whole_step)
         except NotFound:
-            if asked.id is None or self.catalog.run_named(asked.run) is None:
+            if asked.id is None or self.catalog.run_named(asked.run or "") is None:
                 raise
             step = None
         if step is None or not len(rows := step.samples.rows_with_id(asked.id)):
             raise Replaced(f"this sample of step {asked.step} has been replaced")
         return OpenSample(step, int(rows[0]))
+
+    def _former_id(self, asked: SampleQuery) -> str | None:
+        """The first release's links have no id, and a new reading may have ended their revision."""
+        with self.catalog.lock:
+            step = self._run(asked.run or "").steps[asked.split].get(asked.step or 0)
+            address = asked.revision or 0, asked.sample_index or 0, asked.occurrence
+            return self.catalog.index.former_id(step, *address) if step else None
 
     def _at_address(self, asked: SampleQuery, whole_step: StepQuery) -> OpenSample | None:
         """Decodes only the chunks that hold the sample's index and its group."""

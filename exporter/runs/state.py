@@ -226,7 +226,8 @@ def _split_findings(
     # they stand, or each incident would be announced again after it.
     if not (silence and split.pace.usual) or silence.severity == "warning":
         findings += _shift_findings(split, now)
-        findings += _high_levels(settings, split)
+        if not split.verdict.is_quiet:
+            findings += _high_levels(settings, split)
         if name == "train":
             findings += _slowdown(settings, split)
         findings.append(_coverage(split))

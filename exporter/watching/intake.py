@@ -302,7 +302,8 @@ class Intake:
         if file.reading != catalog.reading and has_its_rows:
             catalog.withdraw(file)
         elif not file.has_many_steps:
-            withdraw_file(catalog.runs[file.run], file, catalog.config)
+            if withdraw_file(catalog.runs[file.run], file, catalog.config):
+                log.warning("%s: no longer a dump, so its rows leave the run: %s", file.path, error)
         elif file.held_rows:
             return False  # A log that was rotated can begin with lines that are no samples.
         return True

@@ -165,6 +165,17 @@ def test_the_old_addresses_of_a_step_that_lost_samples_still_name_the_same_ones(
     assert found == [0, None, 1, None, 2, None, 3, None]
 
 
+def test_old_links_open_the_samples_that_are_still_in_a_corrected_step(rig):
+    links = install(rig, "v1-misread", untouched=True)["judged samples"]
+    rig.start().settle()
+    answers = [
+        rig.api("sample", run="prime-08-judge/run", step=1, sample_index=n, revision=1)
+        for n in (link["sample_index"] for link in links)
+    ]
+    assert [answer.status_code for answer in answers] == [200, 410] * 4
+    assert [answer.json()["rows"][0]["sample_index"] for answer in answers[::2]] == [0, 1, 2, 3]
+
+
 def test_a_kill_in_the_migration_leaves_the_old_index(rig):
     recorded = install(rig, "v1-in-use", untouched=True)
     program = (

@@ -169,3 +169,19 @@ def test_a_run_that_only_a_new_reading_finds_pages_once_a_new_dump_shows_the_inc
         assert {(row["name"], row["retroactive"]) for row in rig.rows("shifts")} == {("oom", True)}
     write(rig, "run/30.log", rows(30, 64, bad=goes_on))
     assert alerts(rig.settle()) == ({"RolloutStopReasonShift"} if goes_on else set())
+
+
+def test_a_dump_that_is_overwritten_by_garbage_keeps_its_rows_and_alerts(rig):
+    write(rig, "run/1.ndjson", rows(1))
+    rig.settle()
+    (rig.run / "1.ndjson").write_bytes("no rows".encode("utf-16"))
+    assert shown(rig.settle()) == {("run", "train"): {1: 4}}
+    assert alerts(rig) == {"RolloutDumpUnreadable"}
+
+
+def test_a_run_that_only_a_new_reading_finds_is_degraded_only_by_its_next_step(rig):
+    for n in range(10):
+        write(rig, f"run/{n}.log", rows(n, 64, bad=True))
+    assert alerts(rig.settle().start(layouts=layouts("{run}/{step}.log")).settle()) == set()
+    write(rig, "run/10.log", rows(10, 64, bad=True))
+    assert alerts(rig.settle()) == {"RolloutAbnormalEndingHigh"}
