@@ -101,6 +101,10 @@ class RowFile(ABC):
     def first_rows(self, wanted: Wanted) -> Iterator[Row]:
         """About FIRST_ROWS rows with all their keys, to be taken before `read` is called."""
 
+    def rows_backwards(self) -> Iterator[Row]:
+        """From the last row, with all their keys. None for a format that cannot be a log."""
+        return iter(())
+
     @abstractmethod
     def read(self, wanted: Wanted, at_rest: bool) -> Iterator[Chunk]:
         """`at_rest` says that nothing more will be written, so nothing is worth waiting for."""

@@ -4,6 +4,7 @@ import os
 import re
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -106,6 +107,12 @@ class JsonlFile(RowFile):
             raise WrongForm(f"no line is a row; the first is {first_fault}")
         if not has_rows:
             raise Unfinished("its first line is not finished")
+
+    def rows_backwards(self) -> Iterator[Row]:
+        decoder = RowDecoder()
+        for line in self._reader.lines_backwards():
+            with suppress(BadLine):
+                yield decoder.row(line)
 
     def read(self, wanted: Wanted, at_rest: bool) -> Iterator[Chunk]:
         decoder = RowDecoder(wanted.keys, wanted.abridged)

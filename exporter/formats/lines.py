@@ -96,6 +96,17 @@ class LineReader:
         self._stream.seek(offset)
         return self._stream.read(size)
 
+    def lines_backwards(self) -> Iterator[bytes]:
+        """From the end. Only a compression that cannot seek has to go through the whole text."""
+        end = self._stream.seek(1 << 62) if self._size is None else self._size
+        size, rest = BLOCK, b""
+        while end:
+            start = max(end - size, 0)
+            rest, *lines = (self.text_at(start, end - start) + rest).split(b"\n")
+            yield from reversed(lines)
+            end, size, rest = start, min(4 * size, LONGEST_ROW), rest[:LONGEST_ROW]
+        yield rest
+
     def batches(self, is_whole: Callable[[bytes], bool], most: int = 4096) -> Iterator[Lines]:
         """A last line without a newline is taken if `is_whole` says so, and else left for later."""
         self._stream.seek(self._offset)

@@ -123,6 +123,8 @@ class Layout:
     step: Sources = ()
     step_fallback: Sources = ()
     """If set, a train row without a step takes that of the train row before it, or else this."""
+    file_before: Callable[[PurePath], PurePath | None] | None = None
+    """For a log in several files: the one that holds the rows before this one's, if it exists."""
     split: Sources = ()
     index: Sources = ()
     sample_id: Sources = ()

@@ -3,10 +3,13 @@
 To v0.8 they lie in `rollouts/step_<step>/`. Later they are appended to one stream, in chunks.
 """
 
+import os
 from dataclasses import replace
+from pathlib import PurePath
 from typing import Any
 
 from exporter.formats.format import Row
+from exporter.formats.lines import COMPRESSIONS
 from exporter.layouts.layout import Folders, first_present, lookup
 from exporter.layouts.places import locate_by
 from exporter.layouts.verifiers import (
@@ -71,6 +74,15 @@ def _traces_with_step(row: Row) -> list[Row]:
     return [leaf | {"step": step} for leaf in traces_in(row)]
 
 
+def _chunk_before(path: PurePath) -> PurePath | None:
+    number = path.name.partition(".")[0]
+    if not number.isdecimal():
+        return None
+    plain = f"{path.parent}/{int(number) - 1:0{len(number)}}.jsonl"
+    names = (plain + extension for extension in ("", *COMPRESSIONS))
+    return next(map(PurePath, filter(os.path.isfile, names)), None)
+
+
 PRIME_RL_STREAM = replace(
     PRIME_RL_TRACES,
     name="prime-rl-stream",
@@ -80,6 +92,7 @@ PRIME_RL_STREAM = replace(
     leaves=_traces_with_step,
     step=("step",),
     step_fallback=("run.work.step",),
+    file_before=_chunk_before,
     # `run.type` is `train` also for the evals of a training run.
     split=("run.work.type", "run.type"),
 )

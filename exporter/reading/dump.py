@@ -4,7 +4,8 @@ import errno
 import os
 import stat
 from collections.abc import Iterable, Iterator
-from functools import lru_cache
+from contextlib import suppress
+from functools import cached_property, lru_cache
 from itertools import pairwise, tee
 from pathlib import PurePath
 
@@ -12,7 +13,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from exporter.errors import NotADump, Unreadable
+from exporter.errors import DumpError, NotADump, Unreadable
 from exporter.formats.format import (
     LOCATION,
     Chunk,
@@ -131,7 +132,7 @@ def _batches(job: Job, file: RowFile, rules: Rules, signature: Signature) -> Ite
     else:
         layout, origin, candidate = _recognise(job, file, rules)
         from_start, carried = True, Carried()
-    samples = Samples(job, layout, origin, rules.keys(layout)[0], carried)
+    samples = Samples(job, layout, origin, rules.keys(layout)[0], carried, file.progress)
 
     def cut(origin: Origin) -> Batch:
         bookmark = msgspec.msgpack.encode(file.bookmark() | msgspec.to_builtins(carried))
@@ -205,9 +206,10 @@ class Samples:
         origin: Origin | None,
         sample_keys: frozenset[str],
         carried: Carried,
+        progress: Progress,
     ) -> None:
         self._job, self._layout, self._origin = job, layout, origin
-        self._sample_keys, self._carried = sample_keys, carried
+        self._sample_keys, self._carried, self._progress = sample_keys, carried, progress
         self._note: str | None = None
         self._tables: list[SampleTable] = []
         self._segments: list[Segment] = []
@@ -313,11 +315,30 @@ class Samples:
             carried, fallbacks = self._carried, columns.integers(layout.step_fallback, values.count)
             for row, is_train in enumerate((splits == _TRAIN).tolist()):
                 if steps[row] == MISSING:
+                    if is_train and carried.last_step is None:
+                        carried.last_step = self._step_before_file
                     last = carried.last_step if is_train else None
                     steps[row] = fallbacks[row] if last is None else last
                 elif is_train:
                     carried.last_step = int(steps[row])
         return steps
+
+    @cached_property
+    def _step_before_file(self) -> int | None:
+        """The last train step of the log's earlier files, which may not be indexed yet."""
+        layout, path = self._layout, PurePath(self._job.path)
+        assert self._origin
+        with suppress(DumpError, PermissionError):
+            while layout.file_before and (earlier := layout.file_before(path)):
+                path = earlier
+                with format_of(str(path)).open(str(path), self._progress) as file:
+                    for samples in filter(None, map(layout.samples_in, file.rows_backwards())):
+                        columns = Columns(samples)
+                        steps = columns.integers(layout.step, values.count)
+                        is_train = self._splits(columns, self._origin) == _TRAIN
+                        if len(steps := steps[is_train & (steps != MISSING)]):
+                            return int(steps[-1])
+        return None
 
     def _splits(self, columns: Columns, origin: Origin) -> NDArray[np.int64]:
         usual, sources = origin.split or "train", self._layout.split

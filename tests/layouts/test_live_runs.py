@@ -102,6 +102,32 @@ def test_a_relaunch_of_prime_rl_that_appends_earlier_steps_is_a_resume(rig, chun
     assert len(rig.rows("samples", step=2)) == GROUP
 
 
+@pytest.mark.parametrize("is_live", [True, False])
+@pytest.mark.parametrize("is_sealed", [True, False])
+def test_episodes_without_a_trace_at_the_start_of_a_chunk_join_the_last_step(
+    rig, is_live, is_sealed
+):
+    def timed_out(kind, count):
+        run = {"type": "train", "work": {"type": kind, "step": 2}}
+        row = {"run": run, "ok": False, "traces": [], "errors": [{"message": "x" * 99_000}]}
+        return lines(row | {"id": f"{kind}{count}-{n}"} for n in range(count))
+
+    for step in range(5):
+        write_prime_rl(rig.run, step, [1.0] * GROUP)
+    first = rig.run / "monitors/file/traces/stream/00000.jsonl"
+    append(first, timed_out("eval", 4))
+    if is_live:
+        rig.settle()
+    if is_sealed:
+        sealed = pa.compress(first.read_bytes(), "zstd", asbytes=True)
+        write(first.with_suffix(".jsonl.zst"), sealed)
+        first.unlink()
+    write(first.with_stem("00001"), timed_out("train", GROUP))
+    write(first.with_stem("00002"), timed_out("train", 1))
+    assert rig.settle().column("samples") == {0: 8, 1: 8, 2: 8, 3: 8, 4: 17}
+    assert (rig.metric("rollout_attempt"), sum(rig.counters().values())) == (1, 49)
+
+
 def test_a_sealed_chunk_of_prime_rl_counts_once_and_its_links_work(rig):
     write_prime_rl(rig.run, 4, [1.0] * GROUP)
     url = rig.settle().rows("samples", step=4)[-1]["url"]
