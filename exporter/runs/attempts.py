@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import NamedTuple
 
@@ -12,9 +12,16 @@ from exporter.config import Config, RepeatedRows
 from exporter.index.records import File, Resume, Sign, Source, Stamp, Step
 from exporter.layouts.places import SPLITS
 from exporter.runs import counting
-from exporter.runs.decisions import SHORTEST_RESTART_SECONDS, Redo, find_redo, rank_in
+from exporter.runs.decisions import (
+    SHORTEST_RESTART_SECONDS,
+    ManyFiles,
+    Redo,
+    Relaunch,
+    find_redo,
+    rank_in,
+)
 from exporter.runs.run import Run, between
-from exporter.samples.table import MISSING, SampleTable
+from exporter.samples.table import MISSING, NO_SAMPLES, SampleTable
 
 log = logging.getLogger(__name__)
 
@@ -24,6 +31,7 @@ OUT_OF_ORDER_SECONDS = 300
 USUAL_STEPS = 2
 MOST_NOTES = 5
 
+_GAINED = "has gained many rows after it was complete"
 _OVERRIDE = "set `repeated_rows: {}` in the config file"
 
 
@@ -124,7 +132,7 @@ def note_progress(run: Run, step: Step, config: Config) -> None:
 
 def _was_redone_alike(run: Run, step: Step, start: Step) -> bool:
     """A step that is redone with the very same rows changes only the time of its file."""
-    if not (step.superseded and step.sources) or ("train", step.step) in run.waiting:
+    if not (step.superseded and step.sources) or _has_unjudged_rows(run, step):
         return False
     file = run.files[step.sources[0].file]
     return (
@@ -144,8 +152,13 @@ def _has_skipped_redoing(run: Run, start: Step, newest: Step) -> bool:
     return (
         bool(hidden)
         and (is_weak or newest.step - start.step > OUT_OF_ORDER_STEPS)
-        and all(step.superseded and ("train", step.step) not in run.waiting for step in hidden)
+        and all(step.superseded and not _has_unjudged_rows(run, step) for step in hidden)
     )
+
+
+def _has_unjudged_rows(run: Run, step: Step) -> bool:
+    is_suspect = step.may_be_redone and _is_of_many_files(run, step)
+    return is_suspect or ("train", step.step) in run.waiting
 
 
 def note(run: Run, text: str) -> None:
@@ -156,17 +169,17 @@ def note(run: Run, text: str) -> None:
 
 
 class _Found(NamedTuple):
-    """A step that a log has begun again."""
+    """A step that has been begun again."""
 
     step: Step
-    cuts: dict[tuple[int, int], int]
+    cuts: Mapping[tuple[int, int], float]
     """For a file and generation, the offset at which the new rows begin."""
     position: tuple[float, str, int, int]
     """Orders that place among all that the run's files hold."""
 
 
 def find_redone_steps(run: Run, config: Config) -> None:
-    """A log's rows are first merged as growth. This cuts them apart where it began a step again."""
+    """Added rows are first merged as growth. This cuts them apart where a step was begun again."""
     while True:
         found = [each for split in SPLITS for each in _redone_steps(run, split, config)]
         if not found:
@@ -183,6 +196,14 @@ def _redone_steps(run: Run, split: str, config: Config) -> Iterator[_Found]:
         # A run's first step is compared with later ones, but not the next, which a resume from
         # the start may have redone as well.
         later = [] if usual else run.steps_from(step.split, step.step)[2:]
+        if _is_of_many_files(run, step):
+            usual = usual or [each for each in later[:USUAL_STEPS] if each.settled]
+            if found := _find_relaunch(run, step, usual, config):
+                # The steps above it are judged once it has superseded them.
+                yield found
+                return
+            _clear(run, step)
+            continue
         rows = _in_writing_order(run, step)
         if (rows.numbers["index"] == MISSING).all() or rows.numbers["index_is_hash"].any():
             later = later[:-2]  # Only sizes can tell, and the newest steps may not be complete.
@@ -204,9 +225,60 @@ def _redone_steps(run: Run, split: str, config: Config) -> Iterator[_Found]:
                 + _OVERRIDE.format("resume"),
             )
         elif tables or not redo:
-            step.may_be_redone = False
-            run.add_step(step)
-            run.index.save(step)
+            _clear(run, step)
+
+
+def _clear(run: Run, step: Step) -> None:
+    step.may_be_redone = False
+    run.add_step(step)
+    run.index.save(step)
+
+
+def _is_of_many_files(run: Run, step: Step) -> bool:
+    origins = (run.files[source.file].origin for source in step.sources[:1])
+    return any(each and each.shares_steps and each.step is not None for each in origins)
+
+
+def _find_relaunch(run: Run, step: Step, usual: list[Step], config: Config) -> _Found | None:
+    table, resumes = run.samples(step).table, run.record.resumes
+    numbers, file_of_row = np.unique(table.numbers["file"], return_inverse=True)
+    times = np.array([run.files[number].dumped_at for number in numbers.tolist()])[file_of_row]
+    files, relaunch = ManyFiles(table, times), None
+    if not step.superseded:
+        start = next((each.step for each in resumes if each.attempt == step.attempt), 0)
+        first = run.steps_from(step.split, start)[0]
+        following = [each for each in usual if first.step < each.step < step.step]
+        ahead = [each for each in run.steps_from(step.split, step.step)[2:3] if not each.superseded]
+        relaunch = files.find_relaunch(
+            [run.samples(each).table for each in following or usual],
+            run.samples(first).table if following else NO_SAMPLES,
+            min((_first_dump_at(run, each) for each in ahead), default=math.inf),
+            eager=config.repeated_rows == RepeatedRows.RESUME,
+        )
+    elif resumes:
+        # The attempt that wrote the step has ended, so it has no stragglers.
+        since = _first_dump_at(run, run.steps["train"][resumes[-1].step])
+        relaunch = Relaunch(files.written_since(since), is_sure=True)
+    if relaunch is None or not relaunch.rows.any():
+        return None
+    if not relaunch.is_sure:
+        # One note stands for all the steps that a relaunch goes through.
+        if step.split == "train" and not any(_GAINED in text for text in run.record.notes):
+            note(
+                run,
+                f"train step {step.step} {_GAINED}, and nothing shows whether it was redone; its "
+                f"rows are added up. If the trainer was restarted, {_OVERRIDE.format('resume')}",
+            )
+        return None
+    cuts = {source[:2]: math.inf for source in step.sources}
+    places = table.numbers[["file", "generation", "offset"]][relaunch.rows].tolist()
+    for file, generation, offset in places:
+        cuts[file, generation] = min(cuts[file, generation], offset)
+    return _Found(step, cuts, (float(times[relaunch.rows].min()), "", 0, 0))
+
+
+def _first_dump_at(run: Run, step: Step) -> float:
+    return min((run.files[s.file].dumped_at for s in step.sources), default=step.dumped_at)
 
 
 def _find_cuts(
@@ -254,17 +326,22 @@ def _position(run: Run, file: int, generation: int, offset: int) -> tuple[float,
 
 def _carry_out(run: Run, found: _Found, config: Config) -> None:
     first = found.step
-    guess = f"{first.split} step {first.step} repeats its indices"
-    run.record.notes = [text for text in run.record.notes if not text.startswith(guess)]
+    guesses = tuple(
+        f"{first.split} step {first.step} {doubt}" for doubt in ("repeats its indices", _GAINED)
+    )
+    run.record.notes = [text for text in run.record.notes if not text.startswith(guesses)]
+    if first.split == "train" and not first.superseded:
+        _suspect_steps_written_since(run, first.step, found.position[0])
 
     # A file of one step that was added to is judged by itself, once it is superseded.
     added_to = (s.file for step in run.maybe_redone.values() for s in step.sources)
     undecided = {number for number in added_to if not run.files[number].has_many_steps}
+    own = set(first.sources)
 
     def cut_of(source: Source) -> float:
         """The offset from which the rows of this source are of the new attempt."""
         is_later = _position(run, source.file, source.generation, 0) > found.position
-        is_later &= source.file not in undecided or source in first.sources
+        is_later &= source.file not in undecided or source in own
         return found.cuts.get(source[:2], 0 if is_later else math.inf)
 
     def has_old_rows(step: Step) -> bool:
@@ -296,6 +373,16 @@ def _carry_out(run: Run, found: _Found, config: Config) -> None:
             change = counting.Change(table, table.take(rows), rows, np.zeros(len(rows), bool), True)
             counting.store(run, step, change, config)
         join(run, step)
+
+
+def _suspect_steps_written_since(run: Run, number: int, time: float) -> None:
+    """A step of many files that had gained too few rows to tell by itself is looked at again."""
+    for step in _steps_above(run, number):
+        if _is_of_many_files(run, step) and any(
+            run.files[source.file].dumped_at >= time for source in step.sources
+        ):
+            step.may_be_redone = True
+            run.save(step)
 
 
 def _is_second_writer(run: Run, step: Step) -> bool:

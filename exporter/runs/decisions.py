@@ -21,6 +21,8 @@ Mask = NDArray[np.bool_]
 SHORTEST_RESTART_SECONDS = 10
 # A trainer that redoes a step does not write so much of it again to the letter.
 KEPT_BY_AN_EDIT = 0.75
+# A restart is among the longest pauses between the files of a step.
+PAUSES_TRIED = 4
 
 _WORD = re.compile(r"[^\W\d_]+")
 _RANK = re.compile(r"(rank|worker|proc|node|gpu|dp)[_-]?[0-9]{1,5}(?![0-9])", re.IGNORECASE)
@@ -193,7 +195,10 @@ class _Rows:
         again[again] = _pair_up(self.new_content[again], self._content(replaced)) >= 0
         for number in set(self.new_files[again].tolist()):
             own = self.new_files == number
-            is_left_over = again[own].all() and number not in self.old_files[self.lost]
+            # A file that was added to has them before the rows that took their place.
+            kept = np.flatnonzero(own & (self.decision.same_as >= 0))
+            is_left_over = not (again & own)[kept[0] :].any() if len(kept) else again[own].all()
+            is_left_over &= number not in self.old_files[self.lost]
             if self.files[number].has_many_steps or is_left_over:
                 new[again & own] = False
 
@@ -471,6 +476,123 @@ def _has_scattered_repeats(indices: NDArray[Any]) -> bool:
     """The leaves of an episode usually follow one another, and are not meant."""
     starts = indices[1:][indices[1:] != indices[:-1]].tolist()
     return len({*starts, *indices[:1].tolist()}) <= len(starts)
+
+
+class Relaunch(NamedTuple):
+    """The rows of a step of many files that a later launch has written."""
+
+    rows: Mask
+    is_sure: bool
+
+
+class ManyFiles:
+    """The rows of a step of many files. The files' times order them, and their content decides."""
+
+    def __init__(self, rows: SampleTable, times: NDArray[np.float64]) -> None:
+        """`times` says for each row when its file last gained any."""
+        self._rows = rows
+        self._repeated, is_earlier = _repeats_within_files(rows)
+        self._times = np.where(is_earlier, -np.inf, times)
+
+    def written_since(self, time: float) -> Mask:
+        return self._times >= time
+
+    def find_relaunch(
+        self,
+        usual: Sequence[SampleTable],
+        first: SampleTable,
+        overtaken_at: float,
+        eager: bool = False,
+    ) -> Relaunch | None:
+        """Stragglers add files too, so the later rows must repeat what the `usual` steps do not.
+
+        `first` is the step with which the step's attempt began, if the usual steps follow it.
+        `overtaken_at` is when the run was too far ahead for many stragglers.
+        """
+        one_writer = not any(_repeats_within_files(each)[0].any() for each in usual)
+        size = max(map(len, usual), default=0)
+        surplus = len(self._rows) - size
+        helpings = [self.written_since(time) for time in self._ends_of_pauses()]
+
+        def evidence(late: Mask) -> tuple[int, bool]:
+            repeats = self._repeated & (one_writer or eager)
+            if one_writer and usual:
+                repeats |= self._counts_anew(late, usual, first)
+                repeats |= self._draws_tasks_again(late, usual) & (4 * surplus >= size)
+            count = int(repeats[late].sum())
+            return count, bool(2 * count >= late.sum())
+
+        best = max(helpings, key=evidence, default=None)
+        if best is not None and evidence(best)[0] >= max(_quarter(~best), best.sum() / 4):
+            return Relaunch(best, eager or bool(usual))
+        for late in helpings:
+            is_large = min(int(late.sum()), surplus) >= max((~late).sum() / 2, 2)
+            if usual and is_large and self._times[late].min() > overtaken_at:
+                return Relaunch(late, eager)
+        return None
+
+    def _ends_of_pauses(self) -> list[float]:
+        """The longest first, and then the first file that was added to."""
+        times = np.unique(self._times[self._times > -np.inf])
+        longest = np.argsort(-np.diff(times), kind="stable")[:PAUSES_TRIED]
+        added_to = np.sort(self._times[self._repeated & (self._times > -np.inf)])[:1]
+        return [*times[longest + 1].tolist(), *added_to.tolist()]
+
+    def _counts_anew(self, late: Mask, usual: Sequence[SampleTable], first: SampleTable) -> Mask:
+        """Where indices count up through a launch, the next launch takes the first ones again."""
+        if not all(len(t) and _is_numbered(t).all() for t in (self._rows, first, *usual)):
+            return np.zeros_like(late)
+        indices, taken = self._rows.numbers["index"], first.numbers["index"]
+        counts_up = not _repeats_within_files(first)[0].any() and all(
+            np.median(indices[~late]) > np.median(before) and not np.isin(before, taken).any()
+            for before in (each.numbers["index"] for each in usual)
+        )
+        return np.isin(indices, taken) & counts_up
+
+    def _draws_tasks_again(self, late: Mask, usual: Sequence[SampleTable]) -> Mask:
+        """Where ids are new in each launch, a redone step has its tasks in new groups."""
+        tasks, groups = self._rows.column("task"), self._rows.column("group")
+        if (
+            _is_numbered(self._rows).any()
+            or None in (*tasks.names, *groups.names)
+            or not all(map(_has_a_task_for_each_group, usual))
+        ):
+            return np.zeros_like(late)
+        return np.isin(tasks.codes, tasks.codes[~late]) & ~np.isin(
+            groups.codes, groups.codes[~late]
+        )
+
+
+def _quarter(rows: Mask) -> float:
+    """One row is too few, unless there is no other."""
+    count = int(rows.sum())
+    return max(min(count, 2), count / 4)
+
+
+def _has_a_task_for_each_group(rows: SampleTable) -> bool:
+    """But for a few that were drawn twice by chance."""
+    tasks, groups = (len(np.unique(rows.column(name).codes)) for name in ("task", "group"))
+    return tasks >= 0.9 * groups
+
+
+def _repeats_within_files(rows: SampleTable) -> tuple[Mask, Mask]:
+    """The rows that repeat an index of their file, and those before the file last began again."""
+    numbers = rows.numbers
+    if not len(rows):
+        return np.zeros(0, bool), np.zeros(0, bool)
+    files = codes_of(numbers["file"], numbers["generation"])
+    places = codes_of(files, numbers["index"])
+    counts = (numbers["leaf"] == 0) & (numbers["index"] != MISSING)
+    # Neighbours with one index are leaves, unless the file holds nothing else.
+    has_others = np.bincount(files[occurrences_of(places) == 0]) > 1
+    counts[1:] &= (places[1:] != places[:-1]) | ~has_others[files[1:]]
+    turns = np.zeros(len(rows), np.int64)
+    turns[counts] = occurrences_of(places[counts])
+    last_turns, starts = np.zeros(len(has_others), np.int64), np.full(len(has_others), np.inf)
+    np.maximum.at(last_turns, files, turns)
+    is_last = turns == last_turns[files]
+    np.minimum.at(starts, files[is_last], numbers["offset"][is_last])
+    return turns > 0, numbers["offset"] < starts[files]
 
 
 def may_be_redone(rows: SampleTable) -> bool:

@@ -365,8 +365,12 @@ class Merger:
         step.can_grow = shares_steps or run.record.splits_steps or _can_grow(files[0])
         if decision.new.any() and self._config.repeated_rows != RepeatedRows.ADD:
             # A file of one step can be opened for appending, or have a time in its name.
-            is_addition = step.settled and step.split == "train" and not is_rewrite
-            if files[0].has_many_steps or (is_addition and not shares_steps):
+            is_addition = step.settled and not is_rewrite
+            if shares_steps and not files[0].has_many_steps:
+                # What one scan has found may be a copy, whose times say nothing.
+                is_later = step.stamp.found_at > step.found_at
+                step.may_be_redone |= (is_addition and is_later) or step.superseded
+            elif files[0].has_many_steps or (is_addition and step.split == "train"):
                 step.may_be_redone |= may_be_redone(change.after)
         counting.store(
             run, step, change._replace(rewritten=is_rewrite, reread=reread), self._config
