@@ -615,7 +615,9 @@ def _indices(rows: SampleTable, is_eval: bool) -> NDArray[np.int32]:
     """An eval numbers each dataset anew. A redone train step can draw other datasets."""
     numbered = _is_numbered(rows)
     datasets = rows.column("dataset").codes * (numbered & is_eval)
-    return codes_of(rows.numbers["index"] * numbered, datasets)
+    # A row without a number repeats no other.
+    apart = np.where(numbered, -1, np.arange(len(rows)))
+    return codes_of(rows.numbers["index"] * numbered, datasets, apart)
 
 
 def _is_numbered(rows: SampleTable) -> Mask:

@@ -128,6 +128,18 @@ def test_episodes_without_a_trace_at_the_start_of_a_chunk_join_the_last_step(
     assert (rig.metric("rollout_attempt"), sum(rig.counters().values())) == (1, 49)
 
 
+def test_ids_that_are_text_repeat_nothing_beside_one_that_reads_as_a_number(rig):
+    def write_rows(name, step, numbers):
+        rows = [sample(0, step=step) | {"index": f"{step}.{n}"} for n in numbers]
+        append(rig.run / name, lines(row | {"response": row["index"]} for row in rows))
+        rig.settle()
+
+    for step in (1, 2, 3):
+        write_rows("log.0.jsonl", step, range(16 if step < 3 else 8))
+    write_rows("log.1.jsonl", 3, range(8, 24))
+    assert (rig.column("samples"), rig.metric("rollout_attempt")) == ({1: 16, 2: 16, 3: 24}, 1)
+
+
 def test_a_sealed_chunk_of_prime_rl_counts_once_and_its_links_work(rig):
     write_prime_rl(rig.run, 4, [1.0] * GROUP)
     url = rig.settle().rows("samples", step=4)[-1]["url"]
