@@ -3,8 +3,8 @@
 from typing import Any
 
 from exporter.formats.format import Row
-from exporter.layouts.layout import Layout, child, items_of
-from exporter.layouts.places import locate_by
+from exporter.layouts.layout import Candidate, Layout, child, items_of
+from exporter.layouts.places import locate_by, stem_of
 
 _ROLES = {"prompt": "user", "gen": "assistant"}
 
@@ -35,6 +35,15 @@ def _conversation(row: Row) -> list[Any] | None:
     ] or None
 
 
+def _misplaced(file: Candidate) -> str | None:
+    if any(str(row.get("task_id")) != stem_of(file.path.name) for row in file.rows):
+        return None
+    return (
+        "it is a file of AReaL, whose number is a task and no step; it is read in a folder named "
+        "`rollout/<version>` or `eval-rollout/<version>`"
+    )
+
+
 AREAL = Layout(
     name="areal",
     trainer="areal",
@@ -42,6 +51,7 @@ AREAL = Layout(
     locate=locate_by(
         r"(?P<run>.*)/((?P<split>eval)-)?rollout/(?P<step>[0-9]{1,15})/[0-9]+\.jsonl[^/]*"
     ),
+    misplaced=_misplaced,
     known_by_path=True,
     shares_steps=True,
     also_reads=("sample_idx", "seqlen", "prompt_len", "segments"),

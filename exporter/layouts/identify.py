@@ -10,7 +10,13 @@ from exporter.formats.format import NoRows, Row, Unfinished, WrongForm
 from exporter.layouts.layout import Candidate, Layout, LooksLikeADump, first_present
 from exporter.layouts.miles import MILES
 from exporter.layouts.places import HIGHEST_STEP, Place, last_number_in_name, usual_place
-from exporter.layouts.plain import PLAIN, has_ambiguous_fields, has_scored_text, is_plain_dump
+from exporter.layouts.plain import (
+    PLAIN,
+    has_ambiguous_fields,
+    has_scored_text,
+    is_metrics_log,
+    is_plain_dump,
+)
 from exporter.layouts.registry import BUILT_IN, ROW_LAYOUTS, TORCH_LAYOUTS, Layouts
 
 _SAMPLE_WORDS = (b'"reward"', b'"score"', b'"sample_index"', b'stop_reason"')
@@ -57,6 +63,9 @@ def layout_of(layouts: Layouts, file: Candidate) -> Layout:
                 if layout.refusal:
                     raise LooksLikeADump(layout.refusal)
                 return layout
+    for layout in ROW_LAYOUTS:
+        if layout.misplaced and layout.recognises(first_row) and (why := layout.misplaced(file)):
+            raise LooksLikeADump(why)
     if is_plain_dump(file):
         return PLAIN
     raise _why_no_dump(layouts, file)
@@ -106,7 +115,8 @@ def _names_step(layout: Layout, row: Row) -> bool:
 def _why_no_dump(layouts: Layouts, file: Candidate) -> NotADump:
     rows = list(file.rows)
     advice = f"if it is a dump, {_DESCRIBE}"
-    if any(has_ambiguous_fields(row) and _names_step(PLAIN, row) for row in rows):
+    has_steps = any(has_ambiguous_fields(row) and _names_step(PLAIN, row) for row in rows)
+    if has_steps or (_is_expected(layouts, file.path) and is_metrics_log(file)):
         return LooksLikeADump(f"it has rewards, but is taken for a metrics log; {advice}")
     if (
         _is_expected(layouts, file.path)

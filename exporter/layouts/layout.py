@@ -84,6 +84,8 @@ class Layout:
     """None for a path that this trainer does not write."""
     refine: Callable[[Place, Candidate], Place] | None = None
     """Corrects the place by what the file holds. It may raise NotADump."""
+    misplaced: Callable[[Candidate], str | None] | None = None
+    """For its rows at a path that `locate` refuses: why plain JSONL would misread them, if so."""
     known_by_path: bool = False
     """Whether a path that `locate` accepts is this trainer's, even if the file is empty or torn."""
     refusal: str | None = None

@@ -91,6 +91,48 @@ def test_summaries_and_data_sets_never_become_runs(rig):
     assert rig.settle().runs() == []
 
 
+METRICS = {"reward": 1.0, "loss": 2.0, "lr": 1e-6}
+AREAL_ROW = {"task_id": 10, "sample_idx": 0, "seqlen": 9, "reward": 1.0, "completion": "a"}
+
+
+@pytest.mark.parametrize(
+    ("name", "rows", "cause"),
+    [
+        ("ckpt/global_step_5/metrics.jsonl", [METRICS], "metrics log"),
+        ("ckpt/global_step_5/log.jsonl", [METRICS] * 4, "metrics log"),
+        ("step_5/metrics.jsonl", [{"reward": 1.0, "actor/kl": 0.1}] * 4, "metrics log"),
+        ("logs/4412.jsonl", [METRICS | {"step": n} for n in range(4)], "metrics log"),
+        ("logs/4412.jsonl", [{"ts": 1, "status": "ok", "msg": "m"}] * 4, "no known layout"),
+        ("rollout_old/3/10.jsonl", [AREAL_ROW] * 2, "`rollout/<version>`"),
+        ("picked/10.jsonl", [AREAL_ROW] * 2, "`rollout/<version>`"),
+    ],
+)
+def test_a_number_in_its_path_does_not_make_a_file_a_dump(rig, caplog, name, rows, cause):
+    path = write_jsonl(rig.run / name, rows)
+    assert rig.settle().runs() == []
+    (message,) = caplog.messages
+    assert (message.startswith(f"{path}: not read"), cause in message) == (True, True)
+
+
+@pytest.mark.parametrize(
+    ("name", "rows"),
+    [
+        ("10.jsonl", [{"reward": 1.0}]),
+        ("10.jsonl", [{"reward": 1.0, "reward/format": 0.5}]),
+        ("10.jsonl", [{"reward": 1.0, "loss": 0.5}] * 2),
+        ("10.jsonl", [{"status": "truncated"}]),
+        ("10.jsonl", [{"status": "truncated", "ts": 1, "prompt": "q"}]),
+        ("10.jsonl", [{"reward": 1.0, "ts": 1}]),
+        ("10.jsonl", [AREAL_ROW, AREAL_ROW | {"task_id": 11}]),
+        ("step_10/rollouts.jsonl", [METRICS] * 2),
+        ("step_10/metrics.jsonl", [METRICS | {"response": "a"}]),
+    ],
+)
+def test_sparse_samples_with_a_step_in_their_path_are_a_dump(rig, name, rows):
+    write_jsonl(rig.run / name, rows)
+    assert rig.settle().column("samples") == {10: len(rows)}
+
+
 def test_rows_that_may_be_miles_conversations_are_named(rig, caplog):
     row = {"sample_index": 0, "group_index": 0, "status": "", "reward": 1, "prompt": "q"}
     write_jsonl(rig.run / "trajectories" / "0.jsonl", [row | {"messages": []}])
