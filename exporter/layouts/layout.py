@@ -102,6 +102,8 @@ class Layout:
     """Whether a file with this first row or header is the trainer's, but holds no samples."""
     shares_steps: bool = False
     """Whether several files add up to one step."""
+    repeats_batches: bool = False
+    """Whether the files of neighbouring steps can hold one batch, which then counts once."""
     has_companions: bool = False
     """Whether the trainer keeps conversations, train dumps and a tokenizer beside its dumps."""
 

@@ -55,6 +55,8 @@ TRL = Layout(
     recognises=_recognises,
     locate=locate_by(r"(?P<run>.*?)(/completions)?/completions(_(?P<step>[0-9]{5,15}))?\.[^/]*"),
     refine=_refuse_repeat,
+    # For when the file before is not there to compare with.
+    repeats_batches=True,
     known_by_path=True,
     dump_files=r".*/completions_[0-9]+\.(parquet|json)",
     also_reads=("completion",),

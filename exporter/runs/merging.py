@@ -18,8 +18,16 @@ from exporter.layouts.places import SPLITS
 from exporter.layouts.registry import Layouts
 from exporter.reading.job import MOST_SAMPLES, TOO_MANY_SAMPLES, Batch, Segment
 from exporter.runs import attempts, counting
-from exporter.runs.decisions import Decision, FileFacts, Outcome, StepFacts, decide, may_be_redone
-from exporter.runs.run import Address, Run
+from exporter.runs.decisions import (
+    Decision,
+    FileFacts,
+    Outcome,
+    StepFacts,
+    decide,
+    is_same_batch,
+    may_be_redone,
+)
+from exporter.runs.run import Address, Run, between
 from exporter.samples.table import NO_SAMPLES, SampleTable
 
 log = logging.getLogger(__name__)
@@ -211,6 +219,8 @@ class Merger:
             run.awaited_rewrites.add(address)
             return []
         run.drop_parts(address, waiting)
+        if step is None and self._repeats_a_neighbour(run, parts[0], arrived):
+            return []
         self._note_other_files(run, parts, decision)
         if len(known) - decision.dropped.sum() + decision.new.sum() > MOST_SAMPLES:
             for file in {part.file: run.files[part.file] for part in parts}.values():
@@ -272,6 +282,22 @@ class Merger:
             dumped_at=file.dumped_at,
             cause=part.cause if part else None,
             modified_at=part.stamp.mtime_ns / 1e9 if part else 0.0,
+        )
+
+    def _repeats_a_neighbour(self, run: Run, part: Part, arrived: SampleTable) -> bool:
+        """Whichever step had the batch first keeps it, so that no link moves."""
+        origin = run.files[part.file].origin
+        if (
+            not origin
+            or origin.step is None
+            or not self._layouts.named(origin.layout).repeats_batches
+        ):
+            return False
+        steps = run.current_steps(part.split)
+        at = between(steps, part.step, None).start
+        return any(
+            step.samples == len(arrived) and is_same_batch(run.samples(step).table, arrived)
+            for step in steps[max(at - 1, 0) : at + 1]
         )
 
     def _shared_folder_advice(self, file: File) -> str | None:

@@ -153,6 +153,38 @@ def test_a_sealed_chunk_of_prime_rl_counts_once_and_its_links_work(rig):
     assert page.status_code == 200
 
 
+def write_trl_batch(run, step, batch):
+    rows = [{"step": step, "prompt": "q", "completion": f"{batch}-{n}", "r": 1.0} for n in range(4)]
+    (run / "completions").mkdir(parents=True, exist_ok=True)
+    path = run / f"completions/completions_{step:05}.parquet"
+    pq.write_table(pa.Table.from_pylist([row | {"advantage": 0} for row in rows]), path)
+    return path
+
+
+@pytest.mark.parametrize(
+    ("order", "uploaded", "counted"),
+    [([1, 2, 3, 4], False, [1, 3]), ([1, 4, 2, 3], False, [1, 4]), ([1, 2, 3, 4], True, [1, 3])],
+)
+def test_a_batch_of_trl_that_serves_two_steps_counts_once(rig, order, uploaded, counted):
+    for step in order:
+        path = write_trl_batch(rig.run, step, (step + 1) // 2)
+        rig.settle()
+        if uploaded:
+            path.unlink()
+    assert (rig.column("samples"), rig.counters()) == (dict.fromkeys(counted, 4), {"unknown": 8})
+    rig.start(stop_reason_field="why").settle()
+    assert (rig.column("samples"), rig.counters()) == (dict.fromkeys(counted, 4), {"unknown": 8})
+
+
+def test_trl_resumes_from_a_checkpoint_between_two_batches(rig):
+    for launch, steps in enumerate((range(1, 9), range(3, 7))):
+        for step in steps:
+            write_trl_batch(rig.run, step, f"{launch}-{(step + 1) // 2}")
+            rig.settle()
+    assert rig.column("superseded") == {1: False, 3: False, 5: False, 7: True}
+    assert (rig.metric("rollout_attempt"), rig.counters()) == (2, {"unknown": 24})
+
+
 def test_naming_a_stop_reason_field_later_moves_no_counter_and_pages_nobody(rig):
     for step in range(30):
         rows = [sample(32 * step + n, why="timeout" if step >= 20 else "done") for n in range(32)]
