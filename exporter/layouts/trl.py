@@ -58,7 +58,11 @@ TRL = Layout(
     # For when the file before is not there to compare with.
     repeats_batches=True,
     known_by_path=True,
-    dump_files=r".*/completions_[0-9]+\.(parquet|json)",
+    # Renamed files are opened too, so that they are named. The shards of a data set are not.
+    dump_files=(
+        r".*/completions_[0-9]+\.(parquet|json)|completions/.*\.parquet"
+        r"|.*/(.*[_-])?(gens?|completions?)[_-]?[0-9]+\.parquet|logs?/.*_[0-9]{5,}\.parquet"
+    ),
     also_reads=("completion",),
     reads_every_key=True,
     adjacent_groups=True,

@@ -133,6 +133,24 @@ def test_sparse_samples_with_a_step_in_their_path_are_a_dump(rig, name, rows):
     assert rig.settle().column("samples") == {10: len(rows)}
 
 
+@pytest.mark.parametrize("name", ["logs/gen_00001.parquet", "completions/first.parquet"])
+def test_a_renamed_file_of_trl_is_named_and_can_be_described(rig, caplog, name):
+    row = {"step": 1, "prompt": "q", "completion": "a", "exact": 1.0, "advantage": 0.0}
+    path = write_parquet(rig.run / name, [row] * 2)
+    assert rig.settle().runs() == []
+    (message,) = caplog.messages
+    assert (message.startswith(f"{path}: not read"), "`layouts`" in message) == (True, True)
+    layout = CustomLayout(name="mine", path="{run}/" + name, reward="exact")
+    assert rig.start(layouts=(layout,)).settle().column("reward_mean") == {1: 1}
+
+
+@pytest.mark.parametrize(
+    "name", ["train-00000-of-00004.parquet", "gsm8k_00001.parquet", "config.json", "results.json"]
+)
+def test_data_sets_and_settings_are_never_opened(name):
+    assert not may_be_dump(name, "run")
+
+
 def test_rows_that_may_be_miles_conversations_are_named(rig, caplog):
     row = {"sample_index": 0, "group_index": 0, "status": "", "reward": 1, "prompt": "q"}
     write_jsonl(rig.run / "trajectories" / "0.jsonl", [row | {"messages": []}])
@@ -184,6 +202,29 @@ class TestToolsThatAreNotSupported:
             (1, None),
             (0, "AgentTimeoutError: 900 s"),
         ]
+
+    def test_harbor_trials_without_their_summary_are_named_once(self, rig, caplog, tmp_path):
+        for n in range(5):
+            trial = {"trial_name": f"t{n}", "verifier_result": {"rewards": {"reward": 1}}}
+            write_document(rig.run / f"sort__aB3dE9{n}" / "result.json", trial)
+        (rig.run / "sort__running").mkdir()
+        self.named(rig, caplog, rig.run / "sort__aB3dE9", "Harbor")
+        assert self.describe(rig, tmp_path).column("samples") == {0: 5}
+
+    def test_terminal_bench(self, rig, caplog, tmp_path):
+        trial = {"trial_name": "a.1-of-1", "task_id": "a", "is_resolved": True}
+        path = rig.run / "a" / "a.1-of-1.run" / "results.json"
+        write_document(path, trial | {"failure_mode": "agent_timeout"})
+        self.named(rig, caplog, path, "terminal-bench")
+        (got,) = self.describe(rig, tmp_path).rows("samples", step=0)
+        assert (got["reward"], got["stop_reason"]) == (1, "agent_timeout")
+
+    @pytest.mark.parametrize("log_id", ["abc", "aB3dE9xaB3dE9xaB3dE9xZ"])
+    def test_inspect_logs_in_json(self, rig, caplog, log_id):
+        path = rig.run / f"2026-12-25T10-00-00+00-00_sums_{log_id}.json"
+        write_document(path, {"version": 2, "status": "success", "eval": {}, "samples": []})
+        write_document(rig.run / "2026-12-25T10-00-00_my_config.json", {"lr": 0.1})
+        self.named(rig, caplog, path, "Inspect")
 
     def test_art(self, rig, caplog, tmp_path):
         model = rig.dumps / ".art" / "sums" / "models" / "tiny"
