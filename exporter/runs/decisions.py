@@ -389,13 +389,11 @@ def _pair_up(wanted: NDArray[np.uint64], offered: NDArray[np.uint64]) -> NDArray
 
 def is_same_batch(some: SampleTable, others: SampleTable) -> bool:
     """Whether two steps hold the same samples. Their digests differ if the rows name the step."""
-    if len(some) != len(others) or not any(some.previews) or some.previews != others.previews:
+    if not any(some.previews) or list(some.previews) != list(others.previews):
         return False
     tasks = SampleTable.joined([some, others]).column("task").codes
-    return np.array_equal(tasks[: len(some)], tasks[len(some) :]) and all(
-        np.array_equal(some.numbers[name], others.numbers[name], equal_nan=True)
-        for name in ("characters", "reward")
-    )
+    same_tasks = np.array_equal(tasks[: len(some)], tasks[len(some) :])
+    return same_tasks and np.array_equal(some.numbers["characters"], others.numbers["characters"])
 
 
 class Redo(NamedTuple):
