@@ -85,7 +85,9 @@ def add_parts(run: Run, file: File, batch: Batch, cause: Cause, stamp: Stamp, no
         )
         run.index.add_part(part, rows)
         run.add_part(part)
-        if not batch.is_last or not batch.from_start or len(rows) > MOST_SAMPLES:
+        # The check costs as much as the step has files, and a short file cannot exceed the limit.
+        is_long = (rows.numbers["offset"] + rows.numbers["length"] > MOST_SAMPLES).any()
+        if (is_long and not (batch.is_last and batch.from_start)) or len(rows) > MOST_SAMPLES:
             _check_limit(run, file, (split, number))
 
 
