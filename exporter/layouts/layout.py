@@ -84,6 +84,8 @@ class Layout:
     """None for a path that this trainer does not write."""
     refine: Callable[[Place, Candidate], Place] | None = None
     """Corrects the place by what the file holds. It may raise NotADump."""
+    misplaced: Callable[[Candidate], str | None] | None = None
+    """For its rows at a path that `locate` refuses: why plain JSONL would misread them, if so."""
     known_by_path: bool = False
     """Whether a path that `locate` accepts is this trainer's, even if the file is empty or torn."""
     refusal: str | None = None
@@ -100,6 +102,8 @@ class Layout:
     """Whether a file with this first row or header is the trainer's, but holds no samples."""
     shares_steps: bool = False
     """Whether several files add up to one step."""
+    repeats_batches: bool = False
+    """Whether the files of neighbouring steps can hold one batch, which then counts once."""
     has_companions: bool = False
     """Whether the trainer keeps conversations, train dumps and a tokenizer beside its dumps."""
 
@@ -123,6 +127,8 @@ class Layout:
     step: Sources = ()
     step_fallback: Sources = ()
     """If set, a train row without a step takes that of the train row before it, or else this."""
+    file_before: Callable[[PurePath], PurePath | None] | None = None
+    """For a log in several files: the one that holds the rows before this one's, if it exists."""
     split: Sources = ()
     index: Sources = ()
     sample_id: Sources = ()

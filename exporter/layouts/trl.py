@@ -55,8 +55,14 @@ TRL = Layout(
     recognises=_recognises,
     locate=locate_by(r"(?P<run>.*?)(/completions)?/completions(_(?P<step>[0-9]{5,15}))?\.[^/]*"),
     refine=_refuse_repeat,
+    # For when the file before is not there to compare with.
+    repeats_batches=True,
     known_by_path=True,
-    dump_files=r".*/completions_[0-9]+\.(parquet|json)",
+    # Renamed files are opened too, so that they are named. The shards of a data set are not.
+    dump_files=(
+        r".*/completions_[0-9]+\.(parquet|json)|completions/.*\.parquet"
+        r"|.*/(.*[_-])?(gens?|completions?)[_-]?[0-9]+\.parquet|logs?/.*_[0-9]{5,}\.parquet"
+    ),
     also_reads=("completion",),
     reads_every_key=True,
     adjacent_groups=True,

@@ -18,8 +18,16 @@ from exporter.layouts.places import SPLITS
 from exporter.layouts.registry import Layouts
 from exporter.reading.job import MOST_SAMPLES, TOO_MANY_SAMPLES, Batch, Segment
 from exporter.runs import attempts, counting
-from exporter.runs.decisions import Decision, FileFacts, Outcome, StepFacts, decide, may_be_redone
-from exporter.runs.run import Address, Run
+from exporter.runs.decisions import (
+    Decision,
+    FileFacts,
+    Outcome,
+    StepFacts,
+    decide,
+    is_same_batch,
+    may_be_redone,
+)
+from exporter.runs.run import Address, Run, between
 from exporter.samples.table import NO_SAMPLES, SampleTable
 
 log = logging.getLogger(__name__)
@@ -77,7 +85,9 @@ def add_parts(run: Run, file: File, batch: Batch, cause: Cause, stamp: Stamp, no
         )
         run.index.add_part(part, rows)
         run.add_part(part)
-        if not batch.is_last or not batch.from_start or len(rows) > MOST_SAMPLES:
+        # The check costs as much as the step has files, and a short file cannot exceed the limit.
+        is_long = (rows.numbers["offset"] + rows.numbers["length"] > MOST_SAMPLES).any()
+        if (is_long and not (batch.is_last and batch.from_start)) or len(rows) > MOST_SAMPLES:
             _check_limit(run, file, (split, number))
 
 
@@ -211,6 +221,8 @@ class Merger:
             run.awaited_rewrites.add(address)
             return []
         run.drop_parts(address, waiting)
+        if step is None and self._repeats_a_neighbour(run, parts[0], arrived):
+            return []
         self._note_other_files(run, parts, decision)
         if len(known) - decision.dropped.sum() + decision.new.sum() > MOST_SAMPLES:
             for file in {part.file: run.files[part.file] for part in parts}.values():
@@ -272,6 +284,22 @@ class Merger:
             dumped_at=file.dumped_at,
             cause=part.cause if part else None,
             modified_at=part.stamp.mtime_ns / 1e9 if part else 0.0,
+        )
+
+    def _repeats_a_neighbour(self, run: Run, part: Part, arrived: SampleTable) -> bool:
+        """Whichever step had the batch first keeps it, so that no link moves."""
+        origin = run.files[part.file].origin
+        if (
+            not origin
+            or origin.step is None
+            or not self._layouts.named(origin.layout).repeats_batches
+        ):
+            return False
+        steps = run.current_steps(part.split)
+        at = between(steps, part.step, None).start
+        return any(
+            step.samples == len(arrived) and is_same_batch(run.samples(step).table, arrived)
+            for step in steps[max(at - 1, 0) : at + 1]
         )
 
     def _shared_folder_advice(self, file: File) -> str | None:
@@ -365,8 +393,12 @@ class Merger:
         step.can_grow = shares_steps or run.record.splits_steps or _can_grow(files[0])
         if decision.new.any() and self._config.repeated_rows != RepeatedRows.ADD:
             # A file of one step can be opened for appending, or have a time in its name.
-            is_addition = step.settled and step.split == "train" and not is_rewrite
-            if files[0].has_many_steps or (is_addition and not shares_steps):
+            is_addition = step.settled and not is_rewrite
+            if shares_steps and not files[0].has_many_steps:
+                # What one scan has found may be a copy, whose times say nothing.
+                is_later = step.stamp.found_at > step.found_at
+                step.may_be_redone |= (is_addition and is_later) or step.superseded
+            elif files[0].has_many_steps or (is_addition and step.split == "train"):
                 step.may_be_redone |= may_be_redone(change.after)
         counting.store(
             run, step, change._replace(rewritten=is_rewrite, reread=reread), self._config

@@ -102,6 +102,44 @@ def test_a_relaunch_of_prime_rl_that_appends_earlier_steps_is_a_resume(rig, chun
     assert len(rig.rows("samples", step=2)) == GROUP
 
 
+@pytest.mark.parametrize("is_live", [True, False])
+@pytest.mark.parametrize("is_sealed", [True, False])
+def test_episodes_without_a_trace_at_the_start_of_a_chunk_join_the_last_step(
+    rig, is_live, is_sealed
+):
+    def timed_out(kind, count):
+        run = {"type": "train", "work": {"type": kind, "step": 2}}
+        row = {"run": run, "ok": False, "traces": [], "errors": [{"message": "x" * 99_000}]}
+        return lines(row | {"id": f"{kind}{count}-{n}"} for n in range(count))
+
+    for step in range(5):
+        write_prime_rl(rig.run, step, [1.0] * GROUP)
+    first = rig.run / "monitors/file/traces/stream/00000.jsonl"
+    append(first, timed_out("eval", 4))
+    if is_live:
+        rig.settle()
+    if is_sealed:
+        sealed = pa.compress(first.read_bytes(), "zstd", asbytes=True)
+        write(first.with_suffix(".jsonl.zst"), sealed)
+        first.unlink()
+    write(first.with_stem("00001"), timed_out("train", GROUP))
+    write(first.with_stem("00002"), timed_out("train", 1))
+    assert rig.settle().column("samples") == {0: 8, 1: 8, 2: 8, 3: 8, 4: 17}
+    assert (rig.metric("rollout_attempt"), sum(rig.counters().values())) == (1, 49)
+
+
+def test_ids_that_are_text_repeat_nothing_beside_one_that_reads_as_a_number(rig):
+    def write_rows(name, step, numbers):
+        rows = [sample(0, step=step) | {"index": f"{step}.{n}"} for n in numbers]
+        append(rig.run / name, lines(row | {"response": row["index"]} for row in rows))
+        rig.settle()
+
+    for step in (1, 2, 3):
+        write_rows("log.0.jsonl", step, range(16 if step < 3 else 8))
+    write_rows("log.1.jsonl", 3, range(8, 24))
+    assert (rig.column("samples"), rig.metric("rollout_attempt")) == ({1: 16, 2: 16, 3: 24}, 1)
+
+
 def test_a_sealed_chunk_of_prime_rl_counts_once_and_its_links_work(rig):
     write_prime_rl(rig.run, 4, [1.0] * GROUP)
     url = rig.settle().rows("samples", step=4)[-1]["url"]
@@ -113,6 +151,38 @@ def test_a_sealed_chunk_of_prime_rl_counts_once_and_its_links_work(rig):
     assert (rig.settle().metric("rollout_attempt"), rig.counters()) == (1, {"unknown": 2 * GROUP})
     assert "is gone" not in (page := rig.get(url)).text
     assert page.status_code == 200
+
+
+def write_trl_batch(run, step, batch):
+    rows = [{"step": step, "prompt": "q", "completion": f"{batch}-{n}", "r": 1.0} for n in range(4)]
+    (run / "completions").mkdir(parents=True, exist_ok=True)
+    path = run / f"completions/completions_{step:05}.parquet"
+    pq.write_table(pa.Table.from_pylist([row | {"advantage": 0} for row in rows]), path)
+    return path
+
+
+@pytest.mark.parametrize(
+    ("order", "uploaded", "counted"),
+    [([1, 2, 3, 4], False, [1, 3]), ([1, 4, 2, 3], False, [1, 4]), ([1, 2, 3, 4], True, [1, 3])],
+)
+def test_a_batch_of_trl_that_serves_two_steps_counts_once(rig, order, uploaded, counted):
+    for step in order:
+        path = write_trl_batch(rig.run, step, (step + 1) // 2)
+        rig.settle()
+        if uploaded:
+            path.unlink()
+    assert (rig.column("samples"), rig.counters()) == (dict.fromkeys(counted, 4), {"unknown": 8})
+    rig.start(stop_reason_field="why").settle()
+    assert (rig.column("samples"), rig.counters()) == (dict.fromkeys(counted, 4), {"unknown": 8})
+
+
+def test_trl_resumes_from_a_checkpoint_between_two_batches(rig):
+    for launch, steps in enumerate((range(1, 9), range(3, 7))):
+        for step in steps:
+            write_trl_batch(rig.run, step, f"{launch}-{(step + 1) // 2}")
+            rig.settle()
+    assert rig.column("superseded") == {1: False, 3: False, 5: False, 7: True}
+    assert (rig.metric("rollout_attempt"), rig.counters()) == (2, {"unknown": 24})
 
 
 def test_naming_a_stop_reason_field_later_moves_no_counter_and_pages_nobody(rig):
