@@ -12,14 +12,8 @@ from exporter.config import Config, RepeatedRows
 from exporter.index.records import File, Resume, Sign, Source, Stamp, Step
 from exporter.layouts.places import SPLITS
 from exporter.runs import counting
-from exporter.runs.decisions import (
-    SHORTEST_RESTART_SECONDS,
-    ManyFiles,
-    Redo,
-    Relaunch,
-    find_redo,
-    rank_in,
-)
+from exporter.runs.decisions import SHORTEST_RESTART_SECONDS, rank_in
+from exporter.runs.redoing import ManyFiles, Redo, Relaunch, find_redo
 from exporter.runs.run import Run, between
 from exporter.samples.table import MISSING, NO_SAMPLES, SampleTable
 

@@ -25,8 +25,8 @@ from exporter.runs.decisions import (
     StepFacts,
     decide,
     is_same_batch,
-    may_be_redone,
 )
+from exporter.runs.redoing import may_be_redone
 from exporter.runs.run import Address, Run, between
 from exporter.samples.table import NO_SAMPLES, SampleTable
 

@@ -16,7 +16,7 @@ def execute(rig, statement):
 @pytest.fixture
 def indexed(rig):
     write_pt(rig.run / "0.pt", samples(300))
-    rig.scan().stop()
+    rig.scan().wait(0).stop()
     return rig
 
 

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from exporter.index.records import Cause
-from exporter.runs.decisions import FileFacts, Outcome, Redo, StepFacts, decide, find_redo
+from exporter.runs.decisions import FileFacts, Outcome, StepFacts, decide
+from exporter.runs.redoing import Redo, find_redo
 from exporter.samples.table import MISSING, SampleTable, blank_numbers
 
 
