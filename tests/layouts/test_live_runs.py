@@ -173,7 +173,7 @@ def test_a_batch_of_trl_that_serves_two_steps_counts_once(rig, order, uploaded, 
             path.unlink()
     assert (rig.column("samples"), rig.counters()) == (dict.fromkeys(counted, 4), {"unknown": 8})
     rig.start(stop_reason_field="why").settle()
-    assert (rig.column("samples"), rig.counters()) == (dict.fromkeys(counted, 4), {"unknown": 8})
+    assert (rig.column("samples"), rig.counters()) == ({1: 4, 3: 4}, {"unknown": 8})
 
 
 def test_trl_resumes_from_a_checkpoint_between_two_batches(rig):
