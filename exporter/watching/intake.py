@@ -268,6 +268,8 @@ class Intake:
             # What came before the fault cannot be trusted: a checksum stands at the end.
             discard_parts(catalog.runs[file.run], file)
             catalog.index.set_bookmark(file, b"")
+        if not found.signature[0]:
+            self._note_emptied_log(file)
         was_withdrawn = self._withdraw_if_no_dump(file, error, found.signature[0])
         if file.signature != found.signature:
             file.changed_at = self._clock()
@@ -289,6 +291,14 @@ class Intake:
         if is_news and file.note and not file.condition.is_pending:
             log.warning("%s: not read: %s", file.path, file.note)
         catalog.save_file(file)
+
+    def _note_emptied_log(self, file: File) -> None:
+        """Its rows may be in a rotated copy now, and it may never gain another to show that."""
+        run = self._catalog.runs.get(file.run or 0)
+        if run and file.has_many_steps and file.held_rows and not run.parts_of(file):
+            file.generation, file.held_rows = file.generation + 1, 0
+            run.index.set_bookmark(file, b"")
+            run.reread_copies_of(file)
 
     def _withdraw_if_no_dump(self, file: File, error: DumpError, size: int) -> bool:
         """Only if the file is known to be none. One that is emptied or in doubt keeps its rows."""

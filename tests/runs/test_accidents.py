@@ -79,6 +79,21 @@ class TestRotation:
         files = {rig.rows("sample", step=n, sample_index=0)[0]["file"] for n in range(4)}
         assert files == {str(copy)}
 
+    @pytest.mark.parametrize("rotate", [shutil.copy, os.rename])
+    @pytest.mark.parametrize("is_watched", [True, False])
+    def test_after_the_last_row(self, rig, rotate, is_watched):
+        path = write(rig.run / "log.jsonl", log(range(3)))
+        rig.settle()
+        rotate(path, rig.run / "log.jsonl.1")
+        if is_watched:
+            rig.settle()
+        write(path, b"")
+        assert (state(rig.settle().settle()), problems(rig).get("log.jsonl")) == (
+            (1, full(range(3)), 3 * SIZE),
+            None,
+        )
+        assert rig.rows("sample", step=2, sample_index=0)[0]["file"].endswith("log.jsonl.1")
+
     def test_by_copying_and_then_emptying(self, rig):
         path = write(rig.run / "log.jsonl", log(range(2)) + log([2], range(40)))
         rig.settle()
