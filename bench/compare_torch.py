@@ -20,8 +20,9 @@ import numpy as np
 import torch
 
 from bench import torch_dumps
-from exporter.containers.torch import Lazy, Placeholder, TorchFile, materialise
 from exporter.errors import DumpError
+from exporter.formats.torch.file import TorchFile
+from exporter.formats.torch.values import Lazy, Placeholder, materialise
 
 SAMPLE_DUMPS = Path(__file__).parents[1] / "tests" / "data" / "runs"
 SHOWN_DIFFERENCES = 5

@@ -13,9 +13,9 @@ import numpy as np
 
 from bench.jsonl_dumps import write_rows
 from exporter.config import Config
+from exporter.ledger.roots import Root
 from exporter.queries.explain import explain
 from exporter.queries.parameters import ExplainQuery
-from exporter.runs.roots import Root
 from exporter.service import Service
 
 TRIALS = 100

@@ -15,9 +15,9 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from exporter.config import Config
-from exporter.reading.dump import read_dump
-from exporter.reading.job import Job
-from exporter.runs.roots import Root
+from exporter.ingest.dump import read_dump
+from exporter.ledger.batch import Job
+from exporter.ledger.roots import Root
 from exporter.service import Service
 
 ROUNDS = 7

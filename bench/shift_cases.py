@@ -7,8 +7,7 @@ from typing import Literal
 
 from bench.shift_curves import Means
 from bench.shift_model import SMALL_DATASET, Model
-from exporter.shifts import Shift
-from exporter.shifts.shift import CRITICAL_SIGNALS, MEAN
+from exporter.detect.shift import CRITICAL_SIGNALS, MEAN, Shift
 
 # In 10,000 steps, all signals together.
 MOST_REAL_CRITICAL, MOST_REAL_WARNINGS = 0.5, 2

@@ -12,8 +12,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from exporter.shifts import Evidence, gather_evidence
-from exporter.shifts.evidence import Floats
+from exporter.detect.evidence import Evidence, Floats, gather_evidence
 
 CURVES = Path(__file__).resolve().parents[2] / "shared" / "curves"
 

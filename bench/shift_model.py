@@ -8,8 +8,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from exporter.shifts import Evidence, gather_evidence
-from exporter.shifts.evidence import Floats, Integers
+from exporter.detect.evidence import Evidence, Floats, Integers, gather_evidence
 
 NORMAL, PROMPT_BOUND, INDEPENDENT = range(3)
 REASONS = ("env_done", "max_turns", "env_error")

@@ -19,7 +19,7 @@ from bench.shift_cases import Incident
 from bench.shift_curves import CURVES, Curve, load_curves
 from bench.shift_model import Model
 from bench.shift_trials import DETECTOR, METHODS, RUN_STEPS, TRIALS_PER_RUN
-from exporter.shifts import Shift
+from exporter.detect.shift import Shift
 
 PARTS = ("real", "simulated", "variations")
 NOTIFICATIONS = ("critical", "warning", "creep")

@@ -12,7 +12,9 @@ from bench.shift_baselines import BASELINES, firing_steps
 from bench.shift_cases import AddedIncident, Incident
 from bench.shift_curves import Curve
 from bench.shift_model import DRIFT_PERIOD, REASONS, SMALL_SHARE, Model, Run
-from exporter.shifts import SEVERITIES, Detector, Evidence, Shift, ShiftSettings
+from exporter.detect.detector import Detector
+from exporter.detect.evidence import Evidence
+from exporter.detect.shift import SEVERITIES, Shift, ShiftSettings
 
 DETECTOR = "detector"
 METHODS = (DETECTOR, *BASELINES)

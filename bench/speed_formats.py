@@ -14,11 +14,11 @@ import pyarrow.parquet as pq
 from bench.harness import Result, Served, against, duration, seconds, side_by_side
 from bench.jsonl_dumps import long_row, short_row, write_rows
 from bench.zstd_chunks import seekable_zstd
-from exporter.layouts.plain import PLAIN
-from exporter.reading.dump import read_dump
-from exporter.reading.job import Job
-from exporter.samples.extract import ReadingSettings
-from exporter.samples.table import SampleTable
+from exporter.ingest.dump import read_dump
+from exporter.ledger.batch import Job
+from exporter.signals.extract import ReadingSettings
+from exporter.signals.table import SampleTable
+from exporter.trainers.plain import PLAIN
 from exporter.transcripts.leaf import Leaves
 
 LONG_ROWS = 8192

@@ -21,7 +21,7 @@ from typing import Any
 from bench.harness import Result, Served, against, duration, seconds, side_by_side
 from bench.jsonl_dumps import short_row, write_rows, write_runs
 from exporter.config import Config
-from exporter.runs.roots import Root
+from exporter.ledger.roots import Root
 from exporter.service import Service
 
 RELEASE = "621dcd8"

@@ -14,9 +14,9 @@ from urllib.parse import urlencode
 from bench.harness import Result, Served, against, seconds, side_by_side
 from bench.jsonl_dumps import long_row, short_row, write_rows
 from exporter.config import Config
+from exporter.ledger.roots import Root
 from exporter.queries.explain import explain
 from exporter.queries.parameters import ExplainQuery
-from exporter.runs.roots import Root
 from exporter.service import Service
 
 STEPS, SAMPLES = 40, 512

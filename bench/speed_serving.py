@@ -17,7 +17,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from bench.harness import MEMORY_TARGET, Result, Served, against, duration, seconds, side_by_side
 from bench.jsonl_dumps import short_row, write_rows, write_runs
 from exporter.config import Config
-from exporter.runs.roots import Root
+from exporter.ledger.roots import Root
 from exporter.service import Service
 
 SCRAPES = 300

@@ -10,11 +10,11 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 import yaml
 
+from exporter.detect.shift import NORMAL_ENDINGS, ShiftSettings
 from exporter.errors import UsageError
-from exporter.layouts.custom import CustomLayout, Name
-from exporter.layouts.places import Split
-from exporter.samples.extract import ReadingSettings
-from exporter.shifts import NORMAL_ENDINGS, ShiftSettings
+from exporter.signals.extract import ReadingSettings
+from exporter.trainers.custom import CustomLayout, Name
+from exporter.trainers.places import Split
 
 T = TypeVar("T")
 YEAR = 365 * 86400

@@ -18,11 +18,10 @@ from typing import NamedTuple
 import msgspec
 
 from exporter.errors import UsageError
-from exporter.layouts.places import Split
 from exporter.queries.links import Links
 from exporter.queries.wording import describe, describe_shift, link_to
-from exporter.runs.snapshots import SnapshotStore
-from exporter.runs.state import (
+from exporter.status.snapshots import SnapshotStore
+from exporter.status.state import (
     Finding,
     RunState,
     State,
@@ -32,6 +31,7 @@ from exporter.runs.state import (
     state_of,
 )
 from exporter.text import printable
+from exporter.trainers.places import Split
 
 log = logging.getLogger(__name__)
 

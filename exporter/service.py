@@ -10,18 +10,18 @@ from typing import Self
 
 from exporter.config import Config
 from exporter.errors import StartupError
-from exporter.index.database import Database, is_damage
+from exporter.ingest.dump import read_dumps
+from exporter.ingest.intake import Reader
+from exporter.ingest.loop import WatchLoop
+from exporter.ingest.pool import WorkerPool
+from exporter.ingest.scanner import Claims
+from exporter.ingest.watcher import Watcher
+from exporter.ledger.catalog import Catalog
+from exporter.ledger.database import Database, is_damage
+from exporter.ledger.roots import Root
 from exporter.queries.context import QueryContext
 from exporter.queries.links import Links
-from exporter.reading.dump import read_dumps
-from exporter.reading.pool import WorkerPool
-from exporter.runs.catalog import Catalog
-from exporter.runs.roots import Root
-from exporter.runs.snapshots import SnapshotStore
-from exporter.watching.intake import Reader
-from exporter.watching.loop import WatchLoop
-from exporter.watching.scanner import Claims
-from exporter.watching.watcher import Watcher
+from exporter.status.snapshots import SnapshotStore
 
 SECONDS_TO_STOP = 2.0
 MOST_WORKERS_BY_DEFAULT = 4

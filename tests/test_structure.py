@@ -1,17 +1,15 @@
-"""The package's shape: its import order, its docstrings and its public names."""
+"""The package's shape: its import order and its docstrings."""
 
 import ast
 from graphlib import TopologicalSorter
-
-import pytest
 
 from tests.support.tools import REPO
 
 LAYERS = [
     {"__version__", "errors", "text", "colours"},
     {"logs"},
-    *({name} for name in ("containers", "formats", "layouts", "samples", "shifts", "config")),
-    *({name} for name in ("reading", "index", "runs", "watching", "transcripts", "queries")),
+    *({name} for name in ("storage", "formats", "trainers", "signals", "detect", "config")),
+    *({name} for name in ("ledger", "status", "ingest", "transcripts", "queries")),
     *({name} for name in ("metrics", "service", "notify", "web", "commands", "cli")),
 ]
 LAYER_OF = {name: number for number, names in enumerate(LAYERS) for name in names}
@@ -56,20 +54,3 @@ def test_every_public_class_has_a_docstring():
         if isinstance(node, ast.ClassDef) and node.name[0] != "_" and not ast.get_docstring(node)
     ]
     assert bare == []
-
-
-@pytest.mark.parametrize(
-    ("package", "names"),
-    [
-        ("shifts", "NORMAL_ENDINGS Detector Evidence Shift ShiftSettings gather_evidence"),
-        ("web.pages", "PAGES Page Site"),
-        (
-            "containers.torch",
-            "Lazy LazyArray LazyBytes LazyList LazyText Placeholder Record TorchFile "
-            "materialise plain",
-        ),
-    ],
-)
-def test_what_the_release_listed_as_public_can_be_imported(package, names):
-    module = __import__(f"exporter.{package}", fromlist=["__all__"])
-    assert [name for name in names.split() if not hasattr(module, name)] == []

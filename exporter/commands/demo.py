@@ -12,8 +12,8 @@ from pathlib import Path
 from exporter.commands.demo_run import LIVE_RUN, PAST_STEPS, STEP_SECONDS, write_history, write_step
 from exporter.commands.serve import add_notify_flag, serve
 from exporter.commands.settings import add_reading_flags, add_serving_flags, config_from
+from exporter.ledger.roots import Root
 from exporter.logs import log_to
-from exporter.runs.roots import Root
 from exporter.service import Service
 
 KEPT_DUMPS = 300

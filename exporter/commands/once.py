@@ -13,7 +13,7 @@ from rich.progress import MofNCompleteColumn, Progress
 
 from exporter.config import Config
 from exporter.errors import StartupError
-from exporter.runs.roots import Root
+from exporter.ledger.roots import Root
 from exporter.service import Service
 
 

@@ -13,13 +13,13 @@ import msgspec
 from exporter.commands.once import read_once
 from exporter.commands.report_table import FindingReport, RunReport, print_report
 from exporter.commands.settings import add_paths, add_reading_flags, config_from
+from exporter.ledger.roots import parse_roots
 from exporter.logs import log_to
 from exporter.queries import runs
 from exporter.queries.context import Problem, QueryContext
 from exporter.queries.parameters import StepsQuery
 from exporter.queries.wording import describe
-from exporter.runs.roots import parse_roots
-from exporter.runs.state import State, state_of
+from exporter.status.state import State, state_of
 from exporter.text import encodable, printable
 
 SHIFT_STATUS = 3
@@ -43,7 +43,7 @@ def run(options: Namespace) -> int:
     held = BufferingHandler(sys.maxsize)
     log_to(held, "warn" if options.log_level == "info" else options.log_level, "%(message)s")
     # Its advice is part of the report.
-    logging.getLogger("exporter.runs.snapshots").disabled = True
+    logging.getLogger("exporter.status.snapshots").disabled = True
 
     # Runs are judged as of when their files are listed, however long the reading takes.
     listed_at = time.time()

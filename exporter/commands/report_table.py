@@ -14,7 +14,7 @@ from exporter.colours import colour_of
 from exporter.queries import wording
 from exporter.queries.rows import ShiftRow, StepRow
 from exporter.queries.runs import covers
-from exporter.runs.state import LEVELS, Level, State
+from exporter.status.state import LEVELS, Level, State
 from exporter.text import counted, printable, shortened
 
 ENDINGS_SHOWN = 4

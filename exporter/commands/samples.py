@@ -10,13 +10,13 @@ from msgspec.structs import replace
 from exporter.commands.once import read_once
 from exporter.commands.settings import add_paths, add_reading_flags, config_from
 from exporter.errors import UsageError
-from exporter.layouts.places import SPLITS
+from exporter.ledger.roots import parse_roots
 from exporter.logs import log_to
 from exporter.queries.context import QueryContext
 from exporter.queries.parameters import BadParameter, ExportQuery, parse
 from exporter.queries.search import UnreadDumps, export
-from exporter.runs.roots import parse_roots
 from exporter.text import counted, printable
+from exporter.trainers.places import SPLITS
 
 # For each parameter of /export: its flag, the name of its value, and its help.
 _FLAGS = {

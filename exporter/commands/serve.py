@@ -20,11 +20,11 @@ from exporter.commands.settings import (
     not_empty,
 )
 from exporter.config import Config
+from exporter.ledger.roots import Root, parse_roots
 from exporter.logs import log_to
 from exporter.metrics.exposition import Exposition
 from exporter.notify import Receiver, notifying
 from exporter.queries.links import Links
-from exporter.runs.roots import Root, parse_roots
 from exporter.service import Service
 from exporter.web.address import checked_url, is_loopback, listen, own_url, parse_address
 from exporter.web.app import make_app

@@ -10,9 +10,9 @@ from typing import Any, TypedDict
 
 import msgspec
 
-from exporter.containers.torch import LazyText
 from exporter.formats import gzip, zstd
 from exporter.formats.format import Row
+from exporter.formats.torch.values import LazyText
 
 _REFUSED = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 KEPT_CHARACTERS = 120

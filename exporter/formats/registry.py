@@ -7,7 +7,7 @@ from exporter.formats.format import Format
 from exporter.formats.jsonl import JSONL as JSONL
 from exporter.formats.lines import COMPRESSIONS
 from exporter.formats.parquet import PARQUET as PARQUET
-from exporter.formats.torch import TORCH as TORCH
+from exporter.formats.torch.rows import TORCH as TORCH
 
 _BY_EXTENSION = {
     extension: each for each in (JSONL, JSON, PARQUET, TORCH) for extension in each.extensions

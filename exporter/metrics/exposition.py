@@ -9,7 +9,6 @@ from typing import NamedTuple
 from prometheus_client.exposition import choose_encoder, gzip_accepted
 
 from exporter.config import Config
-from exporter.layouts.places import Split
 from exporter.metrics.families import FAMILIES, Encoder, Fragments, footer, header
 from exporter.metrics.series import (
     Seen,
@@ -22,7 +21,8 @@ from exporter.metrics.series import (
     step_series,
 )
 from exporter.queries.links import Links
-from exporter.runs.snapshots import RunSnapshot, SnapshotStore, StepSnapshot
+from exporter.status.snapshots import RunSnapshot, SnapshotStore, StepSnapshot
+from exporter.trainers.places import Split
 
 _GZIP = 16 + zlib.MAX_WBITS
 # A backlog can replace a whole window of steps several times a second, far more often than

@@ -7,17 +7,17 @@ import msgspec
 import xxhash
 
 from exporter import __version__
-from exporter.index.records import Counts
-from exporter.layouts.places import Split
+from exporter.detect.shift import Shift
+from exporter.ledger.records import Counts
+from exporter.ledger.roots import PathFault
 from exporter.metrics.families import Fragments, Series
 from exporter.queries.links import Links
 from exporter.queries.wording import describe, link_to
-from exporter.runs.roots import PathFault
-from exporter.runs.snapshots import RunSnapshot, SnapshotStore, SplitSnapshot, StepSnapshot
-from exporter.runs.state import Finding, Level, State, path_finding, state_of
-from exporter.samples.stats import Spread
-from exporter.shifts import Shift
+from exporter.signals.stats import Spread
+from exporter.status.snapshots import RunSnapshot, SnapshotStore, SplitSnapshot, StepSnapshot
+from exporter.status.state import Finding, Level, State, path_finding, state_of
 from exporter.text import encodable
+from exporter.trainers.places import Split
 
 _ENDING_LABELS = {"stop_reason": "reason", "status": "status"}
 

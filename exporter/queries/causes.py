@@ -5,7 +5,7 @@ import re
 import numpy as np
 from numpy.typing import NDArray
 
-from exporter.samples.table import Coded, SampleTable
+from exporter.signals.table import Coded, SampleTable
 
 LONGEST_CAUSE = 300
 

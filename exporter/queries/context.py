@@ -14,18 +14,18 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from exporter.errors import Gone, Replaced
-from exporter.index.records import Condition, File, Resume, Step, Summary
-from exporter.index.store import Packed, decode_summary, unpack, unpack_some
-from exporter.layouts.layout import Layout
-from exporter.layouts.places import Split
-from exporter.layouts.registry import Layouts
+from exporter.ingest.pool import WorkerPool
+from exporter.ledger.catalog import Catalog
+from exporter.ledger.records import Condition, File, Resume, Step, Summary
+from exporter.ledger.run import Run, between
+from exporter.ledger.store import Packed, decode_summary, unpack, unpack_some
 from exporter.queries.links import Links, label_of
 from exporter.queries.parameters import NotFound, SampleQuery, StepQuery
-from exporter.reading.pool import WorkerPool
-from exporter.runs.catalog import Catalog
-from exporter.runs.run import Run, between
-from exporter.runs.snapshots import RunSnapshot, SnapshotStore
-from exporter.samples.step import StepSamples
+from exporter.signals.step import StepSamples
+from exporter.status.snapshots import RunSnapshot, SnapshotStore
+from exporter.trainers.layout import Layout
+from exporter.trainers.places import Split
+from exporter.trainers.registry import Layouts
 from exporter.transcripts.leaf import Leaf, Leaves
 
 Positions = NDArray[np.intp]

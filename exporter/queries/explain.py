@@ -8,7 +8,8 @@ import numpy as np
 from msgspec import UNSET
 from msgspec.structs import replace
 
-from exporter.index.records import Step
+from exporter.detect.shift import ENDING_SIGNALS, MEAN, SEVERITIES, SHARE, Shift
+from exporter.ledger.records import Step
 from exporter.queries import wording
 from exporter.queries.causes import causes_of, error_texts
 from exporter.queries.context import OpenStep, QueryContext
@@ -19,11 +20,10 @@ from exporter.queries.parameters import ExplainQuery
 from exporter.queries.rows import Explanation, ExplanationRow, Filters, LeftOut
 from exporter.queries.runs import covers, normal_endings, shifts_of
 from exporter.queries.samples import finite, sample_link
-from exporter.samples.extract import left_out_keys
-from exporter.samples.stats import groups_of
-from exporter.samples.step import UNKNOWN
-from exporter.samples.table import MISSING, Coded
-from exporter.shifts.shift import ENDING_SIGNALS, MEAN, SEVERITIES, SHARE, Shift
+from exporter.signals.extract import left_out_keys
+from exporter.signals.stats import groups_of
+from exporter.signals.step import UNKNOWN
+from exporter.signals.table import MISSING, Coded
 
 MOST_SHIFTS = 12
 POOLED_STEPS = 20

@@ -7,15 +7,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from exporter.errors import Gone
-from exporter.layouts.places import Split
+from exporter.ledger.labels import OTHER
 from exporter.queries.causes import causes_of, error_texts
 from exporter.queries.context import OpenStep, QueryContext
 from exporter.queries.parameters import FilterQuery, NotFound, StepQuery
-from exporter.runs.labels import OTHER
-from exporter.samples.extract import left_out_keys
-from exporter.samples.stats import groups_of
-from exporter.samples.step import StepSamples
-from exporter.samples.table import Coded
+from exporter.signals.extract import left_out_keys
+from exporter.signals.stats import groups_of
+from exporter.signals.step import StepSamples
+from exporter.signals.table import Coded
+from exporter.trainers.places import Split
 
 Positions = NDArray[np.intp]
 Mask = NDArray[np.bool_]

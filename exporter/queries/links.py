@@ -5,8 +5,8 @@ from urllib.parse import quote, urlencode
 
 from msgspec.structs import asdict
 
+from exporter.detect.shift import Shift
 from exporter.queries.rows import Filters
-from exporter.shifts import Shift
 
 
 @dataclass(frozen=True)

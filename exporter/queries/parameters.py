@@ -9,9 +9,9 @@ from typing import Annotated, Any, Literal, TypeVar, get_type_hints
 import msgspec
 from msgspec import Meta, inspect
 
-from exporter.layouts.places import Split
-from exporter.shifts.shift import Signal
+from exporter.detect.shift import Signal
 from exporter.text import shortened
+from exporter.trainers.places import Split
 
 LARGEST_PAGE = 10_000
 LATEST = "latest"

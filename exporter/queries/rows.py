@@ -5,9 +5,9 @@ from typing import Generic, TypeVar
 import msgspec
 from msgspec import UNSET, UnsetType
 
-from exporter.layouts.places import Split
 from exporter.queries.parameters import Trend
-from exporter.samples.stats import Spread
+from exporter.signals.stats import Spread
+from exporter.trainers.places import Split
 
 T = TypeVar("T")
 

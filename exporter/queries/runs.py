@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Container, Iterator
 from typing import TypeVar
 
-from exporter.index.records import Step, Summary
-from exporter.layouts.places import Split
+from exporter.detect.shift import Shift
+from exporter.ledger.records import Step, Summary
 from exporter.queries import wording
 from exporter.queries.context import QueryContext
 from exporter.queries.links import Links, filters_of
@@ -31,11 +31,11 @@ from exporter.queries.rows import (
     StepRow,
     all_of,
 )
-from exporter.runs.snapshots import RunSnapshot
-from exporter.runs.state import state_of
-from exporter.samples.stats import Stats
-from exporter.samples.step import UNKNOWN
-from exporter.shifts import Shift
+from exporter.signals.stats import Stats
+from exporter.signals.step import UNKNOWN
+from exporter.status.snapshots import RunSnapshot
+from exporter.status.state import state_of
+from exporter.trainers.places import Split
 
 P = TypeVar("P", bound=Query)
 

@@ -14,10 +14,10 @@ from exporter.queries.links import Links, label_of
 from exporter.queries.parameters import SampleQuery, SamplesQuery, StepQuery
 from exporter.queries.rows import GroupRow, Rows, SampleRow, all_of
 from exporter.queries.scan import Stretch, Unread, pieces, scan
-from exporter.samples.stats import groups_of
-from exporter.samples.step import StepSamples
-from exporter.samples.table import MISSING, Coded
-from exporter.samples.values import PREVIEW_LENGTH
+from exporter.signals.stats import groups_of
+from exporter.signals.step import StepSamples
+from exporter.signals.table import MISSING, Coded
+from exporter.signals.values import PREVIEW_LENGTH
 
 MOST_SIBLINGS = 1000
 SORT_KEY_BYTES = 12 << 20

@@ -13,9 +13,9 @@ from exporter.queries.parameters import StepsQuery, TaskQuery, TasksQuery, Trend
 from exporter.queries.rows import TaskRow, TaskRows, TaskStepRow
 from exporter.queries.runs import normal_endings
 from exporter.queries.samples import finite, ordered, ranks_of
-from exporter.samples.stats import mean_of
-from exporter.samples.step import UNKNOWN, StepSamples
-from exporter.samples.table import Coded
+from exporter.signals.stats import mean_of
+from exporter.signals.step import UNKNOWN, StepSamples
+from exporter.signals.table import Coded
 
 T = TypeVar("T")
 

@@ -10,8 +10,8 @@ from exporter.queries.context import OpenSample, QueryContext
 from exporter.queries.parameters import StepQuery, TextQuery, TokensQuery
 from exporter.queries.rows import Rows, SampleRow, all_of
 from exporter.queries.samples import sample_rows
-from exporter.samples import values
-from exporter.samples.table import MISSING
+from exporter.signals import values
+from exporter.signals.table import MISSING
 from exporter.text import encodable, shortened
 from exporter.transcripts.content import Reading, Wanted, read_sample
 from exporter.transcripts.messages import Message, as_text, messages_of

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
+from exporter.detect.shift import Shift
+from exporter.ledger.roots import PathFault
 from exporter.queries.links import Links
 from exporter.queries.rows import ShiftRow, StepRow
-from exporter.runs.roots import PathFault
-from exporter.runs.state import Finding, State
-from exporter.shifts import Shift
+from exporter.status.state import Finding, State
 from exporter.text import counted, printable, shortened
 
 LONGEST_NAME = 80

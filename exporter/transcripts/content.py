@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from exporter.containers.torch import LazyList, plain
 from exporter.formats.format import Row
-from exporter.layouts.layout import Layout
+from exporter.formats.torch.values import LazyList, plain
+from exporter.trainers.layout import Layout
 from exporter.transcripts.leaf import Leaf, Leaves, shown
 from exporter.transcripts.messages import Message, as_text, messages_of
 from exporter.transcripts.tokens import TokenWindow, token_window

@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from exporter.containers.torch import LazyList, LazyText, Placeholder, plain
 from exporter.errors import DumpError, Gone
 from exporter.formats.format import Progress, Row
 from exporter.formats.registry import format_of
-from exporter.layouts.layout import Layout, Sources, first_present
-from exporter.samples.table import NUMBERS
+from exporter.formats.torch.values import LazyList, LazyText, Placeholder, plain
+from exporter.signals.table import NUMBERS
 from exporter.text import encodable
+from exporter.trainers.layout import Layout, Sources, first_present
 
 EXCERPT_MARGIN = 80
 

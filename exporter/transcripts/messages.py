@@ -10,8 +10,8 @@ from typing import Any
 
 import msgspec
 
-from exporter.containers.torch import plain
-from exporter.layouts.layout import child, first_present
+from exporter.formats.torch.values import plain
+from exporter.trainers.layout import child, first_present
 
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool"}
 _CALL_TYPES = ("function_call", "custom_tool_call", "tool_use", "tool_call")

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from exporter.containers.torch import LazyList
 from exporter.formats.format import Row
-from exporter.reading.job import Signature
-from exporter.samples import values
+from exporter.formats.torch.values import LazyList
+from exporter.signals import values
+from exporter.storage import Signature
 from exporter.text import encodable
 from exporter.transcripts.train import TrainRow
 from exporter.transcripts.train_dumps import Vector, vector

@@ -13,11 +13,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from exporter.containers.torch import Lazy, TorchFile
-from exporter.layouts.layout import child
-from exporter.layouts.places import stem_of
-from exporter.reading.job import Signature
-from exporter.samples import values
+from exporter.formats.torch.file import TorchFile
+from exporter.formats.torch.values import Lazy
+from exporter.signals import values
+from exporter.storage import Signature
+from exporter.trainers.layout import child
+from exporter.trainers.places import stem_of
 
 Vector = NDArray[np.float64]
 

@@ -13,14 +13,14 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
-from exporter.containers.torch import plain
 from exporter.errors import DumpError
 from exporter.formats.format import Row
 from exporter.formats.json_text import BadLine, RowDecoder
 from exporter.formats.lines import LineReader, open_lines
-from exporter.layouts.places import Split, stem_of
-from exporter.reading.job import Signature
-from exporter.samples import values
+from exporter.formats.torch.values import plain
+from exporter.signals import values
+from exporter.storage import Signature
+from exporter.trainers.places import Split, stem_of
 from exporter.transcripts.leaf import Leaf
 from exporter.transcripts.messages import Message, messages_of
 

@@ -22,7 +22,7 @@ from exporter.web import api
 from exporter.web.export import export_response
 from exporter.web.failures import EXPECTED, failure_of
 from exporter.web.lanes import Lane, Lanes
-from exporter.web.pages import PAGES, Page, Site
+from exporter.web.pages.site import PAGES, Page, Site
 from exporter.web.security import Gate
 
 Handler = Callable[[Request], Awaitable[Response]]

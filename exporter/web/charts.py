@@ -12,9 +12,9 @@ from itertools import groupby
 from typing import NamedTuple
 
 from exporter.colours import Palette
+from exporter.ledger.labels import OTHER
 from exporter.queries import wording
 from exporter.queries.rows import SampleRow
-from exporter.runs.labels import OTHER
 from exporter.text import counted
 
 MOST_STACKED = 10

@@ -7,9 +7,9 @@ from typing import NamedTuple
 from starlette.exceptions import HTTPException
 
 from exporter.errors import DumpError, Gone, Replaced
-from exporter.index.database import Database
+from exporter.ingest.pool import WorkerCrashed
+from exporter.ledger.database import Database
 from exporter.queries.parameters import BadParameter, NotFound
-from exporter.reading.pool import WorkerCrashed
 from exporter.text import encodable
 
 EXPECTED = (

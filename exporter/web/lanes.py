@@ -20,7 +20,7 @@ from exporter.queries.parameters import (
     TaskQuery,
     TasksQuery,
 )
-from exporter.runs.snapshots import RunSnapshot
+from exporter.status.snapshots import RunSnapshot
 
 T = TypeVar("T")
 

@@ -2,9 +2,9 @@
 
 import pytest
 
+from exporter.detect.shift import Shift
 from exporter.queries.wording import describe_shift
-from exporter.runs.state import alert_of
-from exporter.shifts import Shift
+from exporter.status.state import alert_of
 
 STEPS = {"start_step": 7, "detected_step": 9, "baseline_from": 0, "baseline_to": 6}
 

@@ -5,8 +5,8 @@ import pytest
 
 from exporter.commands.settings import config_from
 from exporter.config import Config, load_config
+from exporter.detect.shift import ShiftSettings
 from exporter.errors import UsageError
-from exporter.shifts import ShiftSettings
 from tests.support.dumps import write
 from tests.support.tools import REPO
 

@@ -6,7 +6,7 @@ import pytest
 
 from bench.zstd_chunks import seekable_zstd
 from exporter.errors import Incomplete, Unreadable
-from exporter.layouts.custom import CustomLayout
+from exporter.trainers.custom import CustomLayout
 from tests.support.dumps import append, lines, sample, samples, write
 from tests.support.formats import Follower, document, followed
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from exporter.errors import Gone
 from exporter.formats.registry import format_of, plain_name
-from exporter.layouts.custom import CustomLayout
+from exporter.trainers.custom import CustomLayout
 from tests.support.dumps import lines, sample, samples, write, write_pt
 from tests.support.formats import WRITERS, followed
 

@@ -53,7 +53,7 @@ def test_a_flushed_file_that_is_still_open_gives_its_rows_so_far(rig):
 
 @pytest.mark.parametrize("at", [-6, -30, -3000])
 def test_nothing_of_a_file_with_a_flipped_bit_is_counted(rig, caplog, monkeypatch, at):
-    monkeypatch.setattr("exporter.reading.dump.SLICE_ROWS", 1)
+    monkeypatch.setattr("exporter.ingest.dump.SLICE_ROWS", 1)
     monkeypatch.setattr("exporter.formats.lines.READ_SIZE", 10_000)
     monkeypatch.setattr("exporter.formats.gzip.MOST_HELD_BACK", 10_000)
     packed = bytearray(gzip.compress(noisy(range(1000))))

@@ -12,10 +12,10 @@ import pytest
 from exporter.errors import DumpError, Gone, Incomplete, Unreadable
 from exporter.formats.format import Wanted
 from exporter.formats.registry import format_of
-from exporter.layouts.custom import CustomLayout
-from exporter.reading.dump import read_dump
-from exporter.reading.job import Job
-from exporter.samples.extract import ReadingSettings
+from exporter.ingest.dump import read_dump
+from exporter.ledger.batch import Job
+from exporter.signals.extract import ReadingSettings
+from exporter.trainers.custom import CustomLayout
 from tests.support.dumps import sample, samples, write
 from tests.support.formats import Follower, followed, parquet
 
@@ -72,7 +72,7 @@ def test_the_same_content_is_not_read_again_and_other_content_is(path):
 
 
 def test_a_read_goes_on_inside_a_row_group(path, monkeypatch):
-    monkeypatch.setattr("exporter.reading.dump.SLICE_ROWS", 1)
+    monkeypatch.setattr("exporter.ingest.dump.SLICE_ROWS", 1)
     write(path, parquet(samples(600)))
     first = next(read_dump(Job(str(path), ReadingSettings())))
     follower = Follower(path)

@@ -6,8 +6,8 @@ import json
 
 import pytest
 
+from exporter.ingest.pool import WorkerCrashed
 from exporter.queries import scan, search
-from exporter.reading.pool import WorkerCrashed
 from exporter.web.app import make_app
 from exporter.web.security import Gate
 from tests.support.dumps import lines, sample, samples, write, write_jsonl, write_pt

@@ -8,11 +8,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from bench.zstd_chunks import seekable_zstd
-from exporter.layouts.registry import Layouts
-from exporter.reading.dump import read_dump
-from exporter.reading.job import Job
-from exporter.samples.extract import ReadingSettings
-from exporter.samples.table import SampleTable
+from exporter.ingest.dump import read_dump
+from exporter.ledger.batch import Job
+from exporter.signals.extract import ReadingSettings
+from exporter.signals.table import SampleTable
+from exporter.trainers.registry import Layouts
 from exporter.transcripts.leaf import Leaves
 from tests.support.dumps import lines, write, write_pt
 

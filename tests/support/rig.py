@@ -7,11 +7,11 @@ import time
 import httpx
 
 from exporter.config import Config
+from exporter.ingest.dump import read_dump
+from exporter.ingest.intake import Reader
+from exporter.ledger.roots import parse_roots
 from exporter.metrics.exposition import Exposition
-from exporter.reading.dump import read_dump
-from exporter.runs.roots import parse_roots
 from exporter.service import Service
-from exporter.watching.intake import Reader
 from exporter.web.app import make_app
 from exporter.web.security import Gate
 from tests.support.servers import Scrape

@@ -8,7 +8,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from exporter.commands import demo_run
-from exporter.web.pages import PAGES
+from exporter.web.pages.site import PAGES
 from tests.support.dumps import sample, samples, write_jsonl, write_pt
 from tests.support.rig import Rig
 from tests.support.servers import Exporter, eventually

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from exporter.queries.parameters import parameters_of
-from exporter.web.pages import PAGES
+from exporter.web.pages.site import PAGES
 from tests.support.servers import Exporter
 from tests.support.tools import RUNS
 

@@ -8,7 +8,8 @@ from urllib.parse import parse_qs, urlsplit
 import pytest
 
 from exporter.colours import KNOWN_COLOURS, Palette
-from exporter.web.pages import PAGES, timeline
+from exporter.web.pages import timeline
+from exporter.web.pages.site import PAGES
 from tests.support.dumps import append, lines, sample, samples, write, write_jsonl, write_pt
 
 

@@ -3,10 +3,10 @@
 from collections.abc import Iterable
 
 from exporter.colours import Palette
+from exporter.detect.shift import Shift
 from exporter.queries import runs
 from exporter.queries.context import QueryContext
-from exporter.runs.state import Finding, RunState, precedence
-from exporter.shifts import Shift
+from exporter.status.state import Finding, RunState, precedence
 
 
 def palette_of(context: QueryContext, run: str | None) -> Palette:

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from exporter.index.records import Step
+from exporter.ledger.records import Step
 from exporter.queries import runs, wording
 from exporter.queries.context import QueryContext
 from exporter.queries.parameters import BadParameter, CompareQuery, StepsQuery
-from exporter.runs.snapshots import RunSnapshot
-from exporter.samples.stats import Spread, Stats
+from exporter.signals.stats import Spread, Stats
+from exporter.status.snapshots import RunSnapshot
 from exporter.web.charts import LINE_COLOURS, Chart, Series, Span, StepAxis
 from exporter.web.pages import timeline
 from exporter.web.pages.navigation import changed

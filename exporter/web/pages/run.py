@@ -5,11 +5,11 @@ from operator import attrgetter
 from typing import Any, Literal, NamedTuple
 
 from exporter.colours import Palette
+from exporter.detect.shift import Shift
 from exporter.queries import runs
 from exporter.queries.context import QueryContext
-from exporter.runs.state import state_of
-from exporter.samples.stats import Spread, Stats
-from exporter.shifts import Shift
+from exporter.signals.stats import Spread, Stats
+from exporter.status.state import state_of
 from exporter.web.charts import AMBER, BLUE, LINE_COLOURS, PURPLE, TEAL, Chart, Series
 from exporter.web.pages.common import happened, incidents, palette_of
 from exporter.web.pages.timeline import Timeline, TimelineQuery, of_dataset, turns_of

@@ -5,7 +5,7 @@ from typing import Any
 
 from exporter.queries.context import QueryContext
 from exporter.queries.parameters import Query
-from exporter.runs.state import Finding, RunState, path_finding, state_of
+from exporter.status.state import Finding, RunState, path_finding, state_of
 from exporter.web.pages.common import happened, palette_of
 
 MOST_PROBLEMS = 50

@@ -26,8 +26,8 @@ from exporter.queries.rows import SearchResult, StepHits, TaskStepRow
 from exporter.queries.samples import samples
 from exporter.queries.search import search
 from exporter.queries.tasks import task, tasks
-from exporter.samples.stats import Stats
-from exporter.samples.step import UNKNOWN
+from exporter.signals.stats import Stats
+from exporter.signals.step import UNKNOWN
 from exporter.web.charts import BLUE, Chart, Series, Span, StepAxis
 from exporter.web.pages import timeline
 from exporter.web.pages.common import palette_of

@@ -16,7 +16,7 @@ from exporter.queries import wording
 from exporter.queries.context import QueryContext
 from exporter.queries.links import Links, filters_of
 from exporter.queries.parameters import LATEST, Query, RunQuery
-from exporter.runs.state import alert_of, state_of
+from exporter.status.state import alert_of, state_of
 from exporter.text import counted, encodable, shortened
 from exporter.transcripts.messages import tool_call
 from exporter.web.failures import Failure

@@ -8,6 +8,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from exporter.colours import Palette
+from exporter.detect.shift import Shift
 from exporter.queries import runs
 from exporter.queries.context import OpenStep, QueryContext
 from exporter.queries.explain import explain
@@ -15,7 +16,6 @@ from exporter.queries.filters import Positions, candidates
 from exporter.queries.parameters import ExplainQuery, FilterQuery
 from exporter.queries.rows import ExplanationRow
 from exporter.queries.samples import group_rows, sample_rows, selection
-from exporter.shifts import Shift
 from exporter.web import charts
 from exporter.web.pages.common import incidents, palette_of
 from exporter.web.pages.navigation import StepPageQuery, in_list

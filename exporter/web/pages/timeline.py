@@ -8,13 +8,13 @@ from itertools import groupby
 from operator import attrgetter
 from typing import Any, NamedTuple, TypeVar
 
-from exporter.index.records import Step
+from exporter.detect.shift import Shift
+from exporter.ledger.records import Step
 from exporter.queries import runs, wording
 from exporter.queries.context import QueryContext
 from exporter.queries.links import Links
 from exporter.queries.parameters import Natural, Positive, StepsQuery, step_range
-from exporter.samples.stats import Spread, Stats
-from exporter.shifts import Shift
+from exporter.signals.stats import Spread, Stats
 from exporter.web.charts import Mark, Span, StepAxis, round_up
 from exporter.web.pages.navigation import changed
 

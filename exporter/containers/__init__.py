@@ -1,1 +1,0 @@
-"""The reader of `torch.save` files, which other programs may import."""

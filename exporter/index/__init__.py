@@ -1,1 +1,0 @@
-"""The SQLite index: what was read, and where its text lies. See docs/operations.md."""

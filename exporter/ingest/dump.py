@@ -1,0 +1,343 @@
+"""The one reader: a format gives rows, a layout says what they mean, and they become a table."""
+
+import errno
+import os
+import stat
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from functools import cached_property, lru_cache
+from itertools import pairwise, tee
+from pathlib import PurePath
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from exporter.errors import DumpError, NotADump, Unreadable
+from exporter.formats.format import (
+    LOCATION,
+    Chunk,
+    NoRows,
+    Progress,
+    Row,
+    RowFile,
+    Unfinished,
+    Wanted,
+    WrongForm,
+)
+from exporter.formats.format import Empty as Empty
+from exporter.formats.registry import UNSUPPORTED, format_of
+from exporter.ledger.batch import MOST_SAMPLES, TOO_MANY_SAMPLES, Batch, Job, Origin, Segment
+from exporter.signals import values
+from exporter.signals.columns import Columns
+from exporter.signals.extract import ReadingSettings, extract, previewed_key, sample_keys
+from exporter.signals.table import MISSING, Coded, SampleTable
+from exporter.storage import Signature, is_recent
+from exporter.trainers.identify import (
+    identify,
+    identify_empty,
+    layout_of,
+    may_be_empty_step,
+    refusal,
+)
+from exporter.trainers.layout import Candidate, Layout
+from exporter.trainers.places import HIGHEST_STEP, Split, split_named
+from exporter.trainers.registry import Layouts, LooksLikeADump
+
+SLICE_ROWS = 16_384
+SLICE_BYTES = 64 << 20
+
+_TRAIN, _EVAL, _NEITHER = 0, 1, -1
+
+
+def read_dumps(jobs: Iterable[Job], progress: Progress) -> Iterator[Batch]:
+    for job in jobs:
+        yield from read_dump(job, progress)
+
+
+def read_dump(job: Job, progress: Progress = lambda: None) -> Iterator[Batch]:
+    """Raises a DumpError for what is wrong with the file, and an OSError for its storage."""
+    if unsupported := UNSUPPORTED.search(job.path):
+        remedy = "unpack it" if unsupported["packed"] else "convert it to JSONL"
+        raise LooksLikeADump(f"{unsupported[0]} files are not supported; {remedy}")
+    rules = _rules_for(msgspec.json.encode(job.settings))
+    try:
+        signature = Signature.of(_regular_file(job.path))
+        unsure = is_recent(signature.ctime_ns)
+        with format_of(job.path).open(job.path, progress) as file:
+            for batch in _batches(job, file, rules, signature):
+                batch.unsure = batch.is_last and (unsure or file.unsure)
+                yield batch
+    except (WrongForm, Unfinished, NoRows) as error:
+        raise refusal(rules.layouts, PurePath(job.path), error, job.origin is not None) from None
+    except OSError as error:
+        if error.errno in (errno.EACCES, errno.EPERM, errno.ELOOP):
+            raise Unreadable(str(error.strerror).lower()) from None
+        raise
+
+
+def _regular_file(path: str) -> os.stat_result:
+    """Opening a pipe would block."""
+    if not stat.S_ISREG((status := os.stat(path)).st_mode):
+        raise Unreadable("not a regular file")
+    return status
+
+
+class Rules:
+    """What follows from the settings. It is the same for every file, so it is worked out once."""
+
+    def __init__(self, settings: ReadingSettings) -> None:
+        self.settings, self.layouts = settings, Layouts(settings.layouts)
+        self._keys: dict[str, tuple[frozenset[str], Wanted]] = {}
+        keys = (self.keys(layout)[0] for layout in self.layouts.of_torch)
+        self.before_layout = Wanted(frozenset[str]().union(*keys))
+
+    def keys(self, layout: Layout) -> tuple[frozenset[str], Wanted]:
+        """The keys of which a sample has at least one, and all that are to be decoded."""
+        if layout.name not in self._keys:
+            of_samples = frozenset(sample_keys(layout, self.settings))
+            placing = (*layout.step, *layout.step_fallback, *layout.split)
+            paths = [path for path in placing if isinstance(path, str)]
+            keys = of_samples.union(paths, (path.partition(".")[0] for path in paths))
+            abridged = previewed_key(layout, self.settings)
+            wanted = Wanted() if layout.reads_every_key else Wanted(keys, abridged)
+            self._keys[layout.name] = of_samples, wanted
+        return self._keys[layout.name]
+
+    def rows_of(self, path: PurePath) -> list[Row]:
+        _regular_file(str(path))
+        with format_of(str(path)).open(str(path), lambda: None) as file:
+            return list(file.first_rows(self.before_layout))
+
+
+@lru_cache(maxsize=4)
+def _rules_for(settings: bytes) -> Rules:
+    return Rules(msgspec.json.decode(settings, type=ReadingSettings))
+
+
+def _batches(job: Job, file: RowFile, rules: Rules, signature: Signature) -> Iterator[Batch]:
+    origin: Origin | None
+    candidate = None
+    if job.origin and job.bookmark and file.resume(job.bookmark):
+        layout, origin, from_start = rules.layouts.named(job.origin.layout), job.origin, False
+        carried = msgspec.msgpack.decode(job.bookmark, type=Carried)
+    else:
+        layout, origin, candidate = _recognise(job, file, rules)
+        from_start, carried = True, Carried()
+    samples = Samples(job, layout, origin, rules.keys(layout)[0], carried, file.progress)
+
+    def cut(origin: Origin) -> Batch:
+        bookmark = msgspec.msgpack.encode(file.bookmark() | msgspec.to_builtins(carried))
+        batch = Batch(origin, signature, bookmark, from_start)
+        samples.move_into(batch, file.unit)
+        if from_start and not batch.segments and origin.step is not None:
+            batch.segments = [Segment(origin.split or "train", origin.step, 0, len(batch.table))]
+        return batch
+
+    for chunk in file.read(rules.keys(layout)[1], job.at_rest):
+        samples.add(chunk)
+        del chunk  # Its rows can be large, and would stay while the next ones are read.
+        if origin and samples.fill_a_batch:
+            yield cut(origin)
+            from_start = False
+    if candidate:
+        origin = Origin.of(job, *identify(rules.layouts, candidate))
+    assert origin
+    last = cut(origin)
+    last.is_last, last.torn = True, file.torn
+    yield last
+
+
+def _recognise(
+    job: Job, opened: RowFile, rules: Rules
+) -> tuple[Layout, Origin, None] | tuple[Layout, None, Candidate]:
+    """A file whose header, which comes last, may name its step stays a candidate until then."""
+    layouts, rows = rules.layouts, _Repeatable(opened.first_rows(rules.before_layout))
+    file = Candidate(PurePath(job.path), format_of(job.path), rows, opened.header, rules.rows_of)
+    if file.format.is_one_step:
+        return layout_of(layouts, file), None, file
+    try:
+        layout, place = identify(layouts, file)
+    except Empty:
+        if not may_be_empty_step(layouts, file.path):
+            raise NotADump("it is empty") from None
+        if not job.at_rest:
+            raise
+        if job.origin:
+            return layouts.named(job.origin.layout), job.origin, None
+        layout, place = identify_empty(layouts, file)
+    return layout, Origin.of(job, layout, place), None
+
+
+class _Repeatable(Iterable[Row]):
+    """Takes each row from an iterator when it is first needed."""
+
+    def __init__(self, rows: Iterator[Row]) -> None:
+        self._rows = rows
+
+    def __iter__(self) -> Iterator[Row]:
+        self._rows, copy = tee(self._rows)
+        return copy
+
+
+class Carried(msgspec.Struct, omit_defaults=True):
+    """What some layouts need to know of the rows before. It is kept in the bookmark."""
+
+    last_step: int | None = None
+    last_group: int | str | None = None
+    groups: int = 0
+
+
+class Samples:
+    """Gathers chunks of rows into a table, and notes which step each sample is of."""
+
+    def __init__(
+        self,
+        job: Job,
+        layout: Layout,
+        origin: Origin | None,
+        sample_keys: frozenset[str],
+        carried: Carried,
+        progress: Progress,
+    ) -> None:
+        self._job, self._layout, self._origin = job, layout, origin
+        self._sample_keys, self._carried, self._progress = sample_keys, carried, progress
+        self._note: str | None = None
+        self._tables: list[SampleTable] = []
+        self._segments: list[Segment] = []
+        self._faults: list[tuple[int, str]] = []
+        self._count = self._bytes = 0
+
+    @property
+    def fill_a_batch(self) -> bool:
+        return self._count + len(self._faults) >= SLICE_ROWS or self._bytes >= SLICE_BYTES
+
+    def move_into(self, batch: Batch, unit: str) -> None:
+        batch.table, batch.segments = SampleTable.joined(self._tables), self._segments
+        batch.bad_rows = [f"{unit} {number}: {cause}" for number, cause in sorted(self._faults)]
+        batch.note = self._note
+        self._tables, self._segments, self._faults = [], [], []
+        self._count = self._bytes = 0
+
+    def add(self, chunk: Chunk) -> None:
+        rows, numbers, locations, faults = chunk
+        self._faults += faults
+        self._bytes += int(locations["length"].sum())
+        leaves: list[int] | int = 0
+        if self._layout.leaves or (self._origin and any(map(self._sample_keys.isdisjoint, rows))):
+            rows, row_of, leaves = self._samples_in(chunk)
+            numbers, locations = numbers[row_of], locations[row_of]
+        if not rows:
+            return
+        columns = Columns(rows)
+        table = extract(columns, self._layout, self._job.settings)
+        for name in LOCATION.names or ():
+            table.numbers[name] = locations[name]
+        table.numbers["leaf"] = leaves
+        if self._layout.note:
+            self._note = self._note or self._layout.note(rows[0])
+        if self._layout.adjacent_groups:
+            table.coded["group"] = self._adjacent(table.coded["group"])
+        if self._origin:
+            table = self._file_under_steps(table, columns, numbers, self._origin)
+        self._tables.append(table)
+        self._count += len(table)
+        if self._count > MOST_SAMPLES and not self._origin:
+            raise Unreadable(TOO_MANY_SAMPLES)
+
+    def _samples_in(self, chunk: Chunk) -> tuple[list[Row], list[int], list[int]]:
+        """With the position of each sample's row, and its own among the samples of that row."""
+        samples, row_of, leaves = [], [], []
+        for position, row in enumerate(chunk.rows):
+            if self._sample_keys.isdisjoint(row):
+                self._faults.append((int(chunk.numbers[position]), "it holds no sample field"))
+                continue
+            for leaf, sample in enumerate(self._layout.samples_in(row)):
+                samples.append(sample)
+                row_of.append(position)
+                leaves.append(leaf)
+        return samples, row_of, leaves
+
+    def _adjacent(self, groups: Coded) -> Coded:
+        """Numbers the runs of equal values."""
+        carried, numbered = self._carried, list[int | None]()
+        for group in map(groups.names.__getitem__, groups.codes.tolist()):
+            carried.groups += group is not None and group != carried.last_group
+            carried.last_group = group
+            numbered.append(None if group is None else carried.groups - 1)
+        return Coded.of(numbered)
+
+    def _file_under_steps(
+        self, table: SampleTable, columns: Columns, numbers: NDArray[np.int64], origin: Origin
+    ) -> SampleTable:
+        """Returns the samples that have a place."""
+        splits = self._splits(columns, origin)
+        steps = self._steps(columns, splits, origin)
+        if (unplaced := (steps < 0) | (steps > HIGHEST_STEP) | (splits == _NEITHER)).any():
+            for row in np.flatnonzero(unplaced).tolist():
+                cause = "it has no valid step"
+                if splits[row] == _NEITHER:
+                    cause = "its split is neither train nor eval"
+                self._faults.append((int(numbers[row]), cause))
+            placed = np.flatnonzero(~unplaced)
+            table, steps, splits = table.take(placed), steps[placed], splits[placed]
+        places = steps * 2 + splits
+        changes = ((places[1:] != places[:-1]).nonzero()[0] + 1).tolist()
+        for start, stop in pairwise([0, *changes, len(table)] if len(table) else ()):
+            split: Split = "eval" if splits[start] == _EVAL else "train"
+            segment = Segment(split, int(steps[start]), self._count + start, self._count + stop)
+            if self._segments and self._segments[-1][:2] == segment[:2]:
+                segment = segment._replace(start=self._segments.pop().start)
+            self._segments.append(segment)
+        return table
+
+    def _steps(
+        self, columns: Columns, splits: NDArray[np.int64], origin: Origin
+    ) -> NDArray[np.int64]:
+        layout = self._layout
+        if origin.step is not None:
+            if len(set(columns.of_one_type(layout.step, int) or ())) > 1:
+                self._note = (
+                    f"its rows name several steps, but all are taken as step {origin.step}, "
+                    "which its path names; rename it if that is wrong"
+                )
+            return np.full(len(splits), origin.step)
+        steps = columns.integers(layout.step, values.count)
+        if layout.step_fallback:
+            carried, fallbacks = self._carried, columns.integers(layout.step_fallback, values.count)
+            for row, is_train in enumerate((splits == _TRAIN).tolist()):
+                if steps[row] == MISSING:
+                    if is_train and carried.last_step is None:
+                        carried.last_step = self._step_before_file
+                    last = carried.last_step if is_train else None
+                    steps[row] = fallbacks[row] if last is None else last
+                elif is_train:
+                    carried.last_step = int(steps[row])
+        return steps
+
+    @cached_property
+    def _step_before_file(self) -> int | None:
+        """The last train step of the log's earlier files, which may not be indexed yet."""
+        layout, path = self._layout, PurePath(self._job.path)
+        assert self._origin
+        with suppress(DumpError, PermissionError):
+            while layout.file_before and (earlier := layout.file_before(path)):
+                path = earlier
+                with format_of(str(path)).open(str(path), self._progress) as file:
+                    for samples in filter(None, map(layout.samples_in, file.rows_backwards())):
+                        columns = Columns(samples)
+                        steps = columns.integers(layout.step, values.count)
+                        is_train = self._splits(columns, self._origin) == _TRAIN
+                        if len(steps := steps[is_train & (steps != MISSING)]):
+                            return int(steps[-1])
+        return None
+
+    def _splits(self, columns: Columns, origin: Origin) -> NDArray[np.int64]:
+        usual, sources = origin.split or "train", self._layout.split
+        code_of = {"train": _TRAIN, "eval": _EVAL, None: _NEITHER}
+        is_fixed = self._job.split or (origin.split and origin.step is not None)
+        if is_fixed or not any(columns.raw(source) for source in sources):
+            return np.full(len(columns.rows), code_of[usual])
+        names = columns.each(sources, values.name)
+        codes = {name: code_of[split_named(name or usual)] for name in set(names)}
+        return np.array([codes[name] for name in names])

@@ -1,0 +1,94 @@
+"""What a worker is asked, and what it answers."""
+
+import os
+from dataclasses import dataclass, field
+from pathlib import PurePath
+from typing import NamedTuple
+
+from exporter.signals.extract import ReadingSettings
+from exporter.signals.table import NO_SAMPLES, SampleTable
+from exporter.storage import Signature
+from exporter.trainers.layout import Layout
+from exporter.trainers.places import Place, Split, usual_place
+
+MOST_SAMPLES = 1_000_000
+TOO_MANY_SAMPLES = f"a step has more than {MOST_SAMPLES:,} samples, which is the limit"
+
+
+@dataclass(frozen=True, slots=True)
+class Origin:
+    """What a file was found to be."""
+
+    layout: str
+    trainer: str
+    shares_steps: bool
+    folder: str
+    real_folder: str
+    split: Split | None
+    step: int | None
+    home: str
+    """The real path of what would be the run's folder by the usual rules; empty if none apply."""
+    policy: str = ""
+    """Where one folder holds the dumps of several models, each is a run of its own."""
+
+    @classmethod
+    def of(cls, job: "Job", layout: Layout, place: Place) -> "Origin":
+        usual = usual_place(PurePath(job.path)).folder
+        real_folder = os.path.realpath(place.folder)
+        home = real_folder if usual == place.folder else os.path.realpath(usual)
+        return cls(
+            layout=layout.name,
+            trainer=layout.trainer,
+            shares_steps=layout.shares_steps,
+            folder=str(place.folder),
+            real_folder=real_folder,
+            split=job.split or place.split,
+            step=place.step,
+            home="" if layout.name.startswith("custom:") else home,
+            policy=place.policy,
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    """A file to read."""
+
+    path: str
+    settings: ReadingSettings
+    split: Split | None = None
+    """Set by the config, against whatever the file says."""
+    origin: Origin | None = None
+    bookmark: bytes | None = None
+    """From the last read of this file. Without them it is read from the start."""
+    at_rest: bool = False
+    """The file has stopped changing, so if it is empty it is an empty step."""
+
+
+class Segment(NamedTuple):
+    """Consecutive rows of a table that belong to one step."""
+
+    split: Split
+    step: int
+    start: int
+    stop: int
+
+
+@dataclass(slots=True)
+class Batch:
+    """Some samples of a file, and how to go on after them. It is stored as a whole."""
+
+    origin: Origin
+    signature: Signature
+    bookmark: bytes
+    from_start: bool
+    """The file is new, or no longer holds what was read from it."""
+    table: SampleTable = NO_SAMPLES
+    segments: list[Segment] = field(default_factory=list)
+    bad_rows: list[str] = field(default_factory=list)
+    """Where each is, and why it is bad."""
+    note: str | None = None
+    """What is ambiguous about the file."""
+    is_last: bool = False
+    torn: bool = False
+    unsure: bool = False
+    """The signature is too recent to rely on."""

@@ -1,1 +1,0 @@
-"""Turns one file into tables of samples, in a worker process."""

@@ -1,1 +1,0 @@
-"""The life of runs and steps: growing, settling, rewrites and resumes. No dump is opened here."""

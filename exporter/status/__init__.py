@@ -1,0 +1,1 @@
+"""How each run is doing: snapshots of its newest steps, its shifts, and the one verdict."""

@@ -1,0 +1,336 @@
+"""Immutable snapshots of the runs, which scrapes and requests read without waiting for ingest.
+
+A snapshot is built from a run's newest steps only, so its cost does not grow with the run.
+"""
+
+import logging
+import math
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from statistics import median
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from exporter.config import Config
+from exporter.detect.shift import Shift
+from exporter.ledger.catalog import Catalog
+from exporter.ledger.labels import OTHER, folded
+from exporter.ledger.records import Counts, Step
+from exporter.ledger.roots import PathHealth
+from exporter.ledger.run import Run
+from exporter.signals.stats import Stats
+from exporter.status.judging import Verdict, Verdicts
+from exporter.trainers.places import SPLITS, Split
+from exporter.trainers.registry import Layouts
+
+log = logging.getLogger(__name__)
+
+RECENT_PACE_STEPS = 3
+USUAL_PACE_STEPS = 50
+# A small dataset has too few samples in one step for a ratio to mean much.
+RECENT_DATASET_STEPS = 10
+SILENT_STEPS_TO_RETIRE = 20
+
+
+class Pace(NamedTuple):
+    """Seconds from one dump to the next: the last such time, and two medians."""
+
+    last: float | None = None
+    recent: float | None = None
+    usual: float | None = None
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class StepSnapshot:
+    """One step's numbers, with the endings that have no label of their own added together."""
+
+    step: int
+    attempt: int
+    stats: Stats
+    stop_reason_counters: dict[str, int]
+
+
+class DatasetSnapshot(NamedTuple):
+    """One dataset's samples in the newest `RECENT_DATASET_STEPS` steps, pooled."""
+
+    samples: int
+    endings: Counts
+    reward_mean: float | None
+    turns_mean: float | None
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class SplitSnapshot:
+    """The train or eval steps of a run."""
+
+    window: tuple[StepSnapshot, ...]
+    latest: StepSnapshot | None
+    """The newest step that has settled, or that is still growing but is overdue."""
+    counters: Counts
+    dataset_counters: dict[str, Counts]
+    datasets: dict[str, DatasetSnapshot]
+    current_step: int | None
+    last_dump_at: float
+    pace: Pace
+    verdict: Verdict
+
+    @property
+    def shifts(self) -> tuple[Shift, ...]:
+        return self.verdict.shifts
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class RunSnapshot:
+    """A run as it was when it last changed. `status.state` says how it is doing now."""
+
+    id: int
+    name: str
+    trainer: str
+    layout: str
+    roots: tuple[str, ...]
+    folder: str
+    attempt: int
+    splits: dict[Split, SplitSnapshot]
+    first_seen_at: float
+    last_dump_at: float
+    retires_at: float
+    """0 for a run that is marked as finished."""
+    caught_up: bool
+    """False while a backlog of its dumps is being read, and so its shifts are not up to date."""
+    unreadable_files: int
+    notes: tuple[str, ...]
+
+    @property
+    def root(self) -> str:
+        return self.roots[0]
+
+    @property
+    def is_finished(self) -> bool:
+        return not self.retires_at
+
+    def is_retired(self, now: float) -> bool:
+        return now >= self.retires_at
+
+    def firing(self, split: Split, now: float) -> list[Shift]:
+        return [] if self.is_retired(now) else self.splits[split].verdict.firing(now)
+
+
+class SnapshotStore:
+    """The newest snapshot of each run, and the health of each PATH."""
+
+    def __init__(self, catalog: Catalog, clock: Callable[[], float]) -> None:
+        self.clock, self.config = clock, catalog.config
+        self.runs: dict[int, RunSnapshot] = {}
+        """Replaced as a whole, never changed."""
+        self.health = {root.path: PathHealth(last_scan_at=clock()) for root in catalog.roots}
+        self.index_writable = True
+        self.on_change: Callable[[], object] = lambda: None
+        self._catalog = catalog
+        self._builders: dict[int, _RunBuilder] = {}
+        self._advised: set[int] = set()
+        with catalog.change():
+            self.publish([run for run in catalog.runs.values() if run.roots], lambda run: False)
+
+    @property
+    def ready(self) -> bool:
+        return all(health.ready for health in self.health.values())
+
+    def named(self, name: str) -> RunSnapshot | None:
+        return next((run for run in self.runs.values() if run.name == name), None)
+
+    def publish(self, runs: list[Run], judge: Callable[[Run], bool], final: bool = False) -> bool:
+        """Renews the snapshots that are out of date, and says whether there were any.
+
+        Call it with the catalog's `writing` lock, once what it will show has been committed.
+        `judge` says whether a run has no backlog, and `final` that no more rows will come.
+        """
+        now, renewed = self.clock(), {}
+        for run in runs:
+            run_id, caught_up = run.record.id, judge(run)
+            if run_id not in self._builders:
+                self._builders[run_id] = _RunBuilder(self.config, self._catalog.reading)
+            builder = self._builders[run_id]
+            if not builder.is_due(run, now, caught_up):
+                continue
+            live = all(self.health[root].ready for root in run.roots)
+            snapshot = builder.build(run, now, judge=caught_up, live=live, final=final)
+            run.changed = False
+            if snapshot.splits:
+                renewed[run_id] = snapshot
+                self._advise_once(snapshot)
+        if renewed:
+            self.runs = self.runs | renewed
+        return bool(renewed)
+
+    def _advise_once(self, run: RunSnapshot) -> None:
+        """Logs what would supply a stop reason, if the run's newest steps record none."""
+        splits = run.splits.values()
+        if run.id in self._advised or not any(split.latest for split in splits):
+            return
+        steps = [step.stats for split in splits for step in split.window if step.stats.samples]
+        if steps and not any(stats.recorded["stop_reason"] for stats in steps):
+            self._advised.add(run.id)
+            advice = Layouts(self.config.layouts).named(run.layout).stop_reason_advice
+            log.warning("run %s records no stop reason: %s", run.name, advice)
+
+
+class _RunBuilder:
+    """Builds the snapshots of one run, reusing the steps that have not changed."""
+
+    def __init__(self, config: Config, reading: str) -> None:
+        self._config = config
+        self._verdicts = {split: Verdicts(config, split, reading) for split in SPLITS}
+        self._steps: dict[Split, dict[tuple[int, int, int], StepSnapshot]] = {s: {} for s in SPLITS}
+        self._last: RunSnapshot | None = None
+        self._due_at = math.inf
+
+    def is_due(self, run: Run, now: float, judge: bool) -> bool:
+        last = self._last
+        return (
+            run.changed
+            or last is None
+            or (judge and (self._due_at <= now or not last.caught_up))
+            or (last.unreadable_files, last.notes) != (run.unreadable_files, tuple(run.notes))
+        )
+
+    def build(self, run: Run, now: float, *, judge: bool, live: bool, final: bool) -> RunSnapshot:
+        splits, self._due_at = {}, math.inf
+        for split in SPLITS:
+            steps = run.current_steps(split)
+            pace = _pace_of(steps)
+            verdict = self._verdicts[split].decide(
+                run,
+                now,
+                lowest_change=run.take_lowest_change(split),
+                usual_seconds=pace.usual,
+                judge=judge,
+                live=live,
+                final=final,
+            )
+            self._due_at = min(self._due_at, verdict.due_at)
+            # A split whose steps were all superseded still has its counters.
+            if steps or run.last_dump_at(split):
+                splits[split] = self._build_split(run, split, steps, pace, verdict)
+        record = run.record
+        last_dump_at = max((split.last_dump_at for split in splits.values()), default=now)
+        usual = splits["train"].pace.usual if "train" in splits else None
+        patience = max(self._config.retire_after, SILENT_STEPS_TO_RETIRE * (usual or 0))
+        finished = run.finished_at is not None and run.finished_at >= last_dump_at
+        self._last = RunSnapshot(
+            id=record.id,
+            name=record.name,
+            trainer=record.trainer,
+            layout=record.layout,
+            roots=tuple(sorted(run.roots)),
+            folder=record.folder,
+            attempt=record.attempt,
+            splits=splits,
+            first_seen_at=record.first_seen_at,
+            last_dump_at=last_dump_at,
+            retires_at=0.0 if finished else last_dump_at + patience,
+            caught_up=judge,
+            unreadable_files=run.unreadable_files,
+            notes=tuple(run.notes),
+        )
+        return self._last
+
+    def _build_split(
+        self, run: Run, split: Split, steps: Sequence[Step], pace: Pace, verdict: Verdict
+    ) -> SplitSnapshot:
+        before = self._steps[split]
+        kept = self._steps[split] = {}
+
+        def snapshot_of(step: Step) -> StepSnapshot:
+            key = (step.id, step.version, step.attempt)
+            kept[key] = kept.get(key) or before.get(key) or _step_snapshot(run, step)
+            return kept[key]
+
+        latest, record = verdict.latest, run.record
+        recent = [s for s in steps[-2 * RECENT_DATASET_STEPS :] if latest and s.step <= latest.step]
+        return SplitSnapshot(
+            window=tuple(map(snapshot_of, steps[-self._config.steps_window :])),
+            latest=snapshot_of(latest) if latest else None,
+            counters=_copy(record.counters.get(split, {})),
+            dataset_counters={
+                name: _copy(counts)
+                for name, counts in record.dataset_counters.get(split, {}).items()
+            },
+            datasets=_pool_datasets(
+                (snapshot_of(step).stats for step in recent[-RECENT_DATASET_STEPS:]), record.labels
+            ),
+            current_step=steps[-1].step if steps else None,
+            last_dump_at=run.last_dump_at(split),
+            pace=pace,
+            verdict=verdict,
+        )
+
+
+def endings_of(stats: Stats) -> Counts:
+    return {"stop_reason": stats.stop_reasons, "status": stats.statuses}
+
+
+def _pace_of(steps: Sequence[Step]) -> Pace:
+    """The gap across a resume is downtime, not a step."""
+    settled = [step for step in steps[-2 * USUAL_PACE_STEPS :] if step.settled]
+    durations = [
+        later.dumped_at - earlier.dumped_at
+        for earlier, later in pairwise(settled[-USUAL_PACE_STEPS - 1 :])
+        if later.attempt == earlier.attempt and later.dumped_at > earlier.dumped_at
+    ]
+    if not durations:
+        return Pace()
+    return Pace(durations[-1], median(durations[-RECENT_PACE_STEPS:]), median(durations))
+
+
+def _step_snapshot(run: Run, step: Step) -> StepSnapshot:
+    summary = run.index.summary(step)
+    stats, labelled = summary.stats, summary.labelled
+    stats = replace(
+        stats,
+        stop_reasons=folded(stats.stop_reasons, labelled["stop_reason"]),
+        statuses=folded(stats.statuses, labelled["status"]),
+    )
+    return StepSnapshot(step.step, step.attempt, stats, labelled["stop_reason"])
+
+
+def _pool_datasets(
+    steps: Iterable[Stats], labels: Mapping[str, Collection[str]]
+) -> dict[str, DatasetSnapshot]:
+    named = set(labels.get("dataset", ()))
+    by_label: dict[str, list[Stats]] = {}
+    for step in steps:
+        for name, stats in step.datasets.items():
+            by_label.setdefault(name if name in named else OTHER, []).append(stats)
+    return {name: _pool(by_label[name], labels) for name in sorted(by_label)}
+
+
+def _pool(parts: list[Stats], labels: Mapping[str, Collection[str]]) -> DatasetSnapshot:
+    endings: dict[str, Counter[str]] = {"stop_reason": Counter(), "status": Counter()}
+    for stats in parts:
+        for signal, counts in endings_of(stats).items():
+            endings[signal].update(counts)
+    return DatasetSnapshot(
+        samples=sum(stats.samples for stats in parts),
+        endings={signal: folded(counts, labels[signal]) for signal, counts in endings.items()},
+        reward_mean=_weighted_mean(
+            (s.reward_mean, s.samples * s.recorded["reward"])
+            for s in parts
+            if s.reward_mean is not None
+        ),
+        turns_mean=_weighted_mean(
+            (s.turns.mean, s.samples) for s in parts if s.turns and s.recorded["turns"]
+        ),
+    )
+
+
+def _weighted_mean(values_and_weights: Iterable[tuple[float, float]]) -> float | None:
+    pairs = list(values_and_weights)
+    total = sum(weight for _, weight in pairs)
+    return sum(value * (weight / total) for value, weight in pairs) if pairs else None
+
+
+def _copy(counts: Counts) -> Counts:
+    return {signal: dict(by_label) for signal, by_label in counts.items()}

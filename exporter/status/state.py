@@ -1,0 +1,332 @@
+"""The one verdict on a run, which metrics, alerts, pages, `report` and notifications all show.
+
+It is a list of findings, the worst first. Each alert about a run is one of them.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from enum import StrEnum
+from statistics import fmean
+from typing import Literal
+
+from exporter.config import AlertSettings
+from exporter.detect.shift import ENDING_SIGNALS, Shift
+from exporter.ledger.labels import OTHER
+from exporter.ledger.roots import PathFault
+from exporter.signals.step import UNKNOWN
+from exporter.status.snapshots import RunSnapshot, SnapshotStore, SplitSnapshot, endings_of
+from exporter.trainers.places import Split
+
+Level = Literal["critical", "warning", "info", "ok"]
+LEVELS: tuple[Level, ...] = ("critical", "warning", "info", "ok")
+"""The severities of shifts, and `ok`, which is the only one to be shown in green."""
+
+SILENT_SECONDS_WITHOUT_PACE = 3600
+# Hard datasets often end badly, so only one that hardly ever works is reported for its level.
+BROKEN_DATASET_RATIO = 0.9
+BROKEN_DATASET_SAMPLES = 64
+
+# The most telling come first, and lead an incident whose shifts are found together.
+_ALERT_OF_JUMP = {
+    "stop_reason": "RolloutStopReasonShift",
+    "status": "RolloutStatusShift",
+    "unscored": "RolloutUnscoredShift",
+    "reward": "RolloutRewardShift",
+    "turns": "RolloutTurnsShift",
+    "length": "RolloutLengthShift",
+    "flat_groups": "RolloutFlatGroupsShift",
+}
+
+
+class State(StrEnum):
+    """One word for how a run is doing. Among findings of one severity, the first here wins."""
+
+    FINISHED = "finished"
+    """Its folder has a FINISHED file that is newer than its last dump."""
+    RETIRED = "retired"
+    """It has been silent for so long that nobody is waiting for it."""
+    UNREACHABLE = "unreachable"
+    """Its PATH is missing, emptied or unreadable, or does not answer."""
+    STALE = "stale"
+    """The numbers are of the past: the index cannot be written, or eval has stopped."""
+    SILENT = "silent"
+    """Train dumps have stopped."""
+    UNREAD = "unread"
+    """A backlog of its dumps is still being read."""
+    SHIFTED = "shifted"
+    DEGRADED = "degraded"
+    """An abnormal ending is common, whether or not it ever rose."""
+    SLOWED = "slowed"
+    UNREADABLE = "unreadable"
+    """Some of its dumps cannot be read."""
+    RECOVERED = "recovered"
+    """A shift is over, but its alert is still firing."""
+    UNRECORDED = "unrecorded"
+    """Its dumps have no stop reason, status or reward to judge."""
+    UNJUDGED = "unjudged"
+    """It has too few steps for the detector's silence to mean anything."""
+    ACTIVE = "active"
+    """It is being read and judged, and nothing is wrong."""
+
+
+_LEVEL_OF_STATE: dict[State, Level] = {State.RECOVERED: "info", State.ACTIVE: "ok"}
+_ALERT_OF_STATE: dict[tuple[State, Level], str] = {
+    (State.UNREACHABLE, "critical"): "RolloutStorageUnreachable",
+    (State.UNREACHABLE, "warning"): "RolloutPathFault",
+    (State.STALE, "critical"): "RolloutIndexUnwritable",
+    (State.SILENT, "critical"): "RolloutRunStalled",
+    (State.DEGRADED, "warning"): "RolloutAbnormalEndingHigh",
+    (State.SLOWED, "warning"): "RolloutRunSlowed",
+    (State.UNREADABLE, "warning"): "RolloutDumpUnreadable",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Finding:
+    """One thing to say about a run or a PATH. `queries.wording` puts it in a sentence."""
+
+    state: State
+    severity: Level
+    """That of its alert."""
+    split: Split | None = None
+    """None if it is about the whole run, or a PATH."""
+    step: int | None = None
+    """The step to look at."""
+    signal: str | None = None
+    name: str | None = None
+    dataset: str | None = None
+    baseline: float | None = None
+    """A shift's baseline, or the usual seconds of a step."""
+    current: float | None = None
+    """A shift's or an ending's level, the seconds of a slow step, or a count of files or steps."""
+    since: float | None = None
+    """When the last dump or the last good scan was."""
+    path: str | None = None
+    fault: PathFault | None = None
+    unrecorded: tuple[str, ...] = ()
+    """The fields that the newest steps lack."""
+    shift: Shift | None = None
+    leads: bool = False
+    """Its shift speaks for its incident, and the incident's other shifts are muted."""
+    followers: tuple[Shift, ...] = ()
+    """The other active shifts of the incident that it leads."""
+
+    @property
+    def level(self) -> Level:
+        """How it is shown: neither a shift that is over nor an improvement is trouble."""
+        return _LEVEL_OF_STATE.get(self.state, self.severity)
+
+    @property
+    def alert(self) -> str | None:
+        """The alert that it raises, which is also the heading of its section in the runbook."""
+        if self.shift:
+            return alert_of(self.shift)
+        return _ALERT_OF_STATE.get((self.state, self.severity))
+
+
+@dataclass(frozen=True, slots=True)
+class RunState:
+    """The verdict on a run, or on one of its splits."""
+
+    findings: tuple[Finding, ...]
+    """The worst first. There is always one."""
+
+    @property
+    def worst(self) -> Finding:
+        return self.findings[0]
+
+    @property
+    def state(self) -> State:
+        return self.worst.state
+
+    @property
+    def severity(self) -> Level:
+        return self.worst.level
+
+    @property
+    def rank(self) -> tuple[bool, int]:
+        """Sorts what needs attention first, and runs that are over last."""
+        return self.state in (State.FINISHED, State.RETIRED), LEVELS.index(self.severity)
+
+    def of_split(self, split: Split) -> "RunState":
+        return RunState(tuple(f for f in self.findings if f.split in (None, split)))
+
+
+def state_of(
+    store: SnapshotStore, run: RunSnapshot, split: Split | None = None, now: float | None = None
+) -> RunState:
+    """Of one split, or without one of the whole run."""
+    now = store.clock() if now is None else now
+    if run.is_retired(now):
+        over = State.FINISHED if run.is_finished else State.RETIRED
+        return RunState((Finding(over, "info", since=run.last_dump_at),))
+    findings = list(blind_spots(store, run, now))
+    # Silence is the trainer's only if the exporter could have seen a dump.
+    can_see = not findings
+    if run.unreadable_files:
+        findings.append(Finding(State.UNREADABLE, "warning", current=run.unreadable_files))
+    for name in run.splits:
+        findings += _split_findings(store.config.alerts, run, name, now, can_see)
+    order = list(State)
+    findings.sort(key=lambda f: (LEVELS.index(f.level), order.index(f.state), not f.leads))
+    whole = RunState(tuple(findings))
+    return whole.of_split(split) if split in run.splits else whole
+
+
+def path_finding(store: SnapshotStore, path: str, now: float) -> Finding | None:
+    """A fault is a warning at once, and critical when it has kept scans from succeeding."""
+    health = store.health[path]
+    overdue = now - health.last_scan_at > store.config.alerts.unreachable_seconds
+    if not (overdue or health.fault):
+        return None
+    runs = [run for run in store.runs.values() if path in run.roots]
+    # A folder may be cleared away once its runs are over.
+    is_over = runs and all(run.is_retired(now) for run in runs)
+    severity: Level = "critical" if overdue else "info" if is_over else "warning"
+    return Finding(
+        State.UNREACHABLE, severity, since=health.last_scan_at, path=path, fault=health.fault
+    )
+
+
+def alert_of(shift: Shift) -> str:
+    if shift.severity == "info":
+        is_ending = shift.signal in ENDING_SIGNALS and not shift.retroactive
+        return "RolloutNormalEndingShift" if is_ending else "RolloutHarmlessShift"
+    return "RolloutCreep" if shift.kind == "creep" else _ALERT_OF_JUMP[shift.signal]
+
+
+def precedence(shift: Shift) -> tuple[int, int, int, bool, str, str]:
+    """Sorts the shifts of one incident so that the one which speaks for it comes first."""
+    return (
+        LEVELS.index(shift.severity),
+        shift.detected_step,
+        list(_ALERT_OF_JUMP).index(shift.signal),
+        shift.dataset is None,
+        shift.name,
+        shift.dataset or "",
+    )
+
+
+def blind_spots(store: SnapshotStore, run: RunSnapshot, now: float) -> Iterator[Finding]:
+    """Why the exporter may not know the run's newest dumps."""
+    yield from filter(None, (path_finding(store, path, now) for path in run.roots))
+    if not store.index_writable:
+        yield Finding(State.STALE, "critical")
+    if not run.caught_up:
+        yield Finding(State.UNREAD, "info")
+
+
+def _split_findings(
+    settings: AlertSettings, run: RunSnapshot, name: Split, now: float, can_see: bool
+) -> list[Finding]:
+    split = run.splits[name]
+    silence = _silence(settings, run, name, now)
+    findings = [silence] if silence and can_see else []
+    # Once a split has stopped, its numbers no longer describe the present. Through a mere pause
+    # they stand, or each incident would be announced again after it.
+    if not (silence and split.pace.usual) or silence.severity == "warning":
+        findings += _shift_findings(split, now)
+        if not split.verdict.is_quiet:
+            findings += _high_levels(settings, split)
+        if name == "train":
+            findings += _slowdown(settings, split)
+        findings.append(_coverage(split))
+    return [replace(f, split=name, step=_step_to_open(f, split)) for f in findings]
+
+
+def _step_to_open(finding: Finding, split: SplitSnapshot) -> int | None:
+    if finding.shift:
+        return finding.shift.detected_step
+    return split.latest.step if split.latest else split.current_step
+
+
+def _silence(settings: AlertSettings, run: RunSnapshot, name: Split, now: float) -> Finding | None:
+    split = run.splits[name]
+    since, usual = split.last_dump_at, split.pace.usual
+    if usual is None:
+        overdue = name == "train" and now - since > SILENT_SECONDS_WITHOUT_PACE
+        return Finding(State.SILENT, "info", since=since) if overdue else None
+    silent_at = since + max(settings.silent_seconds, settings.silent_steps * usual)
+    if now <= silent_at:
+        return None
+    severity: Level = "critical" if now >= silent_at + settings.stall_wait_seconds else "warning"
+    if name == "eval" or silent_at <= run.first_seen_at:
+        severity = "info"
+    state = State.SILENT if name == "train" else State.STALE
+    return Finding(state, severity, baseline=usual, since=since)
+
+
+def _shift_findings(split: SplitSnapshot, now: float) -> Iterator[Finding]:
+    firing = split.verdict.firing(now)
+    for incident in dict.fromkeys(shift.incident for shift in firing):
+        members = [s for s in split.shifts if s.incident == incident and not s.retroactive]
+        reported = [shift for shift in firing if shift.incident == incident]
+        # The lead is chosen among ended shifts too. Were it replaced because it recovered a step
+        # before the others, its successor would be announced as if it were a new incident.
+        severities = {shift.severity for shift in reported}
+        lead = min((s for s in members if s.severity in severities), key=precedence)
+        others = sorted((shift for shift in reported if shift != lead), key=precedence)
+        followers = tuple(shift for shift in others if shift.end_step is None)
+        yield replace(_shift_finding(lead), leads=True, followers=followers)
+        yield from map(_shift_finding, others)
+    yield from (_shift_finding(s) for s in split.shifts if s.retroactive and s.end_step is None)
+
+
+def _shift_finding(shift: Shift) -> Finding:
+    if shift.severity == "info" and not shift.retroactive:
+        state = State.ACTIVE
+    else:
+        state = State.SHIFTED if shift.end_step is None else State.RECOVERED
+    return Finding(
+        state,
+        shift.severity,
+        signal=shift.signal,
+        name=shift.name,
+        dataset=shift.dataset,
+        baseline=shift.baseline,
+        current=shift.current,
+        shift=shift,
+    )
+
+
+def _high_levels(settings: AlertSettings, split: SplitSnapshot) -> Iterator[Finding]:
+    """The mean ignores one bad step, and the latest step ends the finding as soon as it is good."""
+    if split.latest is None:
+        return
+    latest, harmless = split.latest.stats, {UNKNOWN, *split.verdict.normal_endings}
+    steps = [s.stats for s in split.window if s.stats.samples and s.step <= split.latest.step]
+    for signal, counts in endings_of(latest).items():
+        for name, count in counts.items():
+            if name in harmless:
+                continue
+            high = Finding(State.DEGRADED, "warning", signal=signal, name=name)
+            if count > latest.samples * settings.high_ratio / 2:
+                ratios = (endings_of(s)[signal].get(name, 0) / s.samples for s in steps or [latest])
+                if (mean := fmean(ratios)) > settings.high_ratio:
+                    yield replace(high, current=mean)
+                    continue
+            for dataset, recent in split.datasets.items():
+                ratio = recent.endings[signal].get(name, 0) / recent.samples
+                is_broken = recent.samples >= BROKEN_DATASET_SAMPLES and ratio > max(
+                    BROKEN_DATASET_RATIO, settings.high_ratio
+                )
+                if is_broken and dataset != OTHER:
+                    yield replace(high, current=ratio, dataset=dataset)
+
+
+def _slowdown(settings: AlertSettings, split: SplitSnapshot) -> Iterator[Finding]:
+    recent, usual = split.pace.recent, split.pace.usual
+    if recent and usual and recent > max(settings.slow_factor * usual, settings.slow_seconds):
+        yield Finding(State.SLOWED, "warning", baseline=usual, current=recent)
+
+
+def _coverage(split: SplitSnapshot) -> Finding:
+    """What the absence of other findings is worth."""
+    steps = [step.stats for step in split.window if step.stats.samples]
+    fields = ("stop_reason", "status", "reward")
+    unrecorded = tuple(f for f in fields if steps and not any(s.recorded[f] for s in steps))
+    if unrecorded == fields:
+        return Finding(State.UNRECORDED, "info", unrecorded=unrecorded)
+    if not split.verdict.judged:
+        return Finding(State.UNJUDGED, "info", current=split.verdict.steps_needed)
+    return Finding(State.ACTIVE, "ok", unrecorded=unrecorded)

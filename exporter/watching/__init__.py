@@ -1,1 +1,0 @@
-"""Finds dumps, notices changes, and has them read."""
