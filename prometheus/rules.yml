@@ -27,6 +27,20 @@ groups:
           )
           and on (job, instance) up
 
+      # One that has left the targets is missed for 6 hours, if no exporter is left or if it had a
+      # live run that no other has taken over. So a pod may come back under a new address.
+      - record: rollout:exporter_gone
+        expr: |
+          (topk by (job, instance) (1, last_over_time(rollout:exporter[6h])) unless on (job, instance) up)
+          unless on (job, instance) (
+            (last_over_time(rollout:exporter[6h]) and on () rollout:exporter)
+            unless on (job, instance) (
+              last_over_time(rollout_run_info[6h])
+              unless on (job, instance, run) last_over_time(rollout_run_retired[6h]) == 1
+              unless on (run) rollout_run_info
+            )
+          )
+
       - record: rollout:run_unretired
         expr: |
           max without (trainer, folder) (rollout_run_info)
@@ -213,12 +227,17 @@ groups:
           runbook_url: "{{ $labels.url }}/runbook#rolloutindexunwritable"
 
       - alert: RolloutExporterDown
-        expr: (up == 0) * on (job, instance) group_left (url) rollout:exporter
+        # Its scrapes fail, or it is no longer a target, or this Prometheus knows of no exporter.
+        expr: |
+          (up == 0) * on (job, instance) group_left (url) rollout:exporter
+          or rollout:exporter_gone
+          or absent(last_over_time(rollout:exporter[6h]) or rollout_run_info)
         for: *patience
         labels:
           severity: critical
         annotations:
-          summary: "The exporter at {{ $labels.instance }} is down; its runs are not being watched"
+          summary: >-
+            The exporter {{ with $labels.instance }}at {{ . }} {{ end }}is down; its runs are not being watched
           # The runbook is served by the exporter, so its link may be dead just now.
           description: >-
             Check that the process runs and that Prometheus can reach it; the Targets page in
@@ -235,76 +254,3 @@ groups:
             {{ $labels.run }}: more than one exporter has a run of this name;
             {{ $labels.instance }} has it under {{ $labels.path }}
           runbook_url: "{{ $labels.url }}/runbook#rolloutrunnameduplicated"
-
-      # ---- For your own rules and dashboards. No alert above reads these. ----
-
-      # The share of samples above which an abnormal ending is high.
-      - record: rollout:threshold:high_ratio
-        expr: vector(0.35)
-
-      # A run is silent after this many usual steps without a dump, and at least this long.
-      - record: rollout:threshold:silent_steps
-        expr: vector(4)
-      - record: rollout:threshold:silent_seconds
-        expr: vector(600)
-
-      # A run has slowed when its steps take this many times the usual, and at least this long.
-      - record: rollout:threshold:slow_factor
-        expr: vector(2)
-      - record: rollout:threshold:slow_seconds
-        expr: vector(5)
-
-      # Storage is unreachable after this long without a good scan. Keep it under silent_seconds.
-      - record: rollout:threshold:unreachable_seconds
-        expr: vector(300)
-
-      - record: rollout:path_unreachable:seconds
-        expr: |
-          time() - rollout_exporter_last_scan_timestamp_seconds
-          > scalar(rollout:threshold:unreachable_seconds)
-
-      - record: rollout:split_silent:seconds
-        expr: |
-          time() - rollout_last_dump_timestamp_seconds
-          > on (job, instance, run, split) clamp_min(
-            rollout_usual_step_duration_seconds * scalar(rollout:threshold:silent_steps),
-            scalar(rollout:threshold:silent_seconds)
-          )
-
-      # The splits whose numbers describe the present.
-      - record: rollout:split_live
-        expr: |
-          group by (job, instance, run, split) (rollout_current_step)
-          * on (job, instance, run) group_left (url) rollout:run_unretired
-          unless on (job, instance, run, split) rollout:split_silent:seconds
-
-      - record: rollout:shift:current
-        expr: |
-          round(rollout_shift_active * (rollout_shift_current_ratio or rollout_shift_current_turns), 0.001)
-          * on (job, instance, run, split) group_left (url) rollout:split_live
-
-      - record: rollout:shift:baseline
-        expr: round(rollout_shift_baseline_ratio or rollout_shift_baseline_turns, 0.001)
-
-      - record: rollout:ending:latest_ratio
-        expr: |
-          max without (reason, status) (
-            label_replace(label_replace(rollout_latest_stop_reason_ratio,
-              "name", "$1", "reason", "(?s)(.*)"), "signal", "stop_reason", "", "")
-            or
-            label_replace(label_replace(rollout_latest_status_ratio,
-              "name", "$1", "status", "(?s)(.*)"), "signal", "status", "", "")
-          )
-
-      # A mean over the exporter's window of steps, not over time. A run that has dropped out of
-      # the step series falls back on its latest step.
-      - record: rollout:ending:mean_ratio
-        expr: |
-          avg without (step, reason, status) (
-            label_replace(label_replace(rollout_step_stop_reason_ratio,
-              "name", "$1", "reason", "(?s)(.*)"), "signal", "stop_reason", "", "")
-            or
-            label_replace(label_replace(rollout_step_status_ratio,
-              "name", "$1", "status", "(?s)(.*)"), "signal", "status", "", "")
-          )
-          or rollout:ending:latest_ratio

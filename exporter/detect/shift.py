@@ -96,5 +96,5 @@ class Shift(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def is_basic(self) -> bool:
-        """A whole-run jump of an ending or of turns: what the `rollout_shift_*` series carry."""
+        """A whole-run jump of an ending or of turns."""
         return self.kind == "jump" and self.dataset is None and self.signal in BASIC_SIGNALS

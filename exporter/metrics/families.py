@@ -72,13 +72,6 @@ FAMILIES = {
     "rollout_step_reward_mean": Family("gauge", "Mean reward of the step's scored samples."),
     "rollout_step_flat_group_ratio": Family("gauge", "Share of groups with equal rewards only."),
     "rollout_step_recorded_ratio": Family("gauge", "Share of the step that recorded the field."),
-    "rollout_shift_active": Family(
-        "gauge", "1 during a shift, and for 5 minutes after it is found."
-    ),
-    "rollout_shift_baseline_ratio": Family("gauge", "The share before the shift."),
-    "rollout_shift_current_ratio": Family("gauge", "The share during the shift."),
-    "rollout_shift_baseline_turns": Family("gauge", "Mean turns before the shift."),
-    "rollout_shift_current_turns": Family("gauge", "Mean turns during the shift."),
     "rollout_exporter_build_info": Family("gauge", "The exporter's version."),
     "rollout_exporter_ready": Family(
         "gauge", "1 once the dumps found at the start have been read."

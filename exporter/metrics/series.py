@@ -7,7 +7,6 @@ import msgspec
 import xxhash
 
 from exporter import __version__
-from exporter.detect.shift import Shift
 from exporter.ledger.records import Counts
 from exporter.ledger.roots import PathFault
 from exporter.metrics.families import Fragments, Series
@@ -107,7 +106,6 @@ class Standing(NamedTuple):
     retired: bool
     states: tuple[tuple[Split, State, Level], ...]
     statements: tuple[Statement, ...]
-    firing: tuple[tuple[Split, Shift], ...]
 
     @classmethod
     def of(cls, store: SnapshotStore, run: RunSnapshot, links: Links, now: float) -> "Standing":
@@ -122,7 +120,6 @@ class Standing(NamedTuple):
             retired,
             tuple((split, state.state, state.severity) for split, state in splits.items()),
             tuple(Statement(f, describe(f, now), link_to(f, run.name, links)) for f in findings),
-            tuple((split, shift) for split in run.splits for shift in run.firing(split, now)),
         )
 
 
@@ -133,14 +130,6 @@ def standing_series(standing: Standing) -> Fragments:
         series.add("rollout_run_state", 1, split=split, state=state.value, severity=severity)
     for statement in standing.statements:
         _add_finding(series, statement)
-    for split, shift in standing.firing:
-        # Rules and dashboards written for these series take any other shift for one of their own.
-        if shift.is_basic:
-            labels = {"split": split, "signal": shift.signal, "name": shift.name}
-            labels |= _course_labels(shift)
-            series.add("rollout_shift_active", 1, **labels)
-            series.add(f"rollout_shift_baseline_{shift.unit}", shift.baseline, **labels)
-            series.add(f"rollout_shift_current_{shift.unit}", shift.current, **labels)
     return series.encode()
 
 
@@ -186,9 +175,14 @@ def _add_finding(series: Series, statement: Statement) -> None:
         "alert": finding.alert,
     }
     if shift := finding.shift:
-        identity |= _course_labels(shift)
-        role = "lead" if finding.leads else "follower"
-        identity |= {"kind": shift.kind, "incident": str(shift.incident), "role": role}
+        identity |= {
+            "direction": shift.direction,
+            "start_step": str(shift.start_step),
+            "detected_step": str(shift.detected_step),
+            "kind": shift.kind,
+            "incident": str(shift.incident),
+            "role": "lead" if finding.leads else "follower",
+        }
     # A shift keeps its key when it recovers, so that its alert does not start anew.
     unique = (series.common, identity, None if shift else finding.state.value)
     key = xxhash.xxh3_64_hexdigest(msgspec.json.encode(unique))
@@ -200,14 +194,6 @@ def _add_finding(series: Series, statement: Statement) -> None:
     series.add(
         "rollout_finding_info", 1, key=key, summary=statement.summary, link=statement.link or ""
     )
-
-
-def _course_labels(shift: Shift) -> dict[str, str]:
-    return {
-        "direction": shift.direction,
-        "start_step": str(shift.start_step),
-        "detected_step": str(shift.detected_step),
-    }
 
 
 def _add_counters(series: Series, prefix: str, counters: Counts, **labels: str) -> None:

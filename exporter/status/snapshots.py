@@ -114,9 +114,6 @@ class RunSnapshot:
     def is_retired(self, now: float) -> bool:
         return now >= self.retires_at
 
-    def firing(self, split: Split, now: float) -> list[Shift]:
-        return [] if self.is_retired(now) else self.splits[split].verdict.firing(now)
-
 
 class SnapshotStore:
     """The newest snapshot of each run, and the health of each PATH."""

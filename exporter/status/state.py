@@ -222,9 +222,7 @@ def _split_findings(
     split = run.splits[name]
     silence = _silence(settings, run, name, now)
     findings = [silence] if silence and can_see else []
-    # Once a split has stopped, its numbers no longer describe the present. Through a mere pause
-    # they stand, or each incident would be announced again after it.
-    if not (silence and split.pace.usual) or silence.severity == "warning":
+    if not (silence and _is_of_the_past(settings, run, name, silence)):
         findings += _shift_findings(split, now)
         if not split.verdict.is_quiet:
             findings += _high_levels(settings, split)
@@ -232,6 +230,24 @@ def _split_findings(
             findings += _slowdown(settings, split)
         findings.append(_coverage(split))
     return [replace(f, split=name, step=_step_to_open(f, split)) for f in findings]
+
+
+def _is_of_the_past(
+    settings: AlertSettings, run: RunSnapshot, name: Split, silence: Finding
+) -> bool:
+    """Whether a silent split's numbers no longer say how the run is doing.
+
+    They stand through a stall until the run retires, or each incident would page again after it.
+    """
+    if silence.baseline is None or silence.severity != "info":
+        return False
+    train, steps = run.splits.get("train"), [step.step for step in run.splits[name].window]
+    if name == "train" or train is None or len(steps) < 2:
+        return True
+    if _silence(settings, run, "train", run.first_seen_at):
+        return True  # The run had stopped before the exporter first saw it.
+    # Eval waits for train, so it has stopped only if train has gone on without it.
+    return (train.current_step or 0) - steps[-1] > settings.silent_steps * (steps[-1] - steps[-2])
 
 
 def _step_to_open(finding: Finding, split: SplitSnapshot) -> int | None:

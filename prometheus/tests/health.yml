@@ -101,7 +101,33 @@ tests:
                 Prometheus shows why the scrape fails. Once started again, it catches up by itself.
               runbook_url: https://dumps/a/runbook#rolloutexporterdown
     promql_expr_test:
-      - {eval_time: 26m, expr: "ALERTS or rollout:exporter"}
+      - &one_is_down
+        eval_time: 26m
+        expr: count by (alertname, instance) (ALERTS{alertstate="firing"})
+        exp_samples: [{labels: '{alertname="RolloutExporterDown",instance="a"}', value: 1}]
+
+  - name: of four exporters that leave the targets, only the one that leaves a live run behind is missed
+    interval: 1m
+    input_series:
+      - {<<: *up, values: 1x4 stale}
+      - {<<: *run, values: 1x4 stale}
+      - {series: 'up{job="j",instance="moved"}', values: 1x4 stale}
+      - {series: 'rollout_run_info{job="j",instance="moved",run="s",url="u"}', values: 1x4 stale}
+      - {series: 'up{job="j",instance="new"}', values: _x7 1x400}
+      - {series: 'rollout_run_info{job="j",instance="new",run="s",url="u"}', values: _x7 1x400}
+      - {series: 'up{job="j",instance="done"}', values: 1x4 stale}
+      - {series: 'rollout_run_info{job="j",instance="done",run="t",url="u"}', values: 1x4 stale}
+      - {series: 'rollout_run_retired{job="j",instance="done",run="t"}', values: 0 0 1 1 1 stale}
+      - {series: 'up{job="rollout-exporter",instance="idle"}', values: 1x4 stale}
+    promql_expr_test:
+      - *one_is_down
+      - {eval_time: 370m, expr: ALERTS}
+
+  - name: no exporter has ever been a target
+    promql_expr_test:
+      - eval_time: 5m
+        expr: count by (alertname) (ALERTS{alertstate="firing"})
+        exp_samples: [{labels: '{alertname="RolloutExporterDown"}', value: 1}]
 
   - name: an exporter has never been up
     interval: 1m

@@ -11,7 +11,6 @@ def test_the_demo_has_two_incidents_a_resume_and_a_healthy_run_to_compare_with(r
         ("RolloutUnscoredShift", "sql", "44"),
         ("RolloutStopReasonShift", None, "57"),
     }
-    assert scrape.by("name", "rollout_shift_active").keys() == {"env_error", "failed"}
     assert scrape.by("run", "rollout_attempt") == {"baseline": 1, "demo": 2}
     assert scrape.by("state", "rollout_run_state", run="baseline") == {"finished": 1}
     assert [s for s in rig.rows("shifts", run="baseline") if s["severity"] != "info"] == []

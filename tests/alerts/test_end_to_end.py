@@ -45,6 +45,7 @@ def write_runs(root, rig):
     history(root / "finished", HEALTHY, pace=6 * MINUTE, silence=30 * MINUTE)
     write(root / "finished" / "FINISHED", b"")
     history(root / "dead", HEALTHY, pace=6 * MINUTE, silence=48 * HOUR)
+    history(root / "ended badly long ago", [*HEALTHY, TIMEOUTS], silence=7 * HOUR)
     history(root / "slowed", HEALTHY, pace=6 * MINUTE, silence=54 * MINUTE)
     for step, age in ((10, 36 * MINUTE), (11, 18 * MINUTE), (12, 0)):
         dump(root / "slowed", step, rows(), age)
@@ -106,7 +107,8 @@ ALERTS_OF_RUNS = {
     "finished": [],
     "dead": [],
     "slowed": [("RolloutRunSlowed", None)],
-    "ended badly": [("RolloutRunStalled", None)],
+    "ended badly": [("RolloutRunStalled", None), ("RolloutStopReasonShift", "timeout")],
+    "ended badly long ago": [],
     "learning": [("RolloutNormalEndingShift", "env_done")],
     "unrecorded": [],
 }
@@ -131,16 +133,14 @@ def test_a_run_raises_these_alerts_and_no_others(stack, run, rules):
         ),
     ],
 )
-def test_a_new_signal_pages_with_its_samples_and_leaves_the_released_rules_alone(
-    stack, run, name, words, indices
-):
+def test_a_fault_of_rewards_pages_with_its_samples(stack, run, name, words, indices):
     (notification,) = eventually(lambda: notifications_of(stack, run))
     (alert,) = notification["alerts"]
     assert (notification["receiver"], alert["labels"]["alertname"]) == ("page", name)
     assert alert["annotations"]["summary"] == f"{run}: {words} train step 10"
     opened = stack.exporter.rows("samples", **parameters(alert["annotations"]["samples_url"]))
     assert sorted(row["sample_index"] for row in opened) == list(indices)
-    assert alerts_of(stack, run, "released") == []
+    assert alerts_of(stack, run, "released") == alerts_of(stack, run)
 
 
 def test_a_run_that_was_over_when_first_seen_raises_nothing(stack):

@@ -94,13 +94,12 @@ def test_a_shift_that_goes_silent_is_not_said_to_have_recovered(rig, news):
     rig.scan()
     news()
     rig.wait(20 * MINUTE)
-    end, stall = news()
+    (stall,) = news()
     assert (stall[0], "no train dump for 20 min" in stall[1]) == ("Critical: run", True)
-    assert re.match(r"run: no train dump for 20 min.*\(it was: stop reason timeout rose", end[1])
     write(rig.run / "FINISHED", b"")
     rig.scan()
-    ((title, body),) = news()
-    assert (title, "marked as finished" in body) == ("Alert ended: run", True)
+    ends = [(title, "marked as finished" in body) for title, body in news()]
+    assert ends == [("Alert ended: run", True)] * 2
 
 
 def test_a_pause_neither_ends_nor_repeats_an_incident(rig, news):

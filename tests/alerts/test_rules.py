@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 from exporter.config import AlertSettings
-from tests.alerts.rules import ALERTS, RULES_FILE
+from tests.alerts.rules import ALERTS, RELEASED_RULES_FILE, RULES_FILE
 from tests.support.tools import REPO, require
 
 SUITES = sorted((REPO / "prometheus" / "tests").glob("*.yml"))
@@ -56,7 +56,7 @@ def test_the_manual_lists_each_alert_and_threshold():
 
 
 def test_every_alert_that_the_exporter_names_has_a_rule():
-    source = (REPO / "exporter" / "runs" / "state.py").read_text()
+    source = (REPO / "exporter" / "status" / "state.py").read_text()
     only_prometheus_knows = {"RolloutExporterDown", "RolloutRunNameDuplicated"}
     assert set(re.findall(r'"(Rollout\w+)"', source)) == set(ALERTS) - only_prometheus_knows
 
@@ -72,9 +72,6 @@ def test_without_grafana_an_alert_has_no_dashboard_link(tmp_path):
     promtool("test", "rules", tmp_path / "tests" / "a.yml")
 
 
-def test_every_series_and_alert_of_the_released_rules_is_still_made():
-    def names(path):
-        (group,) = yaml.safe_load(path.read_text())["groups"]
-        return {rule.get("record") or rule["alert"] for rule in group["rules"]}
-
-    assert names(REPO / "tests" / "alerts" / "released" / "rules.yml") <= names(RULES_FILE)
+def test_every_alert_of_the_released_rules_is_still_made():
+    (group,) = yaml.safe_load(RELEASED_RULES_FILE.read_text())["groups"]
+    assert {rule["alert"] for rule in group["rules"] if "alert" in rule} <= set(ALERTS)

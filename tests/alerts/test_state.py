@@ -127,13 +127,13 @@ def test_an_unwritable_index_is_not_blamed_on_training(rig):
 @pytest.mark.parametrize(
     ("pace", "silent_after"), [(2, 10 * MINUTE), (6 * MINUTE, 24 * MINUTE), (HOUR, 4 * HOUR)]
 )
-def test_a_stall_is_scaled_to_the_pace_and_ends_the_shift_alerts(rig, pace, silent_after):
+def test_a_stall_is_scaled_to_the_pace_and_a_shift_stands_through_it(rig, pace, silent_after):
     history(rig.run, [*HEALTHY, TIMEOUTS], pace)
     assert alerts(rig.scan().wait(silent_after - 30)) == ["StopReasonShift"]
     assert alerts(rig.wait(MINUTE)) == ["StopReasonShift"]
     assert rig.metric("rollout_finding", state="silent", severity="warning") == 1
     assert verdict(rig.wait(5 * MINUTE))[:2] == ("silent", "critical")
-    assert alerts(rig.start().settle()) == ["RunStalled"]
+    assert alerts(rig.start().settle()) == ["RunStalled", "StopReasonShift"]
     write(rig.run / "FINISHED", b"")
     assert (verdict(rig.scan())[0], alerts(rig)) == ("finished", [])
 
@@ -156,6 +156,17 @@ def test_eval_is_judged_apart_and_goes_stale_without_a_page(rig):
     history(rig.run, [*HEALTHY, TIMEOUTS], prefix="eval_")
     assert (verdict(rig.scan())[0], verdict(rig, "eval")[0]) == ("active", "shifted")
     assert (verdict(rig.wait(HOUR), "eval")[:2], alerts(rig)) == (("stale", "info"), [])
+
+
+def test_an_incident_of_eval_stands_through_a_stall_and_until_the_next_eval_is_overdue(rig):
+    history(rig.run, [*HEALTHY, rows()])
+    history(rig.run, [*HEALTHY, TIMEOUTS], prefix="eval_")
+    assert alerts(rig.scan().wait(HOUR)) == ["RunStalled", "StopReasonShift"]
+    for step in range(11, 16):
+        assert "StopReasonShift" in alerts(rig)
+        dump(rig.run, step, rows(), age=-HOUR)
+        rig.scan()
+    assert alerts(rig) == []
 
 
 @pytest.mark.parametrize(("seconds", "expected"), [(4.5, []), (6, ["RunSlowed"])])

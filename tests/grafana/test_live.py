@@ -68,7 +68,7 @@ def test_every_query_answers_with_the_fields_that_its_panel_uses(pages, known_me
 
 
 @pytest.mark.parametrize("uid", UIDS)
-def test_the_first_releases_dashboards_still_work(browser, pages, known_metrics, uid):
+def test_the_last_releases_dashboards_still_work(browser, pages, known_metrics, uid):
     archive = Path(__file__).with_name("released-dashboards.json.gz")
     released = json.loads(gzip.decompress(archive.read_bytes()))[uid]
     page = browser.open(FULL_PAGES[uid], dashboard=released)

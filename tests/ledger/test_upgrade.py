@@ -22,6 +22,8 @@ from tests.support.dumps import append, lines, sample, write_jsonl
 
 FIXTURES = Path(__file__).parents[1] / "data" / "index"
 
+SHIFT_LABELS = ("run", "split", "signal", "name", "direction", "start_step", "detected_step")
+
 
 def install(rig, name, untouched=False):
     """With `untouched` the dumps seem never to have been copied, as in an upgrade in place."""
@@ -54,6 +56,11 @@ def series(rig, recorded):
     """What the release exported, and what is exported now, apart from changes in progress."""
     scrape = rig.scrape()
     now = {name: [[s.labels, s.value] for s in scrape.select(name)] for name in recorded["series"]}
+    # Shifts are now exported as findings, which have more labels.
+    now["rollout_shift_active"] = [
+        [{label: s.labels[label] for label in SHIFT_LABELS}, s.value]
+        for s in scrape.select("rollout_finding", kind="jump", severity="critical")
+    ]
     return [
         {name: [each for each in found if each[0]["run"] != "busy"] for name, found in it.items()}
         for it in (recorded["series"], now)
@@ -79,7 +86,7 @@ def test_an_upgrade_moves_no_counter_and_pages_nobody_wherever_it_is_stopped(rig
         more = watching.turn()
         before, now = series(rig, recorded)
         assert now == before
-        firing = rig.service.snapshots.named("collapse").firing("train", rig.now())
+        firing = rig.service.snapshots.named("collapse").splits["train"].verdict.firing(rig.now())
         assert firing == []
     assert_same_answers(rig, recorded)
     assert rig.column("samples", run="ranks") == {3: 8}
@@ -111,7 +118,9 @@ def test_an_incident_after_the_upgrade_pages(rig):
     for step in (14, 15):
         rows = [sample(n, "oom" if n % 2 else "env_done", reward=0, turns=None) for n in range(32)]
         os.utime(write_jsonl(rig.dumps / "collapse" / f"{step}.jsonl", rows), (rig.now(),) * 2)
-    assert rig.settle().scrape().by("name", "rollout_shift_active", run="collapse")["oom"] == 1
+    assert (
+        rig.settle().scrape().value("rollout_finding", run="collapse", name="oom", kind="jump") == 1
+    )
 
 
 CORRECTED = {

@@ -30,7 +30,7 @@ def history(rig, steps=range(12), failing=0, extension="pt", pace=60):
 def firing(rig):
     return [
         (s.labels["name"], int(s.labels["start_step"]))
-        for s in rig.scrape().select("rollout_shift_active")
+        for s in rig.scrape().select("rollout_finding", kind="jump")
     ]
 
 
@@ -47,8 +47,7 @@ def test_a_shift_in_the_metrics_the_api_and_the_pages(rig):
         "detected_step": 12,
     }
     values = [
-        scrape.value(f"rollout_shift_{name}", **labels)
-        for name in ("active", "baseline_ratio", "current_ratio")
+        scrape.value(f"rollout_finding{name}", **labels) for name in ("", "_baseline", "_current")
     ]
     assert values == [1, 0, 0.375]
     assert scrape.by("signal", "rollout_ending_normal") == {"stop_reason": 1, "status": 1}
@@ -115,7 +114,7 @@ def test_a_backlog_is_read_newest_first_and_once_and_pages_for_nothing_old(rig, 
     while rig.service.watchers[0].turn():
         assert rig.get("/-/ready").status_code == 503
         assert rig.metric("rollout_current_step") == 119
-        assert b"rollout_shift_active" not in rig.exposition.scrape().content
+        assert b'kind="jump"' not in rig.exposition.scrape().content
     assert rig.get("/-/ready").status_code == 200
     assert list(dict.fromkeys(rig.reads)) == [str(rig.run / f"{n}.pt") for n in range(119, -1, -1)]
     shifts = rig.scan().rows("shifts")

@@ -193,4 +193,4 @@ def test_naming_a_stop_reason_field_later_moves_no_counter_and_pages_nobody(rig)
     rig.start(stop_reason_field="why").settle()
     assert {row["stop_reason"] for row in rig.rows("samples", step=29)} == {"timeout"}
     assert {reason: count for reason, count in rig.counters().items() if count} == before
-    assert not any(series.value for series in rig.scrape().select("rollout_shift_active"))
+    assert rig.scrape().select("rollout_finding", kind="jump", severity="critical") == []
