@@ -20,9 +20,10 @@ _LONG_LINE = 2000
 _UNPACKERS = {"gz": "zcat", "zst": "zstdcat", "zstd": "zstdcat"}
 
 # Runs of characters that a writer stores in one way throughout. Left out are those that only some
-# writers escape, such as `/` and `<`, and those that must be escaped.
+# writers escape, such as `/` and `<`, those that must be escaped, and the colon that a page puts
+# between an argument's name and its value.
 _UNIFORM_RUN = re.compile(
-    r"[0-9A-Za-z !#$%()*,\-.:;?@\[\]^_{|}~]+|[\xa1-\u2027\u202a-\ud7ff\ue000-\ufffc]+"
+    r"[0-9A-Za-z !#$%()*,\-.;?@\[\]^_{|}~]+|[\xa1-\u2027\u202a-\ud7ff\ue000-\ufffc]+"
     r"|[\U00010000-\U0010ffff]+"
 )
 
@@ -169,9 +170,10 @@ def spellings(text: str) -> list[set[bytes]]:
 
     JSON that contains the text has one spelling of each part.
     """
-    parts = []
-    for run in sorted(set(_UNIFORM_RUN.findall(text)), key=lambda run: -len(run.encode())):
+    parts, runs = [], {run.strip(" ") for run in _UNIFORM_RUN.findall(text)} - {""}
+    for run in sorted(runs, key=lambda run: -len(run.encode())):
         escaped = json.dumps(run)[1:-1].encode()
         upper = escaped if run.isascii() else escaped.upper().replace(b"\\U", b"\\u")
-        parts.append({run.encode(), escaped, upper})
+        # The arguments of a tool call are JSON inside a JSON string.
+        parts.append({run.encode(), escaped, upper, escaped.replace(b"\\", b"\\\\")})
     return parts

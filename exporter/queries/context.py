@@ -193,11 +193,12 @@ class QueryContext:
         ):
             return None
         if asked.id is None and asked.revision is not None:
-            asked = replace(asked, id=self._former_id(asked))
-        # An id says more than a revision does, and outlives an index.
-        whole_step = StepQuery(
-            asked.run, asked.split, asked.step, None if asked.id else asked.revision
-        )
+            # Revisions start over in a new index, so one may now stand for other samples.
+            raise Replaced(
+                "this link cannot be verified, since it has a revision and no id; "
+                f"without `revision` it opens the sample that step {asked.step} has there now"
+            )
+        whole_step = StepQuery(asked.run, asked.split, asked.step)
         try:
             found = self._at_address(asked, whole_step)
             if asked.id is None or (
@@ -216,13 +217,6 @@ class QueryContext:
             raise Replaced(f"this sample of step {asked.step} has been replaced")
         return OpenSample(step, int(rows[0]))
 
-    def _former_id(self, asked: SampleQuery) -> str | None:
-        """The first release's links have no id, and a new reading may have ended their revision."""
-        with self.catalog.lock:
-            step = self._run(asked.run or "").steps[asked.split].get(asked.step or 0)
-            address = asked.revision or 0, asked.sample_index or 0, asked.occurrence
-            return self.catalog.index.former_id(step, *address) if step else None
-
     def _at_address(self, asked: SampleQuery, whole_step: StepQuery) -> OpenSample | None:
         """Decodes only the chunks that hold the sample's index and its group."""
         assert asked.run is not None
@@ -230,7 +224,7 @@ class QueryContext:
         index, wanted, group = self.catalog.index, asked.sample_index, None
         while wanted is not None:
             with self.catalog.lock:
-                step = self._step(asked.run, asked.split, asked.step, whole_step.revision)
+                step = self._step(asked.run, asked.split, asked.step, None)
                 chunks, summary = index.chunks_around(step, wanted, group), index.summaries([step])
             some = unpack_some(chunks)
             if (position := some.row_of(wanted, asked.occurrence)) is None:

@@ -140,7 +140,6 @@ def sample_link(links: Links, step: OpenStep, position: int) -> str | None:
         step=step.record.step,
         sample_index=int(step.samples.indices[position]),
         occurrence=int(step.samples.occurrences[position]) or None,
-        revision=step.record.revision,
         id=step.samples.id_of(position),
     )
 

@@ -13,9 +13,13 @@ from exporter.formats.format import Progress, Row
 from exporter.formats.registry import plain_name
 from exporter.queries.context import OpenStep, QueryContext
 from exporter.queries.filters import DumpFilters, Positions, is_value
+from exporter.signals.conversation import Conversation
+from exporter.signals.table import MISSING
 from exporter.text import encodable
-from exporter.transcripts.content import sample_content
-from exporter.transcripts.leaf import Leaves, excerpt, shown
+from exporter.trainers.layout import Layout, first_present
+from exporter.transcripts.content import messages_beside, sample_content
+from exporter.transcripts.leaf import Leaf, Leaves, excerpt, shown
+from exporter.transcripts.trajectory import Episode, trajectory_file
 
 PIECE_BYTES = 64 << 20
 PIECE_SAMPLES = 20_000
@@ -70,7 +74,47 @@ class Unread(NamedTuple):
 
 
 Outcome = Match | Unread
-Request = tuple[Leaves, DumpFilters]
+
+
+class Request(NamedTuple):
+    """What to read from one file."""
+
+    leaves: Leaves
+    filters: DumpFilters
+    episodes: list[Episode | None]
+    """For each leaf, its episode if its conversation may be in a side file."""
+
+
+def has_side_file(step: OpenStep, leaf: Leaf | Leaves) -> bool:
+    place = leaf.path, step.record.split, step.record.step
+    return leaf.layout.has_companions and trajectory_file(*place) is not None
+
+
+def episodes_of(step: OpenStep, positions: list[int]) -> list[Episode]:
+    """For samples of one file. Side files know a sample by its place among those of its index."""
+    numbers, record, first = step.samples.table.numbers, step.record, step.leaf(positions[0])
+    indices = numbers["index"][positions].tolist()
+    fellows = positions
+    if first.layout.has_companions and (MISSING not in indices or has_side_file(step, first)):
+        fellows = np.flatnonzero(np.isin(numbers["index"], indices)).tolist()
+    by_index: dict[int, tuple[list[Leaf], list[int]]] = {}
+    episodes = {}
+    for at in fellows:
+        if (leaf := step.leaf(at)).path == first.path:
+            leaves, lengths = by_index.setdefault(index := int(numbers["index"][at]), ([], []))
+            episodes[at] = Episode(
+                sample_index=None if index == MISSING else index,
+                leaves=leaves,
+                response_lengths=lengths,
+                occurrence=len(leaves),
+                split=record.split,
+                step=record.step,
+                indexed_at=record.gained_at,
+                replaced_dump_at=record.replaced_dump_at,
+            )
+            leaves.append(leaf)
+            lengths.append(int(numbers["response_length"][at]))
+    return [episodes[at] for at in positions]
 
 
 def pieces(stretches: Iterable[Stretch], whole: bool = False) -> Iterator[list[Stretch]]:
@@ -125,7 +169,14 @@ def scan(
         numbers = np.frombuffer(
             b"".join(f.numbers.tobytes() for f in files), files[0].numbers.dtype
         )
-        requests.append((replace(files[0], numbers=numbers), filters))
+        episodes: list[Episode | None] = []
+        for nth, positions, leaves in parts:
+            step = piece[nth].step
+            is_needed = (whole or filters.text) and has_side_file(step, leaves)
+            episodes += (
+                episodes_of(step, positions.tolist()) if is_needed else [None] * len(positions)
+            )
+        requests.append(Request(replace(files[0], numbers=numbers), filters, episodes))
         owners = np.repeat(stretches, list(map(len, position_lists)))
         places.append((owners, np.concatenate(position_lists)))
     for batch in context.workers.stream(read_requests, requests, whole) if requests else ():
@@ -138,8 +189,8 @@ def read_requests(
 ) -> Iterator[list[tuple[int, int, Outcome]]]:
     """Runs in a worker. Results come in batches, since each message has a cost."""
     batch, size = [], 0
-    for nth, (leaves, filters) in enumerate(requests):
-        for at, outcome in _read_file(leaves, filters, whole, progress):
+    for nth, request in enumerate(requests):
+        for at, outcome in _read_file(request, whole, progress):
             batch.append((nth, at, outcome))
             size += 200 + (len(outcome.content) if isinstance(outcome, Match) else 0)
             if size > _BATCH_BYTES:
@@ -148,16 +199,15 @@ def read_requests(
     yield batch
 
 
-def _read_file(
-    leaves: Leaves, filters: DumpFilters, whole: bool, progress: Progress
-) -> Iterator[tuple[int, Outcome]]:
+def _read_file(request: Request, whole: bool, progress: Progress) -> Iterator[tuple[int, Outcome]]:
     """A file that fails costs only its own samples."""
+    leaves, filters, episodes = request
     path, waiting = encodable(leaves.path), np.ones(len(leaves.numbers), bool)
     try:
-        for at, row in leaves.fetch(progress, containing=filters.text):
+        for at, row in leaves.fetch(progress, containing=None if any(episodes) else filters.text):
             if isinstance(row, Gone):
                 yield at, Unread(path, encodable(str(row)))
-            elif match := _match(leaves, row, filters, whole):
+            elif match := _match(leaves.layout, row, episodes[at], filters, whole):
                 yield at, match
             waiting[at] = False
     except (OSError, DumpError) as error:
@@ -165,14 +215,22 @@ def _read_file(
         yield from ((at, unread) for at in np.flatnonzero(waiting).tolist())
 
 
-def _match(leaves: Leaves, row: Row, filters: DumpFilters, whole: bool) -> Match | None:
+def _match(
+    layout: Layout, row: Row, episode: Episode | None, filters: DumpFilters, whole: bool
+) -> Match | None:
     # A row without metadata shows its own fields as that.
     metadata = row.get("metadata", row)
     for key, value in filters.metadata:
         if not (isinstance(metadata, dict) and is_value(shown(metadata, (key,)), value)):
             return None
-    found = excerpt(row, filters.text) if filters.text else None
-    if filters.text and found is None:
-        return None
-    content = msgspec.json.encode(sample_content(leaves, row)._asdict()) if whole else b""
+    beside, found = messages_beside(episode, row), None
+    if text := filters.text:
+        found = excerpt(row, text) or excerpt({"": beside.messages}, text)
+        if found is None:
+            # The page shows arguments without the escapes that they have in the dump.
+            talk = Conversation(None, None, beside.messages or first_present(row, layout.messages))
+            calls = [c.text for n in range(len(talk.messages)) for c in talk.recorded_calls(n)]
+            if (found := excerpt({"": calls}, text)) is None:
+                return None
+    content = msgspec.json.encode(sample_content(layout, row, beside)._asdict()) if whole else b""
     return Match(found, content)

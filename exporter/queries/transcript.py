@@ -3,21 +3,21 @@
 import json
 from typing import Any, NamedTuple
 
-import numpy as np
 from msgspec.structs import asdict, replace
 
 from exporter.queries.context import OpenSample, QueryContext
 from exporter.queries.parameters import StepQuery, TextQuery, TokensQuery
 from exporter.queries.rows import Rows, SampleRow, all_of
 from exporter.queries.samples import sample_rows
+from exporter.queries.scan import episodes_of, has_side_file
 from exporter.signals import values
 from exporter.signals.table import MISSING
 from exporter.text import encodable, shortened
 from exporter.transcripts.content import Reading, Wanted, read_sample
-from exporter.transcripts.messages import Message, as_text, messages_of
+from exporter.transcripts.messages import MessageRow, as_text, rows_of
 from exporter.transcripts.tokens import Token, TokenWindow
 from exporter.transcripts.train import TrainRow
-from exporter.transcripts.trajectory import Episode, trajectory_file
+from exporter.transcripts.trajectory import Episode
 
 _SAMPLE_TEXTS = ("prompt", "prompt_text", "response", "metadata", "metadata_text", "fields")
 _MESSAGE_TEXTS = ("content", "reasoning", "tool_calls", "tool_calls_text", "text")
@@ -54,7 +54,7 @@ class Transcript(NamedTuple):
     """All that the sample page shows from the dumps."""
 
     text: SampleText
-    messages: list[Message]
+    messages: list[MessageRow]
     tokens: TokenWindow
 
 
@@ -62,7 +62,7 @@ def read_transcript(context: QueryContext, found: OpenSample, asked: TokensQuery
     """Raises Gone unless the dump still holds the sample."""
     reading = _read(context, found, Wanted(tokens=(asked.start, asked.end)))
     text = _text(context, found, reading)
-    return Transcript(text, list(reading.conversation.messages), reading.tokens)
+    return Transcript(text, reading.content.messages, reading.tokens)
 
 
 def sample(context: QueryContext, asked: TextQuery) -> Rows[SampleText]:
@@ -72,14 +72,14 @@ def sample(context: QueryContext, asked: TextQuery) -> Rows[SampleText]:
     return all_of([_capped(text, _SAMPLE_TEXTS, asked.max_chars)])
 
 
-def messages(context: QueryContext, asked: MessagesQuery) -> Rows[Message]:
+def messages(context: QueryContext, asked: MessagesQuery) -> Rows[MessageRow]:
     if (found := context.sample(asked)) is None:
         return all_of([])
-    content, conversation, *_ = _read(context, found, Wanted(train=False))
-    shown = conversation.messages
+    content = _read(context, found, Wanted(train=False)).content
+    shown = content.messages
     if asked.fallback and not shown:
         texts = {"prompt": as_text(content.prompt), "response": content.response}
-        shown = messages_of([{"role": role, "content": text} for role, text in texts.items()])
+        shown = rows_of([{"role": role, "content": text} for role, text in texts.items()])
     return all_of([_capped(message, _MESSAGE_TEXTS, asked.max_chars) for message in shown])
 
 
@@ -99,31 +99,15 @@ def _read(context: QueryContext, found: OpenSample, wanted: Wanted) -> Reading:
 def _episode_of(context: QueryContext, found: OpenSample) -> Episode:
     step, position = found
     record, leaf = step.record, step.leaf(position)
-    index = int(step.samples.table.numbers["index"][position])
-    positions = [position]
-    if leaf.layout.has_companions and index != MISSING:
-        positions = np.flatnonzero(step.samples.table.numbers["index"] == index).tolist()
-    elif leaf.layout.has_companions and trajectory_file(leaf.path, record.split, record.step):
+    if step.samples.table.numbers["index"][position] == MISSING and has_side_file(step, leaf):
         # That file tells samples without an index apart by their place among all of them.
         position = step.whole(position)[1]
-        whole = StepQuery(step.run, record.split, record.step, record.revision)
-        step = context.step(whole) or step
-        positions = np.flatnonzero(step.samples.table.numbers["index"] == MISSING).tolist()
-    leaves = {at: other for at in positions if (other := step.leaf(at)).path == leaf.path}
-    return Episode(
-        sample_index=None if index == MISSING else index,
-        leaves=list(leaves.values()),
-        response_lengths=step.samples.table.numbers["response_length"][list(leaves)].tolist(),
-        occurrence=list(leaves).index(position),
-        split=record.split,
-        step=record.step,
-        indexed_at=record.gained_at,
-        replaced_dump_at=record.replaced_dump_at,
-    )
+        step = context.step(StepQuery(step.run, record.split, record.step, record.revision)) or step
+    return episodes_of(step, [position])[0]
 
 
 def _text(context: QueryContext, found: OpenSample, reading: Reading) -> SampleText:
-    content, conversation, train, _ = reading
+    content, train, _ = reading
     return SampleText(
         **asdict(sample_rows(context.links, found.step, [found.position])[0]),
         prompt=content.prompt,
@@ -139,7 +123,7 @@ def _text(context: QueryContext, found: OpenSample, reading: Reading) -> SampleT
         mean_abs_lp_diff=train.mean_abs_lp_diff,
         mean_entropy=train.mean("entropy"),
         advantage_mean=train.mean("advantages"),
-        conversation_note=conversation.note and encodable(conversation.note),
+        conversation_note=content.conversation_note,
         train_note=train.note,
     )
 

@@ -5,7 +5,7 @@ What a row means never depends on the rows that are read with it.
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
 
 import msgspec
@@ -15,7 +15,9 @@ from numpy.typing import NDArray
 from exporter.formats.format import Row
 from exporter.signals import values
 from exporter.signals.columns import Columns, map_distinct
+from exporter.signals.conversation import Conversation, conversations
 from exporter.signals.table import MISSING, Coded, SampleTable, blank_numbers
+from exporter.signals.tags import may_have_tags
 from exporter.text import encodable, printable, shortened
 from exporter.trainers.custom import CustomLayout
 from exporter.trainers.layout import Derived, Layout, Source, Sources, lookup
@@ -30,6 +32,8 @@ _TURNS = ("metadata.rollout_turns", "rollout_turns")
 
 Choice = tuple[Source, Callable[[Any], Any]]
 """Where a value may be, and the function that converts it or else gives None."""
+Conversations = Callable[[], list[Conversation]]
+"""Those of all rows. A batch of plain prompts and responses is read faster without them."""
 
 
 class ReadingSettings(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -64,10 +68,11 @@ def left_out_keys(table: SampleTable) -> list[str]:
 def extract(columns: Columns, layout: Layout, settings: ReadingSettings) -> SampleTable:
     """Where each sample lies in its file is left for the caller to fill in."""
     numbers = blank_numbers(len(columns.rows))
+    read = cache(partial(conversations, columns, layout))
     numbers["index"], numbers["index_is_hash"] = _indices(columns, layout)
     numbers["turns"] = columns.integers((*_TURNS, *layout.turns), values.count)
     numbers["response_length"] = tokens = columns.integers(layout.response_length, values.count)
-    numbers["characters"] = _characters(columns, layout, tokens)
+    numbers["characters"] = _characters(columns, layout, tokens, read)
     numbers["reward"] = _rewards(columns, layout, settings)
 
     rules = _rules(layout, *_named_fields(settings))
@@ -83,13 +88,14 @@ def extract(columns: Columns, layout: Layout, settings: ReadingSettings) -> Samp
         "dataset": Coded.of(columns.each(layout.dataset, values.name)),
     }
     optional = {name: columns.first(choices) for name, choices in rules.optional.items()}
+    optional["task"] = _tasks(columns, layout, optional["task"], read)
     for name, sources in (("group_id", layout.group_id), ("sample_id", layout.sample_id)):
         if not columns.of_one_type(sources, int):
             optional[name] = columns.each(sources, values.own_id)
     for name, found in (*optional.items(), *_metadata(columns, layout, rules.paths).items()):
         if found and (column := Coded.of(found)).names != [None]:
             coded[name] = column
-    return SampleTable(numbers, coded, _previews(columns, layout))
+    return SampleTable(numbers, coded, _previews(columns, layout, read))
 
 
 class _Rules(NamedTuple):
@@ -126,7 +132,7 @@ def _rules(
     sources = (
         *(source for choices in (reasons, *optional.values()) for source, _ in choices),
         *(*_TURNS, *layout.turns, *layout.index, *layout.group, *layout.status, *layout.reward),
-        *(*layout.response_length, *layout.dataset, *layout.response, *layout.all_responses),
+        *(*layout.response_length, *layout.dataset, *layout.response, *layout.messages),
         *(*layout.group_id, *layout.sample_id, *layout.also_reads, *reward_columns),
     )
     derived = (path for each in sources if isinstance(each, Derived) for path in each.paths)
@@ -156,15 +162,38 @@ def _indices(columns: Columns, layout: Layout) -> tuple[NDArray[np.int64], NDArr
     return indices, hashed
 
 
-def _characters(columns: Columns, layout: Layout, tokens: NDArray[np.int64]) -> NDArray[np.int64]:
+def _has_messages(columns: Columns, layout: Layout) -> bool:
+    return any(any(columns.raw(source) or ()) for source in layout.messages)
+
+
+def _characters(
+    columns: Columns, layout: Layout, tokens: NDArray[np.int64], read: Conversations
+) -> NDArray[np.int64]:
     """Only for samples without a count of tokens, since it takes decoding the whole response."""
     lengths = np.full(len(tokens), MISSING)
-    if rows := np.flatnonzero(tokens == MISSING).tolist():
-        if len(rows) < len(tokens):
-            columns = Columns([columns.rows[row] for row in rows])
-        counts = columns.each(layout.all_responses or layout.response, values.characters)
+    if not (rows := np.flatnonzero(tokens == MISSING).tolist()):
+        return lengths
+    texts = None if _has_messages(columns, layout) else columns.of_one_type(layout.response, str)
+    if texts and not may_have_tags("".join(texts)):
+        lengths[rows] = [len(texts[row]) for row in rows]
+    elif _has_text(columns, layout):
+        counts = [read()[row].characters for row in rows]
         lengths[rows] = [MISSING if count is None else count for count in counts]
     return lengths
+
+
+def _has_text(columns: Columns, layout: Layout) -> bool:
+    return any(map(columns.raw, (*layout.response, *layout.messages)))
+
+
+def _tasks(
+    columns: Columns, layout: Layout, named: list[Any] | None, read: Conversations
+) -> list[Any] | None:
+    """A row with neither an id nor a prompt is known by the messages before its first reply."""
+    if (named and None not in named) or not _has_messages(columns, layout):
+        return named
+    pairs = zip(named or [None] * len(columns.rows), read(), strict=True)
+    return [task or values.digest(conversation.opening) for task, conversation in pairs]
 
 
 def _rewards(columns: Columns, layout: Layout, settings: ReadingSettings) -> NDArray[np.float64]:
@@ -197,11 +226,11 @@ def _weighted_sum(parts: Iterable[tuple[float | None, float]]) -> float | None:
     return values.number(sum(terms)) if terms else None
 
 
-def _previews(columns: Columns, layout: Layout) -> list[str]:
-    if texts := columns.of_one_type(layout.response, str):
-        previews = [text[: values.PREVIEW_LENGTH] for text in texts]
-    else:
-        previews = [preview or "" for preview in columns.each(layout.response, values.preview)]
+def _previews(columns: Columns, layout: Layout, read: Conversations) -> list[str]:
+    texts = columns.of_one_type(layout.response, str) or columns.each(layout.response, values.text)
+    previews = [text[: values.PREVIEW_LENGTH] if text else "" for text in texts]
+    if not all(previews) and _has_text(columns, layout):
+        previews = [preview or read()[row].preview for row, preview in enumerate(previews)]
     try:
         "".join(previews).encode()
     except UnicodeEncodeError:
@@ -217,9 +246,7 @@ def _metadata(
         return {}
     metadata = columns.nested("metadata")
     paths = {key: f"metadata.{key}" for key in metadata.keys if type(key) is str}
-    keys = sorted(
-        k for k, path in paths.items() if path not in read and path not in layout.messages
-    )
+    keys = sorted(key for key, path in paths.items() if path not in read)
     found: dict[str, list[str | None]] = {}
     complete: set[str] = set()
     # Rows can have keys of their own, such as ids, and each key costs a pass over all rows.

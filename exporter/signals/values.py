@@ -10,7 +10,6 @@ from xxhash import xxh3_64_hexdigest
 from exporter.formats.json_text import KEPT_CHARACTERS
 from exporter.formats.torch.values import LazyArray, LazyText
 from exporter.text import encodable, shortened
-from exporter.trainers.layout import child, items_of
 
 LONGEST_NAME = 256
 LONGEST_DETAIL = 4096
@@ -186,36 +185,3 @@ def category(value: Any) -> str | None:
     if type(value) is float and value.is_integer():
         value = int(value)
     return str(value) if isinstance(value, int) and abs(value) < _INT64 else None
-
-
-def characters(value: Any) -> int | None:
-    """The length of a response. Of messages, only what the model wrote counts."""
-    if not isinstance(value, list):
-        return _length(value)
-    written = [m for m in value if child(m, "role") in ("assistant", None)]
-    return sum(_length(part) or 0 for m in written for part in _texts_of(m)) if written else None
-
-
-def _length(value: Any) -> int | None:
-    if isinstance(value, LazyText):
-        return len(value.load()) if value.size <= _LONGEST_LOADED else value.size
-    return len(value) if isinstance(value, str) else None
-
-
-def _texts_of(message: Any) -> Iterator[Any]:
-    content = child(message, "content")
-    yield from (message, content, child(message, "reasoning_content"))
-    yield from (child(part, "text") for part in items_of(content))
-    for call in items_of(child(message, "tool_calls")):
-        yield from (call, child(child(call, "function") or call, "arguments"))
-
-
-def preview(value: Any) -> str | None:
-    """The start of a response, or of the last message in it that has text."""
-    if isinstance(value, list):
-        contents = (child(message, "content") for message in reversed(value))
-        value = next(filter(None, contents), None)
-        if isinstance(value, list):
-            value = next(filter(None, (child(part, "text") for part in value)), None)
-    start = text(value)
-    return None if start is None else start[:PREVIEW_LENGTH]

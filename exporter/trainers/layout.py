@@ -152,8 +152,6 @@ class Layout:
     dataset: Sources = ("dataset", "data_source", "metadata.dataset", "metadata.data_source")
     prompt: Sources = ("prompt",)
     response: Sources = ("response",)
-    all_responses: Sources = ()
-    """Everything that the model wrote, where `response` is only its last message."""
     messages: Sources = ("metadata.messages", "messages")
 
     def samples_in(self, row: Row) -> list[Row]:

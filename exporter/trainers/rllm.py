@@ -63,6 +63,5 @@ RLLM = Layout(
     dataset=("task.data_source", *Layout.dataset),
     prompt=(lambda row: before_first_reply(lookup(row, _CONVERSATION)),),
     response=(lambda row: _replies(row)[-1:] or None, "steps.-1.model_response"),
-    all_responses=(_replies, "steps.-1.model_response"),
     messages=(_CONVERSATION,),
 )

@@ -192,6 +192,5 @@ VERIFIERS_TRACES = Layout(
     dataset=("env.name", "env.id"),
     prompt=(_prompt,),
     response=(lambda row: _messages(_sampled(row)[-1:]),),
-    all_responses=(lambda row: _messages(_sampled(row)),),
     messages=(lambda row: _messages(items_of(row.get("nodes"))),),
 )

@@ -5,12 +5,14 @@ from typing import Any, NamedTuple
 
 from exporter.formats.format import Row
 from exporter.formats.torch.values import LazyList, plain
-from exporter.trainers.layout import Layout
-from exporter.transcripts.leaf import Leaf, Leaves, shown
-from exporter.transcripts.messages import Message, as_text, messages_of
+from exporter.signals.conversation import Conversation
+from exporter.text import encodable
+from exporter.trainers.layout import Layout, first_present
+from exporter.transcripts.leaf import shown
+from exporter.transcripts.messages import MessageRow, as_text, message_rows, rows_as_text
 from exporter.transcripts.tokens import TokenWindow, token_window
 from exporter.transcripts.train import TrainRow, train_row
-from exporter.transcripts.trajectory import Conversation, Episode, conversation_beside
+from exporter.transcripts.trajectory import Beside, Episode, conversation_beside
 
 LONGEST_SHOWN_LIST = 64
 # The window of tokens shows these.
@@ -18,14 +20,15 @@ _PER_TOKEN_FIELDS = frozenset(("tokens", "loss_mask", "rollout_log_probs", "deco
 
 
 class Content(NamedTuple):
-    """What a sample's own row holds, in a form that JSON can hold."""
+    """A sample's text and fields, in a form that JSON can hold."""
 
     prompt: Any
     response: str | None
-    messages: list[Message]
+    messages: list[MessageRow]
     metadata: Any
     fields: dict[str, Any]
     """The rest of the row. A long list of numbers or of tokens is only described."""
+    conversation_note: str | None
 
 
 class Wanted(NamedTuple):
@@ -41,7 +44,6 @@ class Reading(NamedTuple):
     """The answer of `read_sample`. Parts that were not wanted are empty."""
 
     content: Content
-    conversation: Conversation
     train: TrainRow
     tokens: TokenWindow
 
@@ -52,29 +54,41 @@ def read_sample(
     """Yields once. Raises Gone unless the dump still holds the sample."""
     leaf = episode.leaf
     with leaf.open() as row:
-        content = sample_content(leaf, row)
-        conversation, train = Conversation(content.messages), TrainRow()
-        if wanted.conversation and not content.messages and leaf.layout.has_companions:
-            conversation = conversation_beside(episode, row)
+        beside = messages_beside(episode if wanted.conversation else None, row)
+        content, train = sample_content(leaf.layout, row, beside), TrainRow()
         if wanted.train and episode.split == "train" and leaf.layout.has_companions:
             train = train_row(episode, row, progress)
         tokens = TokenWindow([], 0)
         if wanted.tokens:
             tokens = token_window(row, train, leaf.path, *wanted.tokens)
-    yield Reading(content, conversation, train, tokens)
+    yield Reading(content, train, tokens)
 
 
-def sample_content(leaf: Leaf | Leaves, row: Row) -> Content:
-    layout = leaf.layout
+def messages_beside(episode: Episode | None, row: Row) -> Beside:
+    """What a side file has for a sample without messages of its own."""
+    if episode is None or not (layout := episode.leaf.layout).has_companions:
+        return Beside()
+    own = Conversation(None, None, first_present(row, layout.messages))
+    return Beside() if own.is_recorded else conversation_beside(episode, row)
+
+
+def sample_content(layout: Layout, row: Row, beside: Beside) -> Content:
+    prompt, response = shown(row, layout.prompt), shown(row, layout.response)
+    conversation = Conversation(prompt, response, beside.messages or shown(row, layout.messages))
+    messages = message_rows(conversation) if conversation.is_recorded else []
+    if not response and (replies := messages[conversation.first_reply :]):
+        is_one_text = len(replies) == 1 and replies[0].text == replies[0].content
+        response = replies[0].content if is_one_text else rows_as_text(replies)
     rest = _without_text(row, layout)
     fields = {key: _brief(value) for key, value in rest.items() if key not in _PER_TOKEN_FIELDS}
     return Content(
-        prompt=shown(row, layout.prompt),
-        response=as_text(shown(row, layout.response)),
-        messages=messages_of(shown(row, layout.messages)),
+        prompt=conversation.opening,
+        response=as_text(response),
+        messages=messages,
         # A row without metadata often keeps such things as an error among its own fields.
         metadata=plain(row.get("metadata", rest)),
         fields=plain(fields),
+        conversation_note=beside.note and encodable(beside.note),
     )
 
 

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from exporter.errors import DumpError
 from exporter.formats.format import Row
@@ -19,10 +19,10 @@ from exporter.formats.json_text import BadLine, RowDecoder
 from exporter.formats.lines import LineReader, open_lines
 from exporter.formats.torch.values import plain
 from exporter.signals import values
+from exporter.signals.messages import messages_of
 from exporter.storage import Signature
 from exporter.trainers.places import Split, stem_of
 from exporter.transcripts.leaf import Leaf
-from exporter.transcripts.messages import Message, messages_of
 
 # miles writes the file just before the dump. These bound how far apart their times usually are.
 SECONDS_BEFORE, SECONDS_AFTER = 60, 1
@@ -44,10 +44,10 @@ WRITTEN_APART = (
 )
 
 
-class Conversation(NamedTuple):
-    """A sample's messages, and why they are missing or in doubt."""
+class Beside(NamedTuple):
+    """A sample's messages as the file has them, and why they are missing or in doubt."""
 
-    messages: Sequence[Message] = ()
+    messages: Any = None
     note: str | None = None
 
 
@@ -90,29 +90,29 @@ def trajectory_file(dump: str, split: Split, step: int) -> str | None:
     return next(filter(os.path.isfile, paths), None)
 
 
-def conversation_beside(episode: Episode, sample: Row) -> Conversation:
+def conversation_beside(episode: Episode, sample: Row) -> Beside:
     """`sample` is the episode's own leaf, opened."""
     if (path := trajectory_file(episode.leaf.path, episode.split, episode.step)) is None:
-        return Conversation()
+        return Beside()
     try:
         own, dump = os.stat(path), os.stat(episode.leaf.path)
         lines = _lines_by_index(path, Signature.of(own)).get(episode.sample_index)
         if not lines:
-            return Conversation()
+            return Beside()
         replaced_at = episode.replaced_dump_at
         if replaced_at is not None and own.st_mtime <= replaced_at < dump.st_mtime:
-            return Conversation(note=STALE)
+            return Beside(note=STALE)
         line = _line_of(episode, path, lines)
         if not isinstance(line, _Line):
             return line
         row, facts = _read(path, line, episode), _facts(sample)
     except (DumpError, BadLine, FileNotFoundError, PermissionError) as error:
-        return Conversation(note=f"The conversation file cannot be read: {error}.")
+        return Beside(note=f"The conversation file cannot be read: {error}.")
     echoed, apart = _reply_is_in_response(row, facts), _written_apart(own, dump, episode)
     if not _agrees(row, facts) or (apart and not echoed):
-        return Conversation(note=STALE)
+        return Beside(note=STALE)
     note = WRITTEN_APART if apart else UNCONFIRMED if echoed is False else None
-    return Conversation(messages_of(row.get("messages")), note)
+    return Beside(row.get("messages"), note)
 
 
 def _written_apart(own: os.stat_result, dump: os.stat_result, episode: Episode) -> bool:
@@ -150,26 +150,26 @@ def _read(path: str, line: _Line, episode: Episode) -> Row:
     return row
 
 
-def _line_of(episode: Episode, path: str, lines: list[_Line]) -> _Line | Conversation:
+def _line_of(episode: Episode, path: str, lines: list[_Line]) -> _Line | Beside:
     """The leaf's own line among those of its index, or else an empty conversation."""
     if any(line.occurrence is not None for line in lines):
         own = [line for line in lines if line.occurrence == episode.occurrence]
-        return own[-1] if own else Conversation()
+        return own[-1] if own else Beside()
     # Older files have no occurrence, and no line for a leaf without a conversation.
     if len(lines) == len(episode.leaves):
         return lines[episode.occurrence]
     if max(len(episode.leaves), len(lines)) > MOST_LEAVES_COMPARED:
-        return Conversation(note=AMBIGUOUS)
+        return Beside(note=AMBIGUOUS)
     samples = []
     for leaf in episode.leaves:
         with leaf.open() as sample:
             samples.append(_facts(sample))
     if (owners := _possible_owners([_read(path, n, episode) for n in lines], samples)) is None:
-        return Conversation(note=STALE)
+        return Beside(note=STALE)
     for line, leaves in zip(lines, owners, strict=True):
         if episode.occurrence in leaves:
-            return line if len(leaves) == 1 else Conversation(note=AMBIGUOUS)
-    return Conversation()
+            return line if len(leaves) == 1 else Beside(note=AMBIGUOUS)
+    return Beside()
 
 
 def _facts(sample: Row) -> Row:

@@ -39,17 +39,18 @@ def test_a_link_follows_its_sample_when_a_file_that_sorts_first_arrives(rig):
     dump("a")
     for moment in (lambda: rig, rig.scan, rig.settle):
         assert response_at(moment(), link) == "b1"
-    released_link = link.partition("&id=")[0]
-    assert "revision=1" in released_link
-    assert "has been replaced" in response_at(rig, released_link)["error"]
 
 
-def test_a_released_link_works_for_as_long_as_its_address_holds(rig):
+@pytest.mark.parametrize("index", ["kept", "deleted"])
+def test_a_link_with_a_revision_and_no_id_says_that_it_cannot_be_verified(rig, index):
     path = write_jsonl(rig.run / "0.jsonl", samples(4))
-    rig.settle()
-    write_jsonl(path, samples(6)[::-1])
-    link = "/sample?run=run&split=train&step=0&sample_index=2&revision=1"
-    assert response_at(rig.settle(), link) == "answer 2"
+    rig.settle().stop()
+    write_jsonl(path, samples(4, response="another"))
+    if index == "deleted":
+        shutil.rmtree(rig.state)
+    link = "/sample?run=run&split=train&step=0&sample_index=2"
+    assert "cannot be verified" in response_at(rig.settle(), f"{link}&revision=1")["error"]
+    assert response_at(rig, link) == "another"
 
 
 def test_ids_that_restart_for_each_dataset(rig):

@@ -47,7 +47,9 @@ def install(rig, name, untouched=False):
 def assert_same_answers(rig, recorded):
     for path, rows in recorded["api"].items():
         # Its explanations named causes that chance would have, and are corrected.
-        if "/explain" not in path:
+        if "revision=" in path:
+            assert "cannot be verified" in rig.get(path).text
+        elif "/explain" not in path:
             got = rig.get(path).json()["rows"]
             assert [{key: row[key] for key in rows[0]} for row in got] == rows, path
 
@@ -159,30 +161,6 @@ def test_what_the_release_misplaced_is_corrected_wherever_it_is_stopped(
     }
     assert rig.context.problems() == []
     assert rig.scrape().by("severity", "rollout_finding").keys() == {"info"}
-
-
-def test_the_old_addresses_of_a_step_that_lost_samples_still_name_the_same_ones(rig):
-    recorded = install(rig, "v1-misread", untouched=True)
-    catalog = rig.start().settle().service.catalog
-    step = catalog.run_named("prime-08-judge/run").steps["train"][1]
-    now = {
-        row["id"]: row["sample_index"]
-        for row in rig.rows("samples", run="prime-08-judge/run", step=1)
-    }
-    old = [(row["sample_index"], row["sample_occurrence"]) for row in recorded["judged samples"]]
-    found = [now.get(catalog.index.former_id(step, 1, *address)) for address in old]
-    assert found == [0, None, 1, None, 2, None, 3, None]
-
-
-def test_old_links_open_the_samples_that_are_still_in_a_corrected_step(rig):
-    links = install(rig, "v1-misread", untouched=True)["judged samples"]
-    rig.start().settle()
-    answers = [
-        rig.api("sample", run="prime-08-judge/run", step=1, sample_index=n, revision=1)
-        for n in (link["sample_index"] for link in links)
-    ]
-    assert [answer.status_code for answer in answers] == [200, 410] * 4
-    assert [answer.json()["rows"][0]["sample_index"] for answer in answers[::2]] == [0, 1, 2, 3]
 
 
 def test_a_kill_in_the_migration_leaves_the_old_index(rig):

@@ -216,11 +216,11 @@ def test_a_prompt_that_holds_itself_has_a_task():
 
 
 def test_characters_are_what_the_model_wrote_where_no_tokens_are_counted():
-    call = {"function": {"arguments": "{}"}}
+    call = {"function": {"name": "f", "arguments": "x"}}
     chat = [{"role": "assistant", "content": "é问", "tool_calls": [call]}, {"role": "tool"}]
     chat[1]["content"] = "not the model's"
     rows = [{"response": chat}, {"response": ""}, {"response": "a", "response_length": 1}, {}]
-    assert step_of(rows).table.numbers["characters"].tolist() == [4, 0, MISSING, MISSING]
+    assert step_of(rows).table.numbers["characters"].tolist() == [5, 0, MISSING, MISSING]
 
 
 def test_reward_columns_apply_to_the_rows_that_have_them():

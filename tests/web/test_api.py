@@ -124,7 +124,7 @@ def test_blank_variables_select_nothing(sample_runs, route):
         ({"run": "miles-agent/../miles-agent"}, 404, "there is no run"),
         ({"step": 5}, 404, "has no train step 5"),
         ({"occurrence": 3}, 404, "has no sample 35147 #4"),
-        ({"revision": 2}, 410, "has been replaced"),
+        ({"revision": 1}, 410, "cannot be verified"),
     ],
 )
 def test_errors(sample_runs, changed, status, cause):

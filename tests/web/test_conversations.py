@@ -5,8 +5,9 @@ import os
 
 import pytest
 
-from exporter.transcripts.messages import messages_of
+from exporter.transcripts.messages import rows_of
 from tests.support.dumps import append, sample, write_jsonl, write_pt
+from tests.support.tools import REPO
 
 
 def leaf(text, **fields):
@@ -171,7 +172,7 @@ def test_shapes_of_messages():
         {"type": "text", "text": "look"},
         {"type": "image_url", "image_url": "data:"},
     ]
-    first, second, third = messages_of(
+    first, second, third = rows_of(
         [
             {"role": "assistant", "content": None, "tool_calls": [call]},
             {"role": "user", "content": parts},
@@ -184,3 +185,26 @@ def test_shapes_of_messages():
     )
     assert (second.content, second.reasoning) == ("look\n[image_url]", "hm")
     assert (third.role, third.content) == ("unknown", "3")
+
+
+@pytest.mark.parametrize("run", ["miles-agent", "miles-old-sidecar"])
+def test_search_and_export_see_the_conversations_that_the_pages_show(rig, run):
+    rig.start(REPO / "tests/data/runs" / run).scan()
+    at = {"run": run, "step": 549}
+    lines = [json.loads(line) for line in rig.api("export", **at).text.splitlines()]
+    assert [line["messages"] for line in lines] == [
+        rig.rows("messages", id=line["id"], **at) for line in lines
+    ]
+    with_messages = [line["id"] for line in lines if line["messages"]]
+    assert len(with_messages) > 10
+    for route in ("search", "samples"):
+        found = rig.rows(route, q="You fix failing tests.", **at)
+        assert [row["id"] for row in found] == with_messages
+
+
+@pytest.mark.parametrize("text", ['echo "café"', "cmd: echo"])
+def test_search_finds_arguments_as_the_page_shows_them(rig, text):
+    call = {"function": {"name": "bash", "arguments": json.dumps({"cmd": 'echo "café"'})}}
+    messages = [{"role": "assistant", "tool_calls": [call]}]
+    write_jsonl(rig.run / "0.jsonl", [sample(0), sample(1, messages=messages), sample(2)])
+    assert [row["sample_index"] for row in rig.scan().rows("search", q=text)] == [1]

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from exporter.transcripts.messages import as_text, messages_of
+from exporter.transcripts.messages import as_text, rows_of
 
 LS = {"name": "bash", "arguments": '{"command": "ls"}'}
 LS_TEXT = "bash\n  command: ls"
@@ -28,7 +28,7 @@ LS_TEXT = "bash\n  command: ls"
     ],
 )
 def test_known_shapes(item, role, shown):
-    (message,) = messages_of([item])
+    (message,) = rows_of([item])
     assert message.role == role
     assert (message.content or message.reasoning or message.tool_calls_text or "") == shown
 
@@ -43,17 +43,17 @@ def test_known_shapes(item, role, shown):
     ],
 )
 def test_an_unknown_shape_is_shown_as_json(item):
-    assert json.loads(messages_of([item])[0].content) == item
+    assert json.loads(rows_of([item])[0].content) == item
 
 
 def test_a_call_of_an_unknown_shape_is_shown_as_json():
-    (message,) = messages_of([{"role": "assistant", "tool_calls": [{"shell": "ls"}]}])
+    (message,) = rows_of([{"role": "assistant", "tool_calls": [{"shell": "ls"}]}])
     assert '"shell": "ls"' in message.tool_calls_text
 
 
 def results(*items):
     calls = [{"id": f"call-{name}", "function": {"name": name}} for name in ("read", "edit")]
-    messages = messages_of([{"role": "assistant", "tool_calls": calls}, *items])
+    messages = rows_of([{"role": "assistant", "tool_calls": calls}, *items])
     return [(message.tool_name, message.tool_call_id) for message in messages[1:]]
 
 
@@ -69,7 +69,7 @@ def test_a_result_names_its_tool_and_call():
 def test_content_blocks_give_calls_and_results():
     use = {"type": "tool_use", "id": "t", "name": "bash", "input": {"command": "ls"}}
     result = {"type": "tool_result", "tool_use_id": "t", "content": [{"text": "a.py"}]}
-    call, one, two = messages_of(
+    call, one, two = rows_of(
         [
             {"role": "assistant", "content": [{"type": "text", "text": "Look."}, use]},
             {"role": "user", "content": [result]},

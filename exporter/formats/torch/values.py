@@ -256,10 +256,12 @@ def _materialise(value: Any, copies: dict[int, tuple[Any, Any]]) -> Any:
 
 def plain(value: Any) -> Any:
     """A rendering of bounded size that any JSON encoder accepts."""
-    return _Rendering().of(value)
+    return Rendering().of(value)
 
 
-class _Rendering:
+class Rendering:
+    """Renders values as `plain` does, within one budget for them all."""
+
     def __init__(self) -> None:
         self._values_left = SHOWN_VALUES
         self._characters_left = SHOWN_CHARACTERS

@@ -16,9 +16,9 @@ from exporter.queries import wording
 from exporter.queries.context import QueryContext
 from exporter.queries.links import Links, filters_of
 from exporter.queries.parameters import LATEST, Query, RunQuery
+from exporter.signals.messages import call_of
 from exporter.status.state import alert_of, state_of
 from exporter.text import counted, encodable, shortened
-from exporter.transcripts.messages import tool_call
 from exporter.web.failures import Failure
 from exporter.web.pages import navigation, timeline
 from exporter.web.pages.common import palette_of
@@ -93,7 +93,7 @@ class Site:
             "folded": folded,
             "marked": marked,
             "gist": _gist,
-            "tool_call": tool_call,
+            "tool_call": call_of,
             "json": _json,
             "ago": lambda moment: f"{wording.duration(clock() - moment)} ago",
             "moment": lambda moment: time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(moment)),
