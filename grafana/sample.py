@@ -18,7 +18,7 @@ _VARIABLES = [
     textbox("id", "Id", "Names the sample by its content. Clear it to choose by index."),
     textbox("sample_index", "Index", "The sample's index within its step."),
     textbox("occurrence", "Occurrence", "Counts the leaves of one index from 0.", "0"),
-    textbox("revision", "Revision", "Without an id, a rewritten step then gives error 410."),
+    textbox("revision", "Revision", "Clear it. Without an id it cannot be verified: error 410."),
     textbox("first_token", "First token", "Blank for the start of the response."),
 ]
 

@@ -4,6 +4,7 @@ import logging
 import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
+from typing import ClassVar
 
 from msgspec.structs import replace
 
@@ -32,6 +33,10 @@ _FLAGS = {
     "q": ("--grep", "TEXT", "only samples with this text anywhere; case matters"),
     "limit": ("--limit", "COUNT", "at most this many samples of each run"),
 }
+
+
+class _Query(ExportQuery, frozen=True):
+    NEEDS: ClassVar[tuple[str, ...]] = ()
 
 
 def add_flags(parser: ArgumentParser) -> None:
@@ -71,7 +76,7 @@ def _query(options: Namespace) -> ExportQuery:
     pairs += [("split", options.split or "")]
     pairs += [(name, text) for name in _FLAGS for text in getattr(options, name)]
     try:
-        return parse(pairs, ExportQuery)
+        return parse(pairs, _Query)
     except BadParameter as error:
         name, _, complaint = str(error).partition("=")
         raise UsageError(

@@ -1,6 +1,7 @@
 """Parquet, through pyarrow. A row's offset is its number in the file, from 0."""
 
 import os
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
@@ -186,7 +187,9 @@ def _values_of(column: Any) -> list[Any]:
     if types.is_temporal(kind) or types.is_decimal(kind):
         column = column.cast("string")
     has_maps = "map<" in str(kind)
-    values: list[Any] = column.to_pylist(maps_as_pydicts="strict" if has_maps else None)
+    # Of a key that a map repeats the last value counts, as in JSON. pyarrow warns of each.
+    with warnings.catch_warnings(action="ignore"):
+        values: list[Any] = column.to_pylist(maps_as_pydicts="lossy" if has_maps else None)
     return [_decoded(value, kind) for value in values] if "arrow.json" in str(kind) else values
 
 

@@ -32,6 +32,7 @@ from exporter.signals import values
 from exporter.signals.columns import Columns
 from exporter.signals.extract import ReadingSettings, extract, previewed_key, sample_keys
 from exporter.signals.table import MISSING, Coded, SampleTable
+from exporter.signals.usable import unusable
 from exporter.storage import Signature, is_recent
 from exporter.trainers.identify import (
     identify,
@@ -236,6 +237,7 @@ class Samples:
         table.numbers["leaf"] = leaves
         if self._layout.note:
             self._note = self._note or self._layout.note(rows[0])
+        self._note = self._note or unusable(columns, table, self._layout)
         if self._layout.adjacent_groups:
             table.coded["group"] = self._adjacent(table.coded["group"])
         if self._origin:
@@ -302,9 +304,9 @@ class Samples:
                     "which its path names; rename it if that is wrong"
                 )
             return np.full(len(splits), origin.step)
-        steps = columns.integers(layout.step, values.count)
+        steps = columns.integers(layout.step, values.step)
         if layout.step_fallback:
-            carried, fallbacks = self._carried, columns.integers(layout.step_fallback, values.count)
+            carried, fallbacks = self._carried, columns.integers(layout.step_fallback, values.step)
             for row, is_train in enumerate((splits == _TRAIN).tolist()):
                 if steps[row] == MISSING:
                     if is_train and carried.last_step is None:
@@ -326,7 +328,7 @@ class Samples:
                 with format_of(str(path)).open(str(path), self._progress) as file:
                     for samples in filter(None, map(layout.samples_in, file.rows_backwards())):
                         columns = Columns(samples)
-                        steps = columns.integers(layout.step, values.count)
+                        steps = columns.integers(layout.step, values.step)
                         is_train = self._splits(columns, self._origin) == _TRAIN
                         if len(steps := steps[is_train & (steps != MISSING)]):
                             return int(steps[-1])

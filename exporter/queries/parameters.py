@@ -1,10 +1,11 @@
 """The parameters of each query. A query without its run, step or index selects nothing."""
 
+import math
 import re
 import sys
 from collections.abc import Callable, Iterable
 from functools import cache
-from typing import Annotated, Any, Literal, TypeVar, get_type_hints
+from typing import Annotated, Any, ClassVar, Literal, TypeVar, get_type_hints
 
 import msgspec
 from msgspec import Meta, inspect
@@ -141,6 +142,9 @@ class ExplainQuery(StepQuery, frozen=True):
 class FilterQuery(StepQuery, frozen=True):
     """The filters that /samples, /search and /export share. A sample must pass all of them."""
 
+    NEEDS: ClassVar[tuple[str, ...]] = ("run",)
+    """With a filter and without these, an empty answer would read as "no sample matches"."""
+
     reason: str | None = None
     status: str | None = None
     group: Integer | None = None
@@ -166,6 +170,8 @@ FILTERS = FilterQuery.__struct_fields__[len(StepQuery.__struct_fields__) :]
 
 class SamplesQuery(FilterQuery, frozen=True):
     """Chooses one page of a step's samples."""
+
+    NEEDS: ClassVar[tuple[str, ...]] = ("run", "step")
 
     sort: Sort | None = None
     limit: PageSize = 500
@@ -219,6 +225,7 @@ Pairs = Iterable[tuple[str, str]]
 
 # People write 007 and .5, but msgspec reads numbers as JSON does.
 _NUMBER_START = re.compile(r"^(-?)(?:0+(?=[0-9])|(\.))")
+_RANGES = (("from_step", "to_step"), ("reward_min", "reward_max"))
 
 
 def parameters_of(answer: Callable[..., object]) -> type[Query]:
@@ -236,6 +243,12 @@ def parse(pairs: Pairs, shape: type[P]) -> P:
         if text and name in kinds:
             value = _converted(shape, name, text)
             values[name] = values.get(name, ()) + value if isinstance(value, tuple) else value
+    for low, high in _RANGES:
+        if values.get(low, -math.inf) > values.get(high, math.inf):
+            raise BadParameter(f"{low}={values[low]} is above the range's end, {values[high]}")
+    if issubclass(shape, FilterQuery) and not values.keys().isdisjoint((*FILTERS, *_RANGES[0])):
+        for name in (name for name in shape.NEEDS if name not in values):
+            raise BadParameter(f"`{name}` is missing, so there are no samples to filter")
     return shape(**values)
 
 

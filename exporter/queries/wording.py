@@ -166,7 +166,19 @@ def _describe_state(finding: Finding, ago: str) -> str:
             return f"{counted(count, f'more {split} step')} needed to tell what is normal"
         case _:
             caveat = f"; no {_fields(finding)} is recorded" if finding.unrecorded else ""
-            return f"no shift in {split} up to step {finding.step}{caveat}"
+            return _all_clear(finding) + caveat
+
+
+def _all_clear(finding: Finding) -> str:
+    split, step, shifts = finding.split, finding.step, finding.history
+    if not shifts:
+        return f"no shift in {split} up to step {step}"
+    if going_on := [shift for shift in shifts if shift.end_step is None]:
+        kind = "harmful" if all(shift.severity == "info" for shift in going_on) else "other"
+        return f"no {kind} shift in {split} at step {step}"
+    last = max(shifts, key=lambda shift: shift.end_step or 0)
+    ending = "became the new normal" if last.outcome == "new_normal" else "ended"
+    return f"no shift going on in {split} at step {step}; the last {ending} at step {last.end_step}"
 
 
 def _fields(finding: Finding) -> str:

@@ -1,6 +1,7 @@
 """What counts as a number or a name in a dump. Each function gives None for anything else."""
 
 import math
+import re
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import Any
@@ -17,12 +18,18 @@ PREVIEW_LENGTH = KEPT_CHARACTERS
 LONGEST_METADATA_VALUE = 80
 _DETAIL_START = 1024
 _LONGEST_LOADED = 16 << 20
-_LONGEST_NUMBER = 40
+_LONGEST_NUMBER = 120
 _MOST_PIECES = 4096
 _LONGEST_PIECE = 256
 _ERROR_TYPES = ("type", "error", "exception_type", "error_type")
 _ERROR_TEXTS = ("error_chain_str", "message", "error_message", "exception_message", "traceback")
 _INT64 = 2**63
+# What `str()` makes of a tensor, an array or a list of one item, as with `json.dump(default=str)`.
+_PRINTED = re.compile(
+    r"(?:(?:tensor|array|np\.\w+)\()?\[*\s*([^\s\[\](),]+)\s*\]*(?:(?:,\s*\w+=.*)?\))?", re.S
+)
+_TRUTH = {"true": True, "false": False}
+_NUMBERED = re.compile(r"[A-Za-z][A-Za-z_ ]*[-=:]? ?([0-9]{1,18})")
 
 
 def text(value: Any) -> str | None:
@@ -96,10 +103,26 @@ def flag(value: Any) -> bool | None:
 
 
 def _scalar(value: Any) -> Any:
-    """The item of an array that has just one, such as `tensor([0.5])`."""
+    """The item of a list or an array that has just one, such as `tensor([0.5])`, also as text."""
+    if isinstance(value, list | tuple) and len(value) == 1:
+        value = value[0]
     if isinstance(value, LazyArray) and math.prod(value.shape) == 1:
         return value.load().item()
+    is_short = type(value) is str and len(value) <= _LONGEST_NUMBER
+    if is_short and (printed := _PRINTED.fullmatch(value.strip())):
+        return _TRUTH.get(printed[1].lower(), printed[1])
     return value
+
+
+def is_blank(value: Any) -> bool:
+    """Whether it is one of the ways to write that there is no value."""
+    if isinstance(value := _scalar(value), str):
+        return value.strip().lower().lstrip("-") in ("", "none", "null", "nan", "inf", "infinity")
+    return (
+        value is None
+        or (isinstance(value, float) and not math.isfinite(value))
+        or (isinstance(value, list | dict) and not value)
+    )
 
 
 def number(value: Any) -> float | None:
@@ -125,6 +148,12 @@ def integer(value: Any) -> int | None:
 def count(value: Any) -> int | None:
     result = integer(value)
     return result if result is not None and result >= 0 else None
+
+
+def step(value: Any) -> int | None:
+    """A count, also after a word, as in `global_step_17`."""
+    named = _NUMBERED.fullmatch(value.strip()) if type(value) is str else None
+    return count(named[1] if named else value)
 
 
 def reward(value: Any, keys: Sequence[str]) -> float | None:

@@ -110,6 +110,8 @@ class Finding:
     """Its shift speaks for its incident, and the incident's other shifts are muted."""
     followers: tuple[Shift, ...] = ()
     """The other active shifts of the incident that it leads."""
+    history: tuple[Shift, ...] = ()
+    """For the finding that nothing is wrong: all the shifts that the split has had."""
 
     @property
     def level(self) -> Level:
@@ -345,4 +347,4 @@ def _coverage(split: SplitSnapshot) -> Finding:
         return Finding(State.UNRECORDED, "info", unrecorded=unrecorded)
     if not split.verdict.judged:
         return Finding(State.UNJUDGED, "info", current=split.verdict.steps_needed)
-    return Finding(State.ACTIVE, "ok", unrecorded=unrecorded)
+    return Finding(State.ACTIVE, "ok", unrecorded=unrecorded, history=split.shifts)

@@ -65,14 +65,13 @@ def to_sample() -> Json:
         "id": cell("id"),
         "sample_index": cell_number("sample_index"),
         "occurrence": cell_number("sample_occurrence"),
-        "revision": cell_number("revision"),
         "first_token": "",
     }
     return _to_dashboard("rollout-sample", "Open this sample", _current_run() | address)
 
 
 def sample_columns() -> list[Column]:
-    numbers = map(whole, ("step", "sample_index", "sample_occurrence", "revision"))
+    numbers = map(whole, ("step", "sample_index", "sample_occurrence"))
     return [column.hidden() for column in (text("id"), *numbers)]
 
 

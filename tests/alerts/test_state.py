@@ -60,7 +60,7 @@ RUNS = {
         "ok",
         "env_done rose from 40% to 100%",
     ),
-    "an old incident": ([*HEALTHY, TIMEOUTS, *HEALTHY], "active", "ok", "no shift"),
+    "an old incident": ([*HEALTHY, TIMEOUTS, *HEALTHY], "active", "ok", "the last ended at step"),
 }
 
 

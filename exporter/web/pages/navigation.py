@@ -1,7 +1,7 @@
 """Links that keep what the user has chosen: the steps shown, the filters, the sort and the page."""
 
 from collections.abc import Iterable, Sequence
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 from urllib.parse import parse_qsl, quote
 
 import numpy as np
@@ -28,7 +28,9 @@ Limit = Annotated[int, Meta(ge=1, le=LARGEST_PAGE)]
 
 
 class StepPageQuery(SamplesQuery, frozen=True):
-    """Chooses one page of a step's table of samples."""
+    """Chooses one page of a step's table of samples, by default the newest step's."""
+
+    NEEDS: ClassVar[tuple[str, ...]] = ("run",)
 
     limit: Limit = PAGE_SIZE
 
