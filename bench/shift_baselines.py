@@ -6,7 +6,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from exporter.detect.evidence import Evidence
+from exporter.signals.summary import Summary
 
 WINDOW = 20
 
@@ -35,10 +35,9 @@ BASELINES: dict[str, Margin] = {
 }
 
 
-def firing_steps(margin: Margin, steps: Sequence[Evidence], reason: str) -> set[int]:
+def firing_steps(margin: Margin, steps: Sequence[Summary], reason: str) -> set[int]:
     samples = np.array([step.samples for step in steps], dtype=np.float64)
-    tallies = [step.stop_reasons.get(reason) for step in steps]
-    shares = np.array([tally.count if tally else 0 for tally in tallies]) / samples
+    shares = np.array([step.stop_reasons.get(reason, 0) for step in steps]) / samples
     before = sliding_window_view(shares[:-1], WINDOW)
     firing = shares[WINDOW:] - before.mean(axis=1) > margin(before, samples[WINDOW:])
     return {WINDOW + int(step) for step in np.flatnonzero(firing)}

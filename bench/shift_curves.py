@@ -12,7 +12,9 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from exporter.detect.evidence import Evidence, Floats, gather_evidence
+from bench.shift_steps import summary_of
+from exporter.signals.summarise import Floats
+from exporter.signals.summary import Summary
 
 CURVES = Path(__file__).resolve().parents[2] / "shared" / "curves"
 
@@ -57,13 +59,13 @@ class Curve:
     incidents: list[dict[str, str | float]]
     held_back: bool = False
 
-    def draw(self, steps: list[Means], random: np.random.Generator) -> Iterator[Evidence]:
+    def draw(self, steps: list[Means], random: np.random.Generator) -> Iterator[Summary]:
         rewards = [means.reward for means in self.steps if means.reward is not None]
         # The worst and best reward of a row are not published: take the least that fit the means.
         low, high = min(np.floor(min(rewards)), 0), max(np.ceil(max(rewards) * 4) / 4, 1)
         return (self._draw(means, low, high, random) for means in steps)
 
-    def _draw(self, means: Means, low: float, high: float, random: np.random.Generator) -> Evidence:
+    def _draw(self, means: Means, low: float, high: float, random: np.random.Generator) -> Summary:
         samples = self.groups * self.group_size
         groups = np.arange(samples) // self.group_size
 
@@ -86,7 +88,7 @@ class Curve:
         failed = is_small & means.small_fails
         endings[failed] = REASONS.index("env_error")
         unknown = (np.zeros(samples, np.int64), ["unknown"])
-        return gather_evidence(
+        return summary_of(
             groups=groups,
             indices=np.arange(samples),
             stop_reasons=unknown if means.truncated is None else (endings, REASONS),

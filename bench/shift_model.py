@@ -8,7 +8,9 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from exporter.detect.evidence import Evidence, Floats, Integers, gather_evidence
+from bench.shift_steps import summary_of
+from exporter.signals.summarise import Floats, Integers
+from exporter.signals.summary import Summary
 
 NORMAL, PROMPT_BOUND, INDEPENDENT = range(3)
 REASONS = ("env_done", "max_turns", "env_error")
@@ -76,10 +78,10 @@ class Run:
             [SMALL_SHARE, *others / others.sum() * (1 - SMALL_SHARE)] if len(others) else [1]
         )
 
-    def steps(self, count: int) -> Iterator[Evidence]:
+    def steps(self, count: int) -> Iterator[Summary]:
         return (self._step() for _ in range(count))
 
-    def _step(self) -> Evidence:
+    def _step(self) -> Summary:
         model, random = self.model, self._random
         wave = self._drift_sign * sin(2 * pi * self._since_level / DRIFT_PERIOD)
         self._since_level += model.stride
@@ -99,7 +101,7 @@ class Run:
         episodes = np.arange(len(groups))
         leaves = np.repeat(episodes, random.geometric(1 / model.mean_leaves, len(groups)))
         indices = random.permutation(episodes) if model.identity == "none" else episodes
-        return gather_evidence(
+        return summary_of(
             groups=groups[leaves] if model.identity == "groups" else np.full(len(leaves), -1),
             indices=indices[leaves],
             stop_reasons=(endings[leaves], REASONS),

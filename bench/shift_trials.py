@@ -13,8 +13,8 @@ from bench.shift_cases import AddedIncident, Incident
 from bench.shift_curves import Curve
 from bench.shift_model import DRIFT_PERIOD, REASONS, SMALL_SHARE, Model, Run
 from exporter.detect.detector import Detector
-from exporter.detect.evidence import Evidence
 from exporter.detect.shift import SEVERITIES, Shift, ShiftSettings
+from exporter.signals.summary import Summary
 
 DETECTOR = "detector"
 METHODS = (DETECTOR, *BASELINES)
@@ -29,10 +29,10 @@ TRIALS_PER_RUN = 5
 SMALL_DATASET_CALM_STEPS = 100
 
 
-def replayed(steps: Iterable[Evidence], split: str = "train") -> Detector:
+def replayed(steps: Iterable[Summary], split: str = "train") -> Detector:
     detector = Detector(ShiftSettings(), split)
-    for step, evidence in enumerate(steps):
-        detector.observe(step, evidence)
+    for step, summary in enumerate(steps):
+        detector.observe(step, summary)
     return detector
 
 
@@ -78,8 +78,8 @@ def lasting(incident: Incident, trials: int, random: np.random.Generator) -> Cou
     for _, detector, run in _calm_runs(incident, trials, random):
         steps = list(_incident_steps(incident, run, INCIDENT_STEPS))
         run.model = incident.before
-        for step, evidence in enumerate([*steps, *run.steps(RECOVERY_STEPS)], CALM_STEPS):
-            detector.observe(step, evidence)
+        for step, summary in enumerate([*steps, *run.steps(RECOVERY_STEPS)], CALM_STEPS):
+            detector.observe(step, summary)
         shifts, cleared = detector.shifts(), CALM_STEPS + INCIDENT_STEPS
         own = list(filter(incident.is_shown_by, shifts))
         start, end = (own[0].start_step, own[-1].end_step) if own else (None, None)
@@ -99,7 +99,7 @@ def real_run(
     detector = Detector(ShiftSettings(), "train")
     found: dict[str, list[bool]] = {case: [] for case in incidents}
     trial_random = random.spawn(1)[0]
-    for place, evidence in enumerate(curve.draw(curve.steps, random)):
+    for place, summary in enumerate(curve.draw(curve.steps, random)):
         for case, incident in incidents.items():
             if place < CALM_STEPS or (place - CALM_STEPS) % incident.spacing:
                 continue
@@ -109,7 +109,7 @@ def real_run(
                 changed = [incident.change(means, n) for n, means in enumerate(own, 1)]
                 steps = curve.draw(changed, trial_random)
                 found[case].append(_finds(detector.copy(), place, steps, incident.is_shown_by))
-        detector.observe(place, evidence)
+        detector.observe(place, summary)
     return detector.shifts(), found
 
 
@@ -136,10 +136,10 @@ def small_dataset_trials(
 
 
 def _finds(
-    detector: Detector, first: int, steps: Iterable[Evidence], is_wanted: Callable[[Shift], bool]
+    detector: Detector, first: int, steps: Iterable[Summary], is_wanted: Callable[[Shift], bool]
 ) -> bool:
-    for step, evidence in enumerate(steps, first):
-        detector.observe(step, evidence)
+    for step, summary in enumerate(steps, first):
+        detector.observe(step, summary)
         if any(shift.detected_step == step and is_wanted(shift) for shift in detector.shifts()):
             return True
     return False
@@ -151,7 +151,7 @@ def _near(step: int | None, truth: int) -> bool:
 
 def _calm_runs(
     incident: Incident, trials: int, random: np.random.Generator
-) -> Iterator[tuple[list[Evidence], Detector, Run]]:
+) -> Iterator[tuple[list[Summary], Detector, Run]]:
     model = incident.before
     for _ in range(trials // TRIALS_PER_RUN):
         run = Run(model, random, level_at=CALM_STEPS * model.stride)
@@ -161,7 +161,7 @@ def _calm_runs(
             yield calm, detector.copy(), copy.copy(run)
 
 
-def _incident_steps(incident: Incident, run: Run, length: int) -> Iterator[Evidence]:
+def _incident_steps(incident: Incident, run: Run, length: int) -> Iterator[Summary]:
     ends = incident.before.prompt_bound, incident.after.prompt_bound
     for step in range(1, length + 1):
         share = float(np.interp(step, (0, incident.ramp), ends))

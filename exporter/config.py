@@ -13,6 +13,7 @@ import yaml
 from exporter.detect.shift import NORMAL_ENDINGS, ShiftSettings
 from exporter.errors import UsageError
 from exporter.signals.extract import ReadingSettings
+from exporter.signals.registry import BUILT_IN
 from exporter.trainers.custom import CustomLayout, Name
 from exporter.trainers.places import Split
 
@@ -91,6 +92,7 @@ class Config(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=Tr
             layouts=self.layouts,
             stop_reason_field=self.stop_reason_field,
             reward_columns=columns if isinstance(columns, dict) else dict.fromkeys(columns, 1.0),
+            versions={signal.name: signal.version for signal in BUILT_IN if signal.read},
         )
 
 

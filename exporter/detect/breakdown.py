@@ -3,12 +3,12 @@
 from collections.abc import Callable, Iterable
 from typing import NamedTuple, cast
 
-from exporter.detect.evidence import Evidence
 from exporter.detect.measures import Reading, read
 from exporter.detect.shift import FAILURE_SIGNALS, MEAN, Shift
+from exporter.signals.summary import Summary
 
-Observed = tuple[int, Evidence]
-"""A step's number and its evidence."""
+Observed = tuple[int, Summary]
+"""A step's number and its summary."""
 
 _COLUMNS = {"flat_groups": 1, "turns": 2, "length": 3, "reward": 4}
 
@@ -47,16 +47,16 @@ class Part(NamedTuple):
 
 
 class Breakdown:
-    """The cells of several steps, added up. Empty for evidence that has no cells."""
+    """The cells of several steps, added up. Empty for summary that has no cells."""
 
     def __init__(self, steps: Iterable[Observed], dataset: str | None = None) -> None:
         self.cells: dict[Key, list[float]] = {}
         self.rewards: list[Reading] = []
-        for step, evidence in steps:
-            self._add(dataset or evidence.dataset, evidence)
-            for name, part in (evidence.datasets or {}).items():
+        for step, summary in steps:
+            self._add(dataset or summary.dataset, summary)
+            for name, part in summary.parts.items():
                 self._add(name, part)
-            if reading := read("reward", MEAN, step, evidence):
+            if reading := read("reward", MEAN, step, summary):
                 self.rewards.append(reading)
 
     def datasets(self) -> set[str | None]:
@@ -84,8 +84,8 @@ class Breakdown:
         parts = self.parts(shift, is_selected).values()
         return Part(*map(sum, zip(*parts, strict=True))) if parts else None
 
-    def _add(self, dataset: str | None, evidence: Evidence) -> None:
-        for cell in evidence.cells:
+    def _add(self, dataset: str | None, summary: Summary) -> None:
+        for cell in summary.cells:
             key = dataset, cell.stop_reason, cell.status, cell.scored
             sums = self.cells.get(cast(Key, key))  # A plain tuple is equal, and quicker to make.
             if sums is None:

@@ -11,7 +11,6 @@ from msgspec.structs import replace
 
 from exporter.detect import incidents
 from exporter.detect.breakdown import Breakdown, Observed
-from exporter.detect.evidence import BASIC, FULL, MOST_DATASETS, Evidence
 from exporter.detect.measures import Measure, RewardMeasure, ShareMeasure, SizeMeasure
 from exporter.detect.shift import (
     CRITICAL_SIGNALS,
@@ -24,6 +23,8 @@ from exporter.detect.shift import (
 )
 from exporter.detect.tracker import ShiftTracker
 from exporter.detect.watch import MOST_STRETCH, Criteria, Spans, Watch
+from exporter.signals.summarise import MOST_DATASETS
+from exporter.signals.summary import Summary
 
 SIGNALS: tuple[Signal, ...] = (
     *ENDING_SIGNALS,
@@ -58,24 +59,23 @@ class Detector:
         self._ended: tuple[Shift, ...] = ()
         self._last_incident = -1
         self._recent: tuple[Observed, ...] = ()
-        self._start_over(("", FULL))
+        self._start_over("")
 
-    def observe(self, step: int, evidence: Evidence, reading: str = "") -> None:
+    def observe(self, step: int, summary: Summary, reading: str = "") -> None:
         """Take the next step. Steps come in ascending order, and may have gaps.
 
         Steps whose `reading` differs were read with other settings, and are not compared.
         """
-        if evidence.samples == 0:
+        if summary.samples == 0:
             return
-        if (reading, evidence.version) != self._reading:
-            self._start_over((reading, evidence.version))
-        parts: dict[str | None, Evidence] = {None: evidence}
-        parts.update(self._datasets_in(evidence).items())
-        self._recent = (*self._recent[1 - RECENT_STEPS :], (step, evidence))
+        if reading != self._reading:
+            self._start_over(reading)
+        parts: dict[str | None, Summary] = {None: summary}
+        parts.update(self._datasets_in(summary).items())
+        self._recent = (*self._recent[1 - RECENT_STEPS :], (step, summary))
         self._breakdowns: dict[int, Breakdown] = {}
         self._steps += 1
-        if evidence.version != BASIC:
-            self._forget_unrecorded(parts)
+        self._forget_unrecorded(parts)
 
         disturbances = {name: self._disturbances(name) for name in parts}
         for name, watches in self._scopes.items():
@@ -172,10 +172,10 @@ class Detector:
         shift = tracker.shift
         self._scopes[shift.dataset][shift.signal].active[shift.name, shift.kind] = tracker
 
-    def _start_over(self, reading: tuple[str, int]) -> None:
+    def _start_over(self, reading: str) -> None:
         """Forget all baselines. Active shifts go on."""
         self._reading, self._steps = reading, 0
-        self._criteria = _criteria(self._settings, self._split, self._normal_endings, reading[1])
+        self._criteria = _criteria(self._settings, self._split, self._normal_endings)
         self._recent = ()
         self._last_seen: dict[str, int] = {}
         active = list(self._active())
@@ -192,12 +192,12 @@ class Detector:
             for watch in watches.values():
                 yield from watch.active.values()
 
-    def _datasets_in(self, evidence: Evidence) -> dict[str, Evidence]:
+    def _datasets_in(self, summary: Summary) -> dict[str, Summary]:
         """A run of one dataset is not watched twice. Each other dataset gets its watches here."""
-        parts = evidence.by_dataset()
+        parts = summary.datasets
         if len(self._scopes) == 1:
-            only = self._recent[-1][1].dataset if self._recent else evidence.dataset
-            if not evidence.datasets and evidence.dataset == only:
+            only = self._recent[-1][1].dataset if self._recent else summary.dataset
+            if not summary.parts and summary.dataset == only:
                 return {}
             if only is not None and self._recent:
                 whole = self._scopes[None].items()
@@ -215,7 +215,7 @@ class Detector:
                 del self._scopes[name], self._last_seen[name]
         return parts
 
-    def _forget_unrecorded(self, parts: dict[str | None, Evidence]) -> None:
+    def _forget_unrecorded(self, parts: dict[str | None, Summary]) -> None:
         """Steps from before a field was recorded are no baseline, in a dataset or in the run."""
         for signal in ENDING_SIGNALS:
             begun = [n for n, p in parts.items() if self._scopes[n][signal].begins_recording(p)]
@@ -377,10 +377,8 @@ def _is_same_event(one: Shift, other: Shift) -> bool:
 
 
 def _criteria(
-    settings: ShiftSettings, split: str, normal_endings: Container[str], version: int
+    settings: ShiftSettings, split: str, normal_endings: Container[str]
 ) -> dict[Signal, Criteria]:
-    """Basic evidence is judged as it was when it was stored, so that it keeps its shifts."""
-    is_full = version != BASIC
     if split == "eval":
         # Eval steps are few and far apart: over a longer span, ordinary learning would be a shift.
         spans = Spans(2, 4, 2, 1, settings.eval_new_normal_after)
@@ -396,11 +394,11 @@ def _criteria(
         "status": shares,
         "unscored": shares,
         "reward": RewardMeasure(settings.least_reward_shift),
-        "turns": SizeMeasure(settings.least_turns_shift, cautious=is_full),
+        "turns": SizeMeasure(settings.least_turns_shift),
         "length": SizeMeasure(settings.least_length_shift),
         "flat_groups": ShareMeasure(settings.least_flat_shift),
     }
     return {
-        signal: Criteria(measure, full if is_full else spans, settings.least_shift, normal_endings)
+        signal: Criteria(measure, full, settings.least_shift, normal_endings)
         for signal, measure in measures.items()
     }

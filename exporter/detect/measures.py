@@ -7,8 +7,8 @@ from typing import Protocol
 
 import msgspec
 
-from exporter.detect.evidence import NOBODY, Evidence, SizeSums, Tally
 from exporter.detect.shift import Signal
+from exporter.signals.summary import Summary
 
 # A healthy run wanders as the model learns, which pooling more steps does not average out. A short
 # baseline may also hide noise: the second figure allows for that, and fades as the baseline grows.
@@ -44,35 +44,26 @@ class Reading(msgspec.Struct, frozen=True, gc=False):
 Readings = Sequence[Reading]
 
 
-def read(signal: Signal, name: str, step: int, evidence: Evidence) -> Reading | None:
+def read(signal: Signal, name: str, step: int, summary: Summary) -> Reading | None:
     """None if the step did not record this."""
-    found: Tally | SizeSums | None
-    size = evidence.group_size
-    if signal == "stop_reason":
-        found = evidence.stop_reasons.get(name, NOBODY)
-    elif signal == "status":
-        found = evidence.statuses.get(name, NOBODY)
-    elif signal == "unscored":
-        found = evidence.unscored
-    elif signal == "turns":
-        found = evidence.turns
-    elif signal == "length":
-        found = evidence.tokens if name == "tokens" else evidence.characters
-    elif (sums := evidence.reward) is None:
+    sums, size = summary.of(signal, name), summary.group_size
+    if sums is None and signal in ("stop_reason", "status"):
+        return Reading(step, summary.samples, size, 0, 0, 0)
+    if sums is None or sums.variance is None:
         return None
-    elif signal == "reward":
-        total, flat = sums.total, sums.flat_groups / sums.groups if sums.groups else 1.0
-        return Reading(
-            step, sums.samples, size, total, total, sums.variance, sums.low, sums.high, flat
-        )
-    else:
-        groups, flat = sums.groups, sums.flat_groups
-        return Reading(step, groups, 1, flat, flat, flat * (1 - flat / groups)) if groups else None
-    if found is None:
-        return None
-    if isinstance(found, Tally):
-        return Reading(step, evidence.samples, size, found.count, found.count, found.variance)
-    return Reading(step, found.samples, size, found.total, found.log_total, found.log_variance)
+    tested = sums.total if sums.logs is None else sums.logs
+    size, flat = 1 if signal == "flat_groups" else size, summary.flat_group_ratio
+    return Reading(
+        step,
+        sums.samples,
+        size,
+        sums.total,
+        tested,
+        sums.variance,
+        sums.low,
+        sums.high,
+        1.0 if flat is None else flat,
+    )
 
 
 def level(readings: Readings) -> float:

@@ -11,19 +11,18 @@ from typing import NamedTuple, Self
 import msgspec
 
 from exporter.detect.breakdown import Breakdown, Observed
-from exporter.detect.evidence import Evidence, Tally
 from exporter.detect.measures import Baseline, Measure, Pool, Reading, Readings, level, read
 from exporter.detect.shift import (
     BASIC_SIGNALS,
     CRITICAL_SIGNALS,
     ENDING_SIGNALS,
-    MEAN,
     SHARE,
     Kind,
     Shift,
     Signal,
 )
 from exporter.detect.tracker import ShiftTracker, Spikes
+from exporter.signals.summary import Summary, Sums
 
 MOST_ACTIVE = 8  # Each active shift is several series and an alert.
 
@@ -131,18 +130,18 @@ class Novelty:
         twin._seen = dict(self._seen)
         return twin
 
-    def sift(self, tallies: dict[str, Tally], samples: int, least_shift: float) -> dict[str, bool]:
+    def sift(self, tallies: dict[str, Sums], samples: int, least_shift: float) -> dict[str, bool]:
         """The names worth testing, commonest first, and whether each is news as it stands."""
         new = {name: tally for name, tally in tallies.items() if name not in self._seen}
         # Where texts carry a step number or a host name, every step brings a large new one.
         routine = 2 * median(self._largest_new_shares) if new and self._largest_new_shares else 0
-        self._remember(tallies, max([t.count for t in new.values()]) / samples if new else 0.0)
+        self._remember(tallies, max([t.total for t in new.values()]) / samples if new else 0.0)
 
         least = least_shift * samples
         suspects = sorted(
-            (-tally.count, name)
+            (-tally.total, name)
             for name, tally in tallies.items()
-            if tally.count >= least / 2 + (routine * samples if name in new else 0)
+            if tally.total >= least / 2 + (routine * samples if name in new else 0)
         )
         substantial = max(self.LEAST_SAMPLES, self.LEAST_SHIFTS * least)
         return {
@@ -150,7 +149,7 @@ class Novelty:
             for count, name in suspects
         }
 
-    def _remember(self, tallies: dict[str, Tally], largest_new_share: float) -> None:
+    def _remember(self, tallies: dict[str, Sums], largest_new_share: float) -> None:
         if self._seen:  # In the first step every name is new.
             earlier = self._largest_new_shares[1 - self.REMEMBERED_STEPS :]
             self._largest_new_shares = (*earlier, largest_new_share)
@@ -214,32 +213,32 @@ class Watch:
             and tracker.repeats is None
         ]
 
-    def begins_recording(self, evidence: Evidence) -> bool:
+    def begins_recording(self, summary: Summary) -> bool:
         """Whether this step's endings only give names to what was `unknown` until now."""
         if not self.history or UNKNOWN not in self._tallies(self.history[-1][1]):
             return False
         normal = self.criteria.normal_endings
 
-        def is_recorded(each: Evidence) -> bool:
+        def is_recorded(each: Summary) -> bool:
             tallies = self._tallies(each)
             # Some trainers name only failures, so a failure alone shows no change of habit.
             return any(name != UNKNOWN and name in normal for name in tallies) or (
                 UNKNOWN not in tallies and UNKNOWN not in normal
             )
 
-        return is_recorded(evidence) and not any(is_recorded(each) for _, each in self.history)
+        return is_recorded(summary) and not any(is_recorded(each) for _, each in self.history)
 
     def advance(
-        self, step: int, evidence: Evidence | None, disturbances: Sequence[ShiftTracker]
+        self, step: int, summary: Summary | None, disturbances: Sequence[ShiftTracker]
     ) -> list[ShiftTracker]:
         """Take a step, or None for one that lacks the dataset. Returns the shifts that it ends."""
         self._suspects = {}
-        if evidence is not None and (names := self._names(evidence)) is not None:
+        if summary is not None and (names := self._names(summary)) is not None:
             self._suspects = names
-            self._remember(step, evidence, disturbances)
+            self._remember(step, summary, disturbances)
         ended = []
         for key, tracker in list(self.active.items()) if self.active else ():
-            reading = None if evidence is None else read(self.signal, key[0], step, evidence)
+            reading = None if summary is None else read(self.signal, key[0], step, summary)
             self.active[key] = tracker = tracker.after(step, reading)
             if tracker.shift.end_step is not None:
                 ended.append(self.active.pop(key))
@@ -284,35 +283,24 @@ class Watch:
         steps = {reading.step for reading in readings}
         return Breakdown((each for each in self.history if each[0] in steps), self.dataset)
 
-    def _tallies(self, evidence: Evidence) -> dict[str, Tally]:
-        return evidence.statuses if self.signal == "status" else evidence.stop_reasons
+    def _tallies(self, summary: Summary) -> dict[str, Sums]:
+        return summary.sums.get(self.signal, {})
 
-    def _names(self, evidence: Evidence) -> dict[str, bool] | None:
+    def _names(self, summary: Summary) -> dict[str, bool] | None:
         """What may have moved, and whether each is news as it stands; None if not recorded."""
-        least_shift, reward = self.criteria.least_shift, evidence.reward
+        least_shift = self.criteria.least_shift
         if self._novelty:
-            names = self._novelty.sift(self._tallies(evidence), evidence.samples, least_shift)
+            names = self._novelty.sift(self._tallies(summary), summary.samples, least_shift)
             if self.dataset is None:
                 return names
             # A small dataset meets each of the run's rarer endings for the first time some day.
             return {name: False for name in names if name not in self.criteria.normal_endings}
-        if self.signal == "reward":
-            return {MEAN: False} if reward else None
-        if self.signal == "flat_groups":
-            return {SHARE: False} if reward and reward.groups else None
-        if self.signal == "turns":
-            return {MEAN: False} if evidence.turns else None
-        if self.signal == "length":
-            unit = "tokens" if evidence.tokens else "characters"
-            return {unit: False} if evidence.tokens or evidence.characters else None
-        if evidence.unscored is None:
-            return None
-        is_suspect = evidence.unscored.count >= least_shift * evidence.samples / 2
-        return {SHARE: False} if is_suspect else {}
+        known = {name: s for name, s in self._tallies(summary).items() if s.variance is not None}
+        if self.signal == "unscored" and known:
+            return {SHARE: False} if known[SHARE].mean >= least_shift / 2 else {}
+        return {next(iter(known)): False} if known else None
 
-    def _remember(
-        self, step: int, evidence: Evidence, disturbances: Sequence[ShiftTracker]
-    ) -> None:
+    def _remember(self, step: int, summary: Summary, disturbances: Sequence[ShiftTracker]) -> None:
         spans = self.criteria.spans
         kept = self._compared()
         self._calm_steps += 1
@@ -321,7 +309,7 @@ class Watch:
             shifts = [tracker.shift for tracker in disturbances]
             if any(s.end_step is None and s.signal in CRITICAL_SIGNALS for s in shifts):
                 self._calm_steps = 0
-        self.history = (*self.history[-kept:], (step, evidence))
+        self.history = (*self.history[-kept:], (step, summary))
         if not self._steps:
             self._first_step = step
         if self._steps % spans.baseline == 0:
@@ -330,7 +318,7 @@ class Watch:
         self._steps += 1
 
         for name, screen in self._screens.items():
-            if reading := read(self.signal, name, step, evidence):
+            if reading := read(self.signal, name, step, summary):
                 self._screens[name] = screen.after(reading, spans.most_pooled * self._stretch)
         for name, old in list(self.aftermaths.items()) if self.aftermaths else ():
             if old.steps_left:
@@ -349,7 +337,9 @@ class Watch:
         readings = [r for r in tracker.next_baseline() if r.step >= self._first_step]
         self.aftermaths[name] = Aftermath(tracker, readings, self._compared())
         self._spikes = {n: old for n, old in self._spikes.items() if old[1] >= self._steps}
-        if 0 < (spikes := tracker.spikes()).longest <= self.criteria.spans.longest_spike:
+        spikes = tracker.spikes()
+        # Without cells, nothing shows that a later spike is of the same samples.
+        if tracker.before.cells and 0 < spikes.longest <= self.criteria.spans.longest_spike:
             memory = PATTERN_MEMORY if tracker.repeats else SPIKE_MEMORY
             self._spikes[name] = spikes, self._steps + memory
 
@@ -358,7 +348,7 @@ class Watch:
 
     def _read(self, name: str, steps: Sequence[Observed]) -> list[Reading]:
         signal = self.signal
-        return [r for step, evidence in steps if (r := read(signal, name, step, evidence))]
+        return [r for step, summary in steps if (r := read(signal, name, step, summary))]
 
     def _readings(self, name: str, steps: int) -> Readings:
         """The latest ones, without those of a shift that went away."""

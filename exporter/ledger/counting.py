@@ -9,13 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from exporter.config import Config
-from exporter.detect.evidence import evidence_of
 from exporter.ledger import labels
-from exporter.ledger.records import Counts, Source, Step, Summary
+from exporter.ledger.records import Counts, Source, Step, StoredSummary
 from exporter.ledger.run import Run
 from exporter.ledger.store import addresses_of
-from exporter.signals.stats import Stats, stats_of
 from exporter.signals.step import UNKNOWN, StepSamples
+from exporter.signals.summarise import summarise
+from exporter.signals.summary import Summary
 from exporter.signals.table import NO_SAMPLES, Coded, SampleTable, tally_of
 
 SIGNALS = ("stop_reason", "status")
@@ -64,14 +64,14 @@ def store(run: Run, step: Step, change: Change, config: Config) -> None:
     if step.dropped:
         _count(run, step, samples, change.counted)
     elif not (step.version and only_grown and len(samples) == len(kept)):
-        stats = stats_of(samples)
+        stats = summarise(samples)
         _admit_labels(run, step, samples, stats, config)
         _count(run, step, samples, change.counted)
         labelled = run.index.summary(step).labelled if only_grown and step.version else {}
         unlabelled = change.was_at < 0 if only_grown else np.ones(len(samples), bool)
         for signal in SIGNALS:
             _add(labelled, signal, _by_label(run, signal, samples.endings(signal), unlabelled))
-        run.index.set_summary(step, Summary(stats, labelled, evidence_of(samples)))
+        run.index.set_summary(step, StoredSummary(stats, labelled))
         step.samples, step.version = len(samples), step.version + 1
     if step.settled:
         settle(run, step)
@@ -170,7 +170,9 @@ def _by_label(run: Run, signal: str, endings: Coded, rows: NDArray[np.bool_]) ->
     return labels.folded(exact, run.record.labels[signal])
 
 
-def _admit_labels(run: Run, step: Step, samples: StepSamples, stats: Stats, config: Config) -> None:
+def _admit_labels(
+    run: Run, step: Step, samples: StepSamples, stats: Summary, config: Config
+) -> None:
     always, remembered = {UNKNOWN, *config.normal_endings}, run.refused_labels
     datasets = {name: numbers.samples for name, numbers in stats.datasets.items()}
     for signal, column, counts in (

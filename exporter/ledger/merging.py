@@ -66,7 +66,7 @@ def add_parts(run: Run, file: File, batch: Batch, cause: Cause, stamp: Stamp, no
         file.last_steps[segment.split], file.last_split = segment.step, segment.split
         by_step[segment.split, segment.step].append(segment)
 
-    table = SampleTable(numbers, batch.table.coded, batch.table.previews)
+    table = SampleTable(numbers, batch.table.coded, batch.table.previews, batch.table.signals)
     for (split, number), segments in by_step.items():
         if len(segments) == 1:
             rows = table.take(slice(segments[0].start, segments[0].stop))

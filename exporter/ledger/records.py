@@ -5,9 +5,8 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from exporter.detect.evidence import Evidence
 from exporter.ledger.batch import Origin
-from exporter.signals.stats import Stats
+from exporter.signals.summary import Summary
 from exporter.storage import Signature
 from exporter.text import counted
 from exporter.trainers.places import Split
@@ -247,13 +246,12 @@ class Step(msgspec.Struct, kw_only=True, gc=False, omit_defaults=True):
     """What the run's counters gain when it settles, by dataset; "" stands for the whole run."""
 
 
-class Summary(msgspec.Struct, frozen=True):
+class StoredSummary(msgspec.Struct, frozen=True):
     """The numbers of a step, which outlive its samples."""
 
-    stats: Stats = Stats()
+    stats: Summary = Summary()
     labelled: Counts = {}
     """The step's own counters. A sample keeps the label that it was first counted under."""
-    evidence: Evidence = Evidence()
 
 
 Record = RunRecord | File | Part | Step

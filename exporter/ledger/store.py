@@ -13,7 +13,8 @@ import numpy as np
 import zstandard
 from numpy.typing import NDArray
 
-from exporter.ledger.records import File, Part, Record, RunRecord, Step, Summary
+from exporter.ledger.records import File, Part, Record, RunRecord, Step, StoredSummary
+from exporter.signals.old_summaries import converted
 from exporter.signals.step import StepSamples
 from exporter.signals.table import (
     MISSING,
@@ -42,6 +43,7 @@ class _Columns(msgspec.Struct, array_like=True):
     coded: dict[str, tuple[bytes, list[Any]]]
     addresses: bytes = b""
     """So that a chunk can be used without the rest of its step."""
+    signals: dict[str, tuple[str, bytes]] = {}
 
 
 class Packed(NamedTuple):
@@ -126,7 +128,7 @@ class Index:
     def set_bookmark(self, file: File, bookmark: bytes) -> None:
         self._sql("REPLACE INTO bookmarks VALUES (?, ?)", file.id, bookmark)
 
-    def summary(self, step: Step) -> Summary:
+    def summary(self, step: Step) -> StoredSummary:
         return decode_summary(self.summaries([step])[0])
 
     def summaries(self, steps: Sequence[Step]) -> list[bytes | None]:
@@ -136,7 +138,7 @@ class Index:
         found = dict(self._sql(f"SELECT * FROM summaries WHERE step IN ({marks})", *numbers))
         return list(map(found.get, numbers))
 
-    def set_summary(self, step: Step, summary: Summary) -> None:
+    def set_summary(self, step: Step, summary: StoredSummary) -> None:
         self._sql("REPLACE INTO summaries VALUES (?, ?)", step.id, msgspec.msgpack.encode(summary))
 
     def add_part(self, part: Part, table: SampleTable) -> None:
@@ -236,13 +238,19 @@ class Index:
             return self._connection.execute(statement, parameters).fetchall()
 
 
-_SUMMARY = msgspec.msgpack.Decoder(Summary)
+_SUMMARY = msgspec.msgpack.Decoder(StoredSummary)
 _COLUMNS = msgspec.msgpack.Decoder(_Columns)
 
 
-def decode_summary(packed: bytes | None) -> Summary:
+def decode_summary(packed: bytes | None) -> StoredSummary:
     with as_damage():
-        return _SUMMARY.decode(packed) if packed else Summary()
+        if (
+            packed
+            and b"\xa8evidence" in packed
+            and "evidence" in (old := msgspec.msgpack.decode(packed))
+        ):
+            return StoredSummary(converted(old), old["labelled"])
+        return _SUMMARY.decode(packed) if packed else StoredSummary()
 
 
 def addresses_of(samples: StepSamples) -> NDArray[np.int64]:
@@ -296,7 +304,9 @@ def _pack(table: SampleTable, addresses: bytes = b"") -> Packed:
         for name, column in table.coded.items()
         if column.names != [None]
     }
-    parts = (_Columns(_FIELDS, table.numbers.tobytes(), coded, addresses), table.previews[:])
+    signals = {name: (column.dtype.str, column.tobytes()) for name, column in table.signals.items()}
+    columns = _Columns(_FIELDS, table.numbers.tobytes(), coded, addresses, signals)
+    parts = (columns, table.previews[:])
     return Packed(*(zstandard.compress(msgspec.msgpack.encode(part), 1) for part in parts))
 
 
@@ -304,8 +314,9 @@ def _unpack(chunk: Packed) -> tuple[SampleTable, bytes]:
     with as_damage():
         stored = _COLUMNS.decode(zstandard.decompress(chunk.columns))
         numbers, coded = decode_table(stored.fields, stored.numbers, stored.coded)
+        signals = {name: np.frombuffer(data, kind) for name, (kind, data) in stored.signals.items()}
     previews = StoredPreviews.of(partial(_unpack_previews, chunk.previews), len(numbers))
-    return SampleTable(numbers, coded, previews), stored.addresses
+    return SampleTable(numbers, coded, previews, signals), stored.addresses
 
 
 def _unpack_previews(packed: bytes) -> list[str]:

@@ -12,8 +12,14 @@ from exporter.ledger.roots import PathFault
 from exporter.metrics.families import Fragments, Series
 from exporter.queries.links import Links
 from exporter.queries.wording import describe, link_to
-from exporter.signals.stats import Spread
-from exporter.status.snapshots import RunSnapshot, SnapshotStore, SplitSnapshot, StepSnapshot
+from exporter.signals.summary import Spread
+from exporter.status.snapshots import (
+    RunSnapshot,
+    SnapshotStore,
+    SplitSnapshot,
+    StepSnapshot,
+    endings_of,
+)
 from exporter.status.state import Finding, Level, State, path_finding, state_of
 from exporter.text import encodable
 from exporter.trainers.places import Split
@@ -48,9 +54,8 @@ def step_series(run: str, split: Split, step: StepSnapshot, seen: Seen) -> Fragm
         series.add("rollout_step_turns_min", turns.min)
         series.add("rollout_step_turns_mean", turns.mean)
         series.add("rollout_step_turns_max", turns.max)
-    if tokens := stats.response_tokens:
-        count, total = stats.response_tokens_count, stats.response_tokens_sum
-        _add_summary(series, "rollout_step_response_tokens", tokens, count, total)
+    if (tokens := stats.response_tokens) and (sums := stats.of("length", "tokens")):
+        _add_summary(series, "rollout_step_response_tokens", tokens, sums.samples, sums.total)
     if characters := stats.response_characters:
         series.add("rollout_step_response_characters_mean", characters.mean)
     series.add("rollout_step_reward_mean", stats.reward_mean)
@@ -208,9 +213,9 @@ def _add_datasets(series: Series, split: SplitSnapshot) -> None:
     for dataset, recent in split.datasets.items():
         series.add("rollout_dataset_recent_samples", recent.samples, dataset=dataset)
         series.add("rollout_dataset_recent_reward_mean", recent.reward_mean, dataset=dataset)
-        series.add("rollout_dataset_recent_turns_mean", recent.turns_mean, dataset=dataset)
+        series.add("rollout_dataset_recent_turns_mean", recent.mean("turns"), dataset=dataset)
         for signal, label in _ENDING_LABELS.items():
-            counts, ever = recent.endings[signal], split.dataset_counters.get(dataset, {})
+            counts, ever = endings_of(recent)[signal], split.dataset_counters.get(dataset, {})
             for ending in sorted({*counts, *ever.get(signal, ())}):
                 ratio, labels = counts.get(ending, 0) / recent.samples, {label: ending}
                 family = f"rollout_dataset_recent_{signal}_ratio"

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from exporter.errors import Gone, Replaced
 from exporter.ingest.pool import WorkerPool
 from exporter.ledger.catalog import Catalog
-from exporter.ledger.records import Condition, File, Resume, Step, Summary
+from exporter.ledger.records import Condition, File, Resume, Step, StoredSummary
 from exporter.ledger.run import Run, between
 from exporter.ledger.store import Packed, decode_summary, unpack, unpack_some
 from exporter.queries.links import Links, label_of
@@ -41,7 +41,7 @@ class OpenStep:
 
     run: str
     record: Step
-    summary: Summary
+    summary: StoredSummary
     samples: StepSamples
     whole: Callable[[int], tuple[StepSamples, int]]
     """All samples of the step, and a position among them, where `samples` holds only some."""
@@ -147,7 +147,7 @@ class QueryContext:
         with self.catalog.lock:
             return len(self._run(run).current_steps(split))
 
-    def summaries(self, steps: Sequence[Step]) -> list[Summary]:
+    def summaries(self, steps: Sequence[Step]) -> list[StoredSummary]:
         return [
             decode_summary(packed)
             for start in range(0, len(steps), SUMMARIES_AT_ONCE)

@@ -21,7 +21,7 @@ from exporter.queries.rows import Explanation, ExplanationRow, Filters, LeftOut
 from exporter.queries.runs import covers, normal_endings, shifts_of
 from exporter.queries.samples import finite, sample_link
 from exporter.signals.extract import left_out_keys
-from exporter.signals.stats import groups_of
+from exporter.signals.groups import groups_of
 from exporter.signals.step import UNKNOWN
 from exporter.signals.table import MISSING, Coded
 

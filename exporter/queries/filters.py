@@ -12,7 +12,7 @@ from exporter.queries.causes import causes_of, error_texts
 from exporter.queries.context import OpenStep, QueryContext
 from exporter.queries.parameters import FilterQuery, NotFound, StepQuery
 from exporter.signals.extract import left_out_keys
-from exporter.signals.stats import groups_of
+from exporter.signals.groups import groups_of
 from exporter.signals.step import StepSamples
 from exporter.signals.table import Coded
 from exporter.trainers.places import Split

@@ -6,7 +6,7 @@ import msgspec
 from msgspec import UNSET, UnsetType
 
 from exporter.queries.parameters import Trend
-from exporter.signals.stats import Spread
+from exporter.signals.summary import Spread
 from exporter.trainers.places import Split
 
 T = TypeVar("T")

@@ -5,7 +5,7 @@ from collections.abc import Container, Iterator
 from typing import TypeVar
 
 from exporter.detect.shift import Shift
-from exporter.ledger.records import Step, Summary
+from exporter.ledger.records import Step, StoredSummary
 from exporter.queries import wording
 from exporter.queries.context import QueryContext
 from exporter.queries.links import Links, filters_of
@@ -31,8 +31,8 @@ from exporter.queries.rows import (
     StepRow,
     all_of,
 )
-from exporter.signals.stats import Stats
 from exporter.signals.step import UNKNOWN
+from exporter.signals.summary import Summary
 from exporter.status.snapshots import RunSnapshot
 from exporter.status.state import state_of
 from exporter.trainers.places import Split
@@ -209,7 +209,7 @@ def normal_endings(context: QueryContext, run: str | None) -> frozenset[str]:
     return frozenset(context.config.normal_endings).union(*own)
 
 
-def abnormal_ratio(stats: Stats, normal: Container[str]) -> float | None:
+def abnormal_ratio(stats: Summary, normal: Container[str]) -> float | None:
     """Among the samples that record a stop reason, or a status if none does."""
     for counts in (stats.stop_reasons, stats.statuses):
         known = {name: count for name, count in counts.items() if name != UNKNOWN}
@@ -268,7 +268,7 @@ def covers(shift: Shift | ShiftRow, step: int) -> bool:
 
 def _summaries(
     context: QueryContext, asked: StepsQuery, superseded: bool
-) -> Iterator[tuple[Step, Summary]]:
+) -> Iterator[tuple[Step, StoredSummary]]:
     """A few at a time, since a summary is several times as large as the row that is made of it."""
     if asked.run is None:
         return
@@ -280,13 +280,13 @@ def _summaries(
         yield from zip(some, context.summaries(some), strict=True)
 
 
-def _stats(summary: Summary, dataset: str | None) -> Stats:
-    return summary.stats if dataset is None else summary.stats.datasets.get(dataset, Stats())
+def _stats(summary: StoredSummary, dataset: str | None) -> Summary:
+    return summary.stats if dataset is None else summary.stats.datasets.get(dataset, Summary())
 
 
-def _unscored_ratio(stats: Stats) -> float | None:
+def _unscored_ratio(stats: Summary) -> float | None:
     return 1 - stats.recorded["reward"] if stats.samples else None
 
 
-def _turns_mean(stats: Stats) -> float | None:
+def _turns_mean(stats: Summary) -> float | None:
     return stats.turns.mean if stats.turns and stats.recorded["turns"] else None

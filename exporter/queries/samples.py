@@ -14,7 +14,7 @@ from exporter.queries.links import Links, label_of
 from exporter.queries.parameters import SampleQuery, SamplesQuery, StepQuery
 from exporter.queries.rows import GroupRow, Rows, SampleRow, all_of
 from exporter.queries.scan import Stretch, Unread, pieces, scan
-from exporter.signals.stats import groups_of
+from exporter.signals.groups import groups_of
 from exporter.signals.step import StepSamples
 from exporter.signals.table import MISSING, Coded
 from exporter.signals.values import PREVIEW_LENGTH

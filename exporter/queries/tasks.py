@@ -13,7 +13,7 @@ from exporter.queries.parameters import StepsQuery, TaskQuery, TasksQuery, Trend
 from exporter.queries.rows import TaskRow, TaskRows, TaskStepRow
 from exporter.queries.runs import normal_endings
 from exporter.queries.samples import finite, ordered, ranks_of
-from exporter.signals.stats import mean_of
+from exporter.signals.groups import mean_of
 from exporter.signals.step import UNKNOWN, StepSamples
 from exporter.signals.table import Coded
 

@@ -16,6 +16,8 @@ from exporter.formats.format import Row
 from exporter.signals import values
 from exporter.signals.columns import Columns, map_distinct
 from exporter.signals.conversation import Conversation, conversations
+from exporter.signals.registry import BUILT_IN
+from exporter.signals.signal import Rows
 from exporter.signals.table import MISSING, Coded, SampleTable, blank_numbers
 from exporter.signals.tags import may_have_tags
 from exporter.text import encodable, printable, shortened
@@ -44,11 +46,14 @@ class ReadingSettings(msgspec.Struct, frozen=True, omit_defaults=True):
     layouts: tuple[CustomLayout, ...] = ()
     stop_reason_field: str | None = None
     reward_columns: dict[str, float] = {}
+    versions: dict[str, int] = {}
+    """Of the signals that are stored."""
 
 
 def sample_keys(layout: Layout, settings: ReadingSettings) -> set[str]:
     """The top-level keys that `extract` can look at."""
     paths = _rules(layout, *_named_fields(settings)).paths
+    paths = paths.union(*(signal.reads(layout) for signal in BUILT_IN))
     return {*paths, *(path.partition(".")[0] for path in paths)}
 
 
@@ -95,7 +100,10 @@ def extract(columns: Columns, layout: Layout, settings: ReadingSettings) -> Samp
     for name, found in (*optional.items(), *_metadata(columns, layout, rules.paths).items()):
         if found and (column := Coded.of(found)).names != [None]:
             coded[name] = column
-    return SampleTable(numbers, coded, _previews(columns, layout, read))
+    table = SampleTable(numbers, coded, _previews(columns, layout, read))
+    rewards = settings.reward_keys, tuple(settings.reward_columns)
+    BUILT_IN.read(Rows(columns, layout, table, read, rules.paths, *rewards))
+    return table
 
 
 class _Rules(NamedTuple):
@@ -216,7 +224,7 @@ def _total_reward(
     if any(path in row or path.partition(".")[0] in row for path in weights):
         return _weighted_sum((accept(lookup(row, path)), w) for path, w in weights.items())
     if layout.reward_parts:
-        parts = [] if weights else layout.reward_parts(row)
+        parts = [] if weights else list(layout.reward_parts(row).values())
         return _weighted_sum((values.number(part), 1.0) for part in parts)
     return next((r for s in layout.reward if (r := accept(lookup(row, s))) is not None), None)
 

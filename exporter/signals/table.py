@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from operator import getitem
 from typing import Any, Self, overload
@@ -34,6 +34,12 @@ NUMBERS = np.dtype(
     ]
 )
 """The index stores these with their names, so a column can be added without a migration."""
+
+Values = NDArray[np.floating[Any]]
+"""A signal's column, with NaN where it is not known. Its type tells a flag from a number."""
+FLAG, NUMBER = np.float16, np.float64
+CATEGORY = "signal."
+"""Comes before the name of a category signal in `SampleTable.coded`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -145,12 +151,18 @@ class SampleTable:
     group_id and sample_id, and `metadata.<key>`. None stands for a value that was not recorded."""
     previews: Sequence[str]
     """The start of each response."""
+    signals: dict[str, Values] = field(default_factory=dict)
+    """The flags and numbers that some sample records, by the signal's name."""
 
     def __len__(self) -> int:
         return len(self.numbers)
 
     def column(self, name: str) -> Coded:
         return self.coded.get(name) or Coded.blank(len(self))
+
+    def signal(self, name: str) -> Values:
+        found = self.signals.get(name)
+        return np.full(len(self), np.nan, FLAG) if found is None else found
 
     def take(self, rows: Selection) -> "SampleTable":
         if isinstance(rows, slice) and rows.indices(len(self)) == (0, len(self), 1):
@@ -164,7 +176,8 @@ class SampleTable:
             previews = [self.previews[row] for row in rows.tolist()]
         coded = {name: column.take(rows) for name, column in self.coded.items()}
         numbers = self.numbers[rows] if isinstance(rows, slice) else self.numbers.take(rows)
-        return SampleTable(numbers, coded, previews)
+        signals = {name: column[rows] for name, column in self.signals.items()}
+        return SampleTable(numbers, coded, previews, signals)
 
     @staticmethod
     def joined(tables: Sequence["SampleTable"]) -> "SampleTable":
@@ -172,6 +185,7 @@ class SampleTable:
         if len(tables) <= 1:
             return tables[0] if tables else NO_SAMPLES
         names = dict.fromkeys(name for table in tables for name in table.coded)
+        signals = dict.fromkeys(name for table in tables for name in table.signals)
         previews = [table.previews for table in tables]
         return SampleTable(
             # As bytes, since numpy would copy a structured array one field at a time.
@@ -180,6 +194,7 @@ class SampleTable:
             StoredPreviews.joined(previews)
             if any(isinstance(each, StoredPreviews) for each in previews)
             else [preview for each in previews for preview in each],
+            {name: np.concatenate([table.signal(name) for table in tables]) for name in signals},
         )
 
 

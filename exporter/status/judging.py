@@ -15,11 +15,11 @@ from msgspec.structs import replace
 
 from exporter.config import Config
 from exporter.detect.detector import Detector
-from exporter.detect.evidence import evidence_of
 from exporter.detect.shift import FAILURE_SIGNALS, Shift
 from exporter.ledger.records import Step
 from exporter.ledger.run import Run
 from exporter.signals.step import StepSamples
+from exporter.signals.summarise import summarise
 from exporter.trainers.places import Split
 from exporter.trainers.registry import Layouts
 
@@ -290,8 +290,8 @@ class Verdicts:
                 detector.adopt(reported.as_of(previous, attempt))
                 has_adopted = True
             if self._counts(step):
-                evidence = run.index.summary(step).evidence
-                detector.observe(step.step, evidence, step.reading or self._reading)
+                summary = run.index.summary(step).stats
+                detector.observe(step.step, summary, step.reading or self._reading)
             previous = step.step
             if _is_kept(number, len(steps)):
                 checkpoints.append(Checkpoint(step.step, number, detector.copy(), has_adopted))
@@ -352,7 +352,7 @@ def _outages(
     detector, slices = Detector(config.shifts, "train", normal_endings), len(samples) // size
     for number in range(slices):
         rows = np.arange(number * size, (number + 1) * size)
-        detector.observe(number, evidence_of(samples.take(rows)))
+        detector.observe(number, summarise(samples.take(rows)))
     shifts = detector.shifts()
     # The longest episodes finish last, so every eval ends in a stretch of truncated ones.
     expected = {s.incident for s in shifts if (s.signal, s.name) == ("status", "truncated")}

@@ -5,7 +5,6 @@ A snapshot is built from a run's newest steps only, so its cost does not grow wi
 
 import logging
 import math
-from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -21,7 +20,7 @@ from exporter.ledger.labels import OTHER, folded
 from exporter.ledger.records import Counts, Step
 from exporter.ledger.roots import PathHealth
 from exporter.ledger.run import Run
-from exporter.signals.stats import Stats
+from exporter.signals.summary import Summary, pool
 from exporter.status.judging import Verdict, Verdicts
 from exporter.trainers.places import SPLITS, Split
 from exporter.trainers.registry import Layouts
@@ -49,17 +48,8 @@ class StepSnapshot:
 
     step: int
     attempt: int
-    stats: Stats
+    stats: Summary
     stop_reason_counters: dict[str, int]
-
-
-class DatasetSnapshot(NamedTuple):
-    """One dataset's samples in the newest `RECENT_DATASET_STEPS` steps, pooled."""
-
-    samples: int
-    endings: Counts
-    reward_mean: float | None
-    turns_mean: float | None
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -71,7 +61,8 @@ class SplitSnapshot:
     """The newest step that has settled, or that is still growing but is overdue."""
     counters: Counts
     dataset_counters: dict[str, Counts]
-    datasets: dict[str, DatasetSnapshot]
+    datasets: dict[str, Summary]
+    """Each one's samples in the newest `RECENT_DATASET_STEPS` steps, pooled."""
     current_step: int | None
     last_dump_at: float
     pace: Pace
@@ -265,7 +256,7 @@ class _RunBuilder:
         )
 
 
-def endings_of(stats: Stats) -> Counts:
+def endings_of(stats: Summary) -> Counts:
     return {"stop_reason": stats.stop_reasons, "status": stats.statuses}
 
 
@@ -283,50 +274,30 @@ def _pace_of(steps: Sequence[Step]) -> Pace:
 
 
 def _step_snapshot(run: Run, step: Step) -> StepSnapshot:
-    summary = run.index.summary(step)
-    stats, labelled = summary.stats, summary.labelled
-    stats = replace(
-        stats,
-        stop_reasons=folded(stats.stop_reasons, labelled["stop_reason"]),
-        statuses=folded(stats.statuses, labelled["status"]),
+    stored = run.index.summary(step)
+    stats = _folded(stored.stats, stored.labelled)
+    return StepSnapshot(step.step, step.attempt, stats, stored.labelled["stop_reason"])
+
+
+def _folded(summary: Summary, labels: Mapping[str, Collection[str]]) -> Summary:
+    return replace(
+        summary,
+        stop_reasons=folded(summary.stop_reasons, labels["stop_reason"]),
+        statuses=folded(summary.statuses, labels["status"]),
     )
-    return StepSnapshot(step.step, step.attempt, stats, labelled["stop_reason"])
 
 
 def _pool_datasets(
-    steps: Iterable[Stats], labels: Mapping[str, Collection[str]]
-) -> dict[str, DatasetSnapshot]:
+    steps: Iterable[Summary], labels: Mapping[str, Collection[str]]
+) -> dict[str, Summary]:
     named = set(labels.get("dataset", ()))
-    by_label: dict[str, list[Stats]] = {}
+    by_label: dict[str, list[Summary]] = {}
     for step in steps:
-        for name, stats in step.datasets.items():
-            by_label.setdefault(name if name in named else OTHER, []).append(stats)
-    return {name: _pool(by_label[name], labels) for name in sorted(by_label)}
-
-
-def _pool(parts: list[Stats], labels: Mapping[str, Collection[str]]) -> DatasetSnapshot:
-    endings: dict[str, Counter[str]] = {"stop_reason": Counter(), "status": Counter()}
-    for stats in parts:
-        for signal, counts in endings_of(stats).items():
-            endings[signal].update(counts)
-    return DatasetSnapshot(
-        samples=sum(stats.samples for stats in parts),
-        endings={signal: folded(counts, labels[signal]) for signal, counts in endings.items()},
-        reward_mean=_weighted_mean(
-            (s.reward_mean, s.samples * s.recorded["reward"])
-            for s in parts
-            if s.reward_mean is not None
-        ),
-        turns_mean=_weighted_mean(
-            (s.turns.mean, s.samples) for s in parts if s.turns and s.recorded["turns"]
-        ),
-    )
-
-
-def _weighted_mean(values_and_weights: Iterable[tuple[float, float]]) -> float | None:
-    pairs = list(values_and_weights)
-    total = sum(weight for _, weight in pairs)
-    return sum(value * (weight / total) for value, weight in pairs) if pairs else None
+        for name, own in step.datasets.items():
+            by_label.setdefault(name if name in named else OTHER, []).append(own)
+    return {
+        name: _folded(pool(by_label[name], by_dataset=False), labels) for name in sorted(by_label)
+    }
 
 
 def _copy(counts: Counts) -> Counts:

@@ -324,7 +324,7 @@ def _high_levels(settings: AlertSettings, split: SplitSnapshot) -> Iterator[Find
                     yield replace(high, current=mean)
                     continue
             for dataset, recent in split.datasets.items():
-                ratio = recent.endings[signal].get(name, 0) / recent.samples
+                ratio = endings_of(recent)[signal].get(name, 0) / recent.samples
                 is_broken = recent.samples >= BROKEN_DATASET_SAMPLES and ratio > max(
                     BROKEN_DATASET_RATIO, settings.high_ratio
                 )

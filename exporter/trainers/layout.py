@@ -146,8 +146,8 @@ class Layout:
     turns: Sources = ()
     """The trainer's own count, which comes after `rollout_turns`."""
     reward: Sources = ("reward",)
-    reward_parts: Callable[[Row], list[Any]] | None = None
-    """The terms of the reward, in place of `reward`, for a trainer that writes no total."""
+    reward_parts: Callable[[Row], dict[str, Any]] | None = None
+    """The terms of the reward by name, in place of `reward`, for a trainer that writes no total."""
     response_length: Sources = ("response_length",)
     dataset: Sources = ("dataset", "data_source", "metadata.dataset", "metadata.data_source")
     prompt: Sources = ("prompt",)

@@ -20,9 +20,9 @@ def _recognises(row: Row) -> bool:
     return row.keys() >= _COLUMNS and ("advantage" in row or len(row) == len(_COLUMNS))
 
 
-def _rewards(row: Row) -> list[Any]:
+def _rewards(row: Row) -> dict[str, Any]:
     """Each reward function has a column of floats, under its own name."""
-    return [value for key, value in row.items() if type(value) is float and key not in _NO_REWARDS]
+    return {k: value for k, value in row.items() if type(value) is float and k not in _NO_REWARDS}
 
 
 def _refuse_repeat(place: Place, file: Candidate) -> Place:

@@ -7,7 +7,7 @@ import numpy as np
 
 from exporter.errors import DumpError
 from exporter.formats.format import Row
-from exporter.signals.stats import mean_of
+from exporter.signals.groups import mean_of
 from exporter.signals.table import MISSING
 from exporter.transcripts.train_dumps import (
     PER_TOKEN_COLUMNS,

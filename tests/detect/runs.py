@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from bench.shift_steps import summary_of
 from exporter.detect.detector import Detector
-from exporter.detect.evidence import gather_evidence
 from exporter.detect.shift import NORMAL_ENDINGS, ShiftSettings
 from exporter.status.state import precedence
 from tests.detect.steps import column
@@ -39,8 +39,8 @@ class Batch:
     def end(self, rows, reason, status="failed"):
         self.reason[rows], self.status[rows], self.reward[rows] = reason, status, 0
 
-    def evidence(self):
-        return gather_evidence(
+    def summary(self):
+        return summary_of(
             groups=self.group,
             indices=np.arange(self.size),
             stop_reasons=column(self.reason),
@@ -87,7 +87,7 @@ def together(*changes):
 def shifts_of(*arguments, normal_endings=NORMAL_ENDINGS, **options):
     detector = Detector(ShiftSettings(), "train", normal_endings)
     for batch in batches(*arguments, **options):
-        detector.observe(batch.number, batch.evidence())
+        detector.observe(batch.number, batch.summary())
     return detector.shifts()
 
 

@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from bench.shift_steps import summary_of
 from exporter.detect.detector import Detector
-from exporter.detect.evidence import gather_evidence
 from exporter.detect.shift import ShiftSettings
 from exporter.signals.table import Coded
 
@@ -13,9 +13,9 @@ def column(values):
     return coded.codes, list(map(str, coded.names))
 
 
-def evidence(reasons, *, groups, indices=None, statuses=None, turns=-1):
+def summary(reasons, *, groups, indices=None, statuses=None, turns=-1):
     """From one value per sample. `turns` may be one number for all."""
-    return gather_evidence(
+    return summary_of(
         groups=np.array(groups, dtype=int),
         indices=np.array(range(len(reasons)) if indices is None else indices, dtype=int),
         stop_reasons=column(reasons),
@@ -31,7 +31,7 @@ def step(*, samples=200, turns=-1, truncated=0, **percentages):
         named = [name for name, n in percentages.items() for _ in range(round(n * samples / 100))]
         return named + [rest] * (samples - len(named))
 
-    return evidence(
+    return summary(
         fill(percentages, "env_done"),
         groups=np.arange(samples) % max(samples // 8, 1),
         statuses=fill({"truncated": truncated}, "completed"),

@@ -33,8 +33,8 @@ def labels(shift):
 @given(RUNS, SPLITS)
 def test_a_shift_keeps_its_labels_and_once_ended_never_changes(run, split):
     detector, earlier = Detector(SETTINGS, split), []
-    for number, evidence in enumerate(run):
-        detector.observe(number, evidence)
+    for number, summary in enumerate(run):
+        detector.observe(number, summary)
         shifts = detector.shifts()
         assert [labels(s) for s in shifts if s.detected_step < number] == list(map(labels, earlier))
         assert all(shift in shifts for shift in earlier if shift.end_step is not None)
@@ -51,11 +51,11 @@ def test_a_shift_keeps_its_labels_and_once_ended_never_changes(run, split):
 @given(RUNS, RUNS, RUNS)
 def test_a_copy_and_its_original_go_their_own_ways(shared, left, right):
     original = Detector(SETTINGS, "train")
-    for number, evidence in enumerate(shared):
-        original.observe(number, evidence)
+    for number, summary in enumerate(shared):
+        original.observe(number, summary)
     for detector, rest in ((original.copy(), left), (original, right)):
-        for number, evidence in enumerate(rest, len(shared)):
-            detector.observe(number, evidence)
+        for number, summary in enumerate(rest, len(shared)):
+            detector.observe(number, summary)
         assert detector.shifts() == replay(shared + rest, new_normal_after=15)
 
 
@@ -63,8 +63,8 @@ def test_a_copy_and_its_original_go_their_own_ways(shared, left, right):
 @given(RUNS, SPLITS)
 def test_gaps_in_the_step_numbers_change_no_verdict(run, split):
     sparse = Detector(ShiftSettings(), split)
-    for number, evidence in enumerate(run):
-        sparse.observe(number * 50, evidence)
+    for number, summary in enumerate(run):
+        sparse.observe(number * 50, summary)
     assert [(s.name, s.detected_step / 50, s.outcome, s.current) for s in sparse.shifts()] == [
         (s.name, s.detected_step, s.outcome, s.current) for s in replay(run, split)
     ]
@@ -82,7 +82,7 @@ def wild_steps(random):
             batch.end(batch.samples(failing), str(reason))
             batch.reward = np.where(batch.samples(unscored), np.nan, batch.reward * scale)
             batch.tokens, batch.turns = batch.tokens * length, batch.turns * length
-            yield batch.evidence()
+            yield batch.summary()
 
 
 @pytest.mark.parametrize("split", ["train", "eval"])
@@ -90,10 +90,10 @@ def wild_steps(random):
 def test_severity_and_incident_never_change_and_every_level_is_finite(seed, split):
     random = np.random.default_rng(seed)
     detector, other, known = Detector(SETTINGS, split), Detector(SETTINGS, split), {}
-    for number, (evidence, reread) in enumerate(
+    for number, (summary, reread) in enumerate(
         zip(wild_steps(random), wild_steps(random), strict=False)
     ):
-        detector.observe(number, evidence, "ab"[number > 70])
+        detector.observe(number, summary, "ab"[number > 70])
         if number <= 40:
             other.observe(number, reread)
         if number == 40:

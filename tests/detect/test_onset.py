@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from exporter.detect.shift import Shift
-from tests.detect.steps import evidence, replay, spans, step
+from tests.detect.steps import replay, spans, step, summary
 
 CALM = [step(timeout=5)] * 30
 
@@ -74,7 +74,7 @@ def test_the_same_count_is_a_shift_across_prompts_and_none_within_two():
 
     def timeouts_at(positions):
         reasons = ["timeout" if n in positions else "env_done" for n in range(128)]
-        return evidence(reasons, groups=groups)
+        return summary(reasons, groups=groups)
 
     scattered = [timeouts_at({0, 50})] * 30 + [timeouts_at(range(0, 128, 4))]
     clustered = [timeouts_at(range(16))] * 4 + [timeouts_at(())] * 26 + [timeouts_at(range(32))]
@@ -85,7 +85,7 @@ def test_the_same_count_is_a_shift_across_prompts_and_none_within_two():
 def test_one_episode_with_many_leaves_is_no_shift():
     indices = [0] * 30 + list(range(1, 64))
     reasons = ["timeout"] * 30 + ["env_done"] * 63
-    leafy = evidence(reasons, groups=[-1] * 93, indices=indices)
+    leafy = summary(reasons, groups=[-1] * 93, indices=indices)
     assert spans([step(samples=64)] * 30 + [leafy]) == []
 
 

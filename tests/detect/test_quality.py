@@ -17,8 +17,8 @@ def random():
 def test_the_model_has_the_stated_share_and_correlation(random):
     model = Model(groups=50_000, prompt_bound=0.2, independent=0, drift=0, step_noise=(0, 0))
     (step,) = Run(model, random).steps(1)
-    tally = step.stop_reasons["max_turns"]
-    assert tally.count / step.samples == pytest.approx(0.2, abs=0.005)
+    tally = step.of("stop_reason", "max_turns")
+    assert tally.total / step.samples == pytest.approx(0.2, abs=0.005)
     assert tally.variance / (step.samples * 0.2 * 0.8) == pytest.approx(1 + 7 * 0.3, abs=0.1)
 
 

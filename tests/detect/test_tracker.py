@@ -71,8 +71,8 @@ def test_a_second_incident_during_the_first_is_a_shift():
 def test_losing_an_improvement_is_a_shift():
     detector = Detector(ShiftSettings(), "train", normal_endings={"solved"})
     poor, good = step(solved=50, timeout=50), step(solved=95, timeout=5)
-    for number, evidence in enumerate([poor] * 20 + [good] * 40 + [poor]):
-        detector.observe(number, evidence)
+    for number, summary in enumerate([poor] * 20 + [good] * 40 + [poor]):
+        detector.observe(number, summary)
     assert [(s.name, s.start_step) for s in detector.shifts()] == [("solved", 20), ("timeout", 60)]
 
 

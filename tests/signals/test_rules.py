@@ -18,8 +18,8 @@ from exporter.signals.extract import (
     left_out_keys,
     sample_keys,
 )
-from exporter.signals.stats import stats_of
 from exporter.signals.step import StepSamples
+from exporter.signals.summarise import summarise
 from exporter.signals.table import MISSING, SampleTable
 from exporter.signals.values import LONGEST_DETAIL
 from exporter.trainers.custom import CustomLayout
@@ -74,7 +74,7 @@ def test_the_fallback_comes_last():
 
 def test_the_status_as_a_fallback_is_the_exported_one():
     rows = [{"status": "completed", "metadata": {"truncated": True}}, {"status": "COMPLETED"}]
-    stats = stats_of(step_of(rows, MILES, stop_reason_fallback="status"))
+    stats = summarise(step_of(rows, MILES, stop_reason_fallback="status"))
     assert stats.stop_reasons == stats.statuses == {"completed": 1, "truncated": 1}
 
 
@@ -84,13 +84,13 @@ def test_a_group_named_by_text_renumbers_no_other():
 
 def test_relax_takes_no_field_of_miles():
     row = {"weight_versions": ["1", "2"], "metadata": {"exit_status": "timeout"}}
-    stats = stats_of(step_of([row], RELAX))
+    stats = summarise(step_of([row], RELAX))
     assert (stats.stop_reasons, stats.recorded["turns"]) == ({"unknown": 1}, 0)
 
 
 def test_a_truncated_leaf_of_slime_is_not_completed():
     rows = [{"status": s, "metadata": {"truncated": True}} for s in ("completed", "aborted")]
-    assert stats_of(step_of(rows, MILES)).statuses == {"truncated": 1, "aborted": 1}
+    assert summarise(step_of(rows, MILES)).statuses == {"truncated": 1, "aborted": 1}
 
 
 @pytest.mark.parametrize(
@@ -109,19 +109,19 @@ def test_turns_that_are_no_count_fall_to_the_next_source(value, turns):
 
 
 def test_the_default_turn_counts_but_is_not_recorded():
-    stats = stats_of(step_of([{"weight_versions": []}, {"rollout_turns": 2}], MILES))
+    stats = summarise(step_of([{"weight_versions": []}, {"rollout_turns": 2}], MILES))
     turns = stats.turns
     assert (turns.p50, turns.p90, turns.p95, turns.p99) == (1.5, 1.9, 1.95, 1.99)
     assert stats.recorded["turns"] == 0.5
 
 
 def test_one_long_episode():
-    stats = stats_of(step_of([{"rollout_turns": turns} for turns in [2] * 9 + [40]]))
+    stats = summarise(step_of([{"rollout_turns": turns} for turns in [2] * 9 + [40]]))
     assert stats.turns.p90 == pytest.approx(5.8)
 
 
 def test_unscored_samples():
-    stats = stats_of(step_of([{"reward": r} for r in (1, 0, None, float("nan"), {"acc": 1})]))
+    stats = summarise(step_of([{"reward": r} for r in (1, 0, None, float("nan"), {"acc": 1})]))
     assert (stats.samples, stats.reward_mean, stats.recorded["reward"]) == (5, 0.5, 0.4)
 
 
@@ -144,7 +144,7 @@ def test_a_flat_group_has_two_equal_rewards():
         (None, 1),
     ]
     rows = [{"group_index": group, "reward": reward} for group, reward in rewards]
-    assert stats_of(step_of(rows)).flat_group_ratio == 0.5
+    assert summarise(step_of(rows)).flat_group_ratio == 0.5
 
 
 def test_addresses():
@@ -305,7 +305,7 @@ def test_any_rows_mean_the_same_together_as_apart_and_are_left_unchanged(rows, l
     assert together.table.coded.keys() == apart.table.coded.keys()
     for name in together.table.coded:
         assert values_of(together.table, name) == values_of(apart.table, name)
-    assert stats_of(together) == stats_of(apart)
+    assert summarise(together) == summarise(apart)
     assert np.array_equal(together.indices, apart.indices)
     assert together.table.previews == apart.table.previews
     assert repr(rows) == repr(before)

@@ -11,7 +11,7 @@ from exporter.ledger.records import Step
 from exporter.queries import runs, wording
 from exporter.queries.context import QueryContext
 from exporter.queries.parameters import BadParameter, CompareQuery, StepsQuery
-from exporter.signals.stats import Spread, Stats
+from exporter.signals.summary import Spread, Summary, pool
 from exporter.status.snapshots import RunSnapshot
 from exporter.web.charts import LINE_COLOURS, Chart, Series, Span, StepAxis
 from exporter.web.pages import timeline
@@ -31,7 +31,7 @@ class Curve(NamedTuple):
     name: str
     normal: Container[str]
     steps: dict[int, list[Step]]
-    whole: dict[int, Stats]
+    whole: dict[int, Summary]
 
 
 class Comparison(NamedTuple):
@@ -56,19 +56,19 @@ def compare_page(context: QueryContext, asked: ComparePageQuery) -> dict[str, An
     spans = {nth: _span(context, asked, curves, nth) for nth in columns}
     axis = StepAxis(list(spans.values()))
     colours = {curve.name: colour for curve, colour in zip(curves, LINE_COLOURS, strict=False)}
-    wholes = [timeline.pooled([c.whole[nth] for nth in shared or c.whole]) for c in curves]
+    wholes = [pool([c.whole[nth] for nth in shared or c.whole]) for c in curves]
 
     def compared(
         title: str,
         field: str | None,
-        measure: Callable[[Stats, Curve], float | None],
+        measure: Callable[[Summary, Curve], float | None],
         as_percent: bool = False,
     ) -> Comparison:
-        def value(whole: Stats, curve: Curve) -> float | None:
+        def value(whole: Summary, curve: Curve) -> float | None:
             return measure(timeline.of_dataset(whole, asked.dataset), curve)
 
         series = [
-            Series(c.name, colours[c.name], [value(c.whole.get(n, Stats()), c) for n in columns])
+            Series(c.name, colours[c.name], [value(c.whole.get(n, Summary()), c) for n in columns])
             for c in curves
         ]
         means = map(wording.percent if as_percent else wording.number, map(value, wholes, curves))
@@ -157,6 +157,6 @@ def _mean(spread: Spread | None) -> float | None:
     return spread.mean if spread else None
 
 
-def _share(stats: Stats, reason: str) -> float | None:
+def _share(stats: Summary, reason: str) -> float | None:
     is_recorded = stats.recorded.get("stop_reason")
     return stats.stop_reasons.get(reason, 0) / stats.samples if is_recorded else None

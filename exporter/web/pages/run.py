@@ -8,7 +8,7 @@ from exporter.colours import Palette
 from exporter.detect.shift import Shift
 from exporter.queries import runs
 from exporter.queries.context import QueryContext
-from exporter.signals.stats import Spread, Stats
+from exporter.signals.summary import Spread, Summary
 from exporter.status.state import state_of
 from exporter.web.charts import AMBER, BLUE, LINE_COLOURS, PURPLE, TEAL, Chart, Series
 from exporter.web.pages.common import happened, incidents, palette_of
@@ -56,7 +56,7 @@ def run_page(context: QueryContext, asked: RunPageQuery) -> dict[str, Any] | Non
     if not timeline.total.samples:
         return shown
 
-    def endings(signal: str, parameter: str, counts_of: Callable[[Stats], Any]) -> Chart | None:
+    def endings(signal: str, parameter: str, counts_of: Callable[[Summary], Any]) -> Chart | None:
         if not timeline.total.recorded[signal]:
             return None
         return timeline.axis.stacked(
@@ -67,7 +67,7 @@ def run_page(context: QueryContext, asked: RunPageQuery) -> dict[str, Any] | Non
             timeline.marks(signal),
         )
 
-    def quantiles(signal: str, spread_of: Callable[[Stats], Spread | None]) -> Chart | None:
+    def quantiles(signal: str, spread_of: Callable[[Summary], Spread | None]) -> Chart | None:
         spreads = timeline.each(spread_of)
         series = [
             Series(name, colour, [getattr(spread, name, None) for spread in spreads])
@@ -131,11 +131,11 @@ def datasets_page(context: QueryContext, asked: RunPageQuery) -> dict[str, Any] 
     }
 
 
-def unscored_ratio(stats: Stats) -> float | None:
+def unscored_ratio(stats: Summary) -> float | None:
     return 1 - stats.recorded["reward"] if stats.samples else None
 
 
-def masked_ratio(stats: Stats) -> float | None:
+def masked_ratio(stats: Summary) -> float | None:
     return None if stats.masked is None else stats.masked / stats.samples
 
 
@@ -148,14 +148,14 @@ def _heat_map(
     heat = (
         asked.heat or _telling_measure(context, asked) or ("endings" if has_endings else "reward")
     )
-    measures: dict[str, tuple[Callable[[Stats], float | None], tuple[str, ...]]] = {
+    measures: dict[str, tuple[Callable[[Summary], float | None], tuple[str, ...]]] = {
         "endings": (lambda stats: runs.abnormal_ratio(stats, normal), ("stop_reason", "status")),
         "reward": (attrgetter("reward_mean"), ("reward",)),
         "unscored": (unscored_ratio, ("unscored",)),
     }
     (value_of, signals), is_share = measures[heat], heat != "reward"
 
-    def cell(stats: Stats) -> tuple[float | None, int]:
+    def cell(stats: Summary) -> tuple[float | None, int]:
         return value_of(stats), stats.samples
 
     rows = {

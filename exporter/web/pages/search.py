@@ -26,8 +26,8 @@ from exporter.queries.rows import SearchResult, StepHits, TaskStepRow
 from exporter.queries.samples import samples
 from exporter.queries.search import search
 from exporter.queries.tasks import task, tasks
-from exporter.signals.stats import Stats
 from exporter.signals.step import UNKNOWN
+from exporter.signals.summary import Summary, added
 from exporter.web.charts import BLUE, Chart, Series, Span, StepAxis
 from exporter.web.pages import timeline
 from exporter.web.pages.common import palette_of
@@ -86,7 +86,7 @@ def task_page(context: QueryContext, asked: TaskQuery) -> dict[str, Any] | None:
     if not history.rows:
         return shown
     columns = timeline.in_columns(history.rows, attrgetter("step")).values()
-    counts = [timeline.added(row.stop_reasons for row in column) for column in columns]
+    counts = [added(row.stop_reasons for row in column) for column in columns]
     rewards = [
         timeline.weighted_mean((row.reward_mean, row.samples) for row in column)
         for column in columns
@@ -97,7 +97,7 @@ def task_page(context: QueryContext, asked: TaskQuery) -> dict[str, Any] | None:
         return _samples_of(context, replace(own, reason=reason), span)
 
     axis = _axis(columns, link)
-    normal, endings = runs.normal_endings(context, asked.run), timeline.added(counts)
+    normal, endings = runs.normal_endings(context, asked.run), added(counts)
     colours = palette_of(context, asked.run)
     return shown | {
         "colours": colours,
@@ -119,7 +119,7 @@ def marked(excerpt: str, wanted: str) -> Markup:
     return Markup("{}<mark>{}</mark>{}").format(before, found[0], excerpt[found.end() :])
 
 
-def _recent(context: QueryContext, asked: StepsQuery | SearchPageQuery) -> Stats:
+def _recent(context: QueryContext, asked: StepsQuery | SearchPageQuery) -> Summary:
     """The endings and datasets to offer in a form."""
     steps = context.steps(asked.run or "", asked.split, highest=timeline.USUAL_STEPS)
     return timeline.read_pooled(context, steps, 1)

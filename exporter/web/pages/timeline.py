@@ -2,8 +2,7 @@
 
 import math
 import random
-from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import groupby
 from operator import attrgetter
 from typing import Any, NamedTuple, TypeVar
@@ -14,7 +13,7 @@ from exporter.queries import runs, wording
 from exporter.queries.context import QueryContext
 from exporter.queries.links import Links
 from exporter.queries.parameters import Natural, Positive, StepsQuery, step_range
-from exporter.signals.stats import Spread, Stats
+from exporter.signals.summary import Spread, Summary, pool
 from exporter.web.charts import Mark, Span, StepAxis, round_up
 from exporter.web.pages.navigation import changed
 
@@ -44,9 +43,9 @@ class Column(NamedTuple):
 
     span: Span
     newest: Step
-    stats: Stats
+    stats: Summary
     """Of the chosen dataset, if there is one."""
-    whole: Stats
+    whole: Summary
 
 
 class Timeline:
@@ -64,10 +63,10 @@ class Timeline:
         """How many step numbers a column covers."""
         self.columns = list(map(self._column, in_columns(self.steps, attrgetter("step")).values()))
         self.axis = StepAxis([column.span for column in self.columns])
-        self.total = pooled([column.stats for column in self.columns])
-        self.datasets = pooled([column.whole for column in self.columns]).datasets
+        self.total = pool([column.stats for column in self.columns])
+        self.datasets = pool([column.whole for column in self.columns]).datasets
 
-    def each(self, value_of: Callable[[Stats], T]) -> list[T]:
+    def each(self, value_of: Callable[[Summary], T]) -> list[T]:
         return [value_of(column.stats) for column in self.columns]
 
     def link(self, span: Span, **filters: Any) -> str | None:
@@ -176,79 +175,25 @@ def reading_interval(steps: Sequence[Step]) -> int:
     return max(math.ceil(len(steps) / MOST_STEPS_READ), 1)
 
 
-def read_pooled(context: QueryContext, steps: Sequence[Step], every: int) -> Stats:
+def read_pooled(context: QueryContext, steps: Sequence[Step], every: int) -> Summary:
     """From one in `every` of these steps, and the same ones each time."""
     # At a fixed stride, a fault in every fourth step would be in all that are read, or in none.
     chosen = random.Random(len(steps) and steps[0].step).sample(
         steps, math.ceil(len(steps) / every)
     )
-    return pooled([summary.stats for summary in context.summaries(chosen)])
+    return pool([summary.stats for summary in context.summaries(chosen)])
 
 
-def of_dataset(stats: Stats, dataset: str | None) -> Stats:
-    return stats if dataset is None else stats.datasets.get(dataset, Stats())
+def of_dataset(stats: Summary, dataset: str | None) -> Summary:
+    return stats if dataset is None else stats.datasets.get(dataset, Summary())
 
 
-def turns_of(stats: Stats) -> Spread | None:
+def turns_of(stats: Summary) -> Spread | None:
     """Where no sample records its turns, the default of one turn says nothing."""
     return stats.turns if stats.recorded.get("turns") else None
-
-
-def pooled(parts: Sequence[Stats]) -> Stats:
-    """Counts add up and means are weighted. A quantile is the mean of the parts' quantiles."""
-    parts = [part for part in parts if part.samples]
-    if len(parts) <= 1:
-        return parts[0] if parts else Stats()
-    samples = sum(part.samples for part in parts)
-    by_dataset: dict[str, list[Stats]] = {}
-    for part in parts:
-        for name, stats in part.datasets.items():
-            by_dataset.setdefault(name, []).append(stats)
-    return Stats(
-        samples=samples,
-        stop_reasons=added(part.stop_reasons for part in parts),
-        statuses=added(part.statuses for part in parts),
-        turns=_spread((turns_of(p), p.samples) for p in parts),
-        response_tokens=_spread((p.response_tokens, p.samples) for p in parts),
-        response_characters=_spread((p.response_characters, p.samples) for p in parts),
-        reward_mean=weighted_mean((p.reward_mean, p.samples * p.recorded["reward"]) for p in parts),
-        flat_group_ratio=weighted_mean((p.flat_group_ratio, p.samples) for p in parts),
-        recorded={
-            field: sum(round(p.recorded[field] * p.samples) for p in parts) / samples
-            for field in wording.FIELD_NAMES
-        },
-        episodes=_sum(part.episodes for part in parts),
-        episode_stop_reasons=added(part.episode_stop_reasons for part in parts),
-        masked=_sum(part.masked for part in parts),
-        datasets={name: pooled(own) for name, own in by_dataset.items()},
-    )
-
-
-def added(counts: Iterable[Mapping[str, int]]) -> dict[str, int]:
-    total: Counter[str] = Counter()
-    for each in counts:
-        total.update(each)
-    return dict(total.most_common())
-
-
-def _sum(counts: Iterable[int | None]) -> int | None:
-    known = [count for count in counts if count is not None]
-    return sum(known) if known else None
 
 
 def weighted_mean(weighted: Iterable[tuple[float | None, float]]) -> float | None:
     known = [(value, weight) for value, weight in weighted if value is not None]
     total = sum(weight for _, weight in known)
     return sum(value * (weight / total) for value, weight in known) if known else None
-
-
-def _spread(weighted: Iterable[tuple[Spread | None, int]]) -> Spread | None:
-    known = [(spread, weight) for spread, weight in weighted if spread]
-    if not known:
-        return None
-    total = sum(weight for _, weight in known)
-    means = {
-        name: sum(getattr(spread, name) * weight for spread, weight in known) / total
-        for name in ("mean", "p50", "p90", "p95", "p99")
-    }
-    return Spread(min=min(s.min for s, _ in known), max=max(s.max for s, _ in known), **means)

@@ -1,0 +1,1 @@
+"""The built-in signals. Each `Signal` in a module of this package is found by the registry."""

@@ -1,0 +1,49 @@
+"""The total reward, the samples that have none, and the groups that it cannot tell apart."""
+
+import numpy as np
+
+from exporter.signals.groups import groups_of
+from exporter.signals.signal import Signal
+from exporter.signals.step import StepSamples
+from exporter.signals.table import FLAG, Values
+
+
+def _in_flat_group(step: StepSamples) -> Values:
+    groups, codes = groups_of(step), step.groups.codes
+    comparable = (groups.scored[codes] > 1) & (step.group_codes >= 0)
+    return np.where(comparable, groups.flat[codes], np.nan).astype(FLAG)
+
+
+REWARD = Signal(
+    name="reward",
+    kind="number",
+    subject="mean reward",
+    derive=lambda step: step.rewards,
+    scale="range",
+    least_shift=0.1,
+    bad="down",
+    severity="critical",
+    role="outcome",
+    rank=0,
+)
+
+UNSCORED = Signal(
+    name="unscored",
+    kind="flag",
+    subject="the share of samples without a reward",
+    derive=lambda step: np.isnan(step.rewards).astype(FLAG),
+    severity="critical",
+    role="cause",
+    rank=2,
+)
+
+FLAT_GROUPS = Signal(
+    name="flat_groups",
+    kind="flag",
+    subject="the share of groups with equal rewards",
+    derive=_in_flat_group,
+    least_shift=0.2,
+    rank=8,
+    ruins=True,
+    betrays_hack=True,
+)

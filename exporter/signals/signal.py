@@ -1,0 +1,93 @@
+"""The declaration of a signal, from which its column, summaries, metrics and alerts all follow."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from exporter.signals.columns import Columns
+from exporter.signals.conversation import Conversation
+from exporter.signals.step import StepSamples
+from exporter.signals.table import Coded, SampleTable, Values
+from exporter.trainers.layout import Layout
+
+Kind = Literal["flag", "number", "category"]
+Scale = Literal["share", "size", "relative", "range"]
+Bad = Literal["up", "down", "both", "never"]
+Role = Literal["cause", "outcome", "symptom"]
+Severity = Literal["critical", "warning", "info"]
+
+LONGEST_NAME = 80
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Some rows of a dump, one for each sample, as a signal reads them."""
+
+    columns: Columns
+    layout: Layout
+    table: SampleTable
+    """What has been read of them so far."""
+    conversations: Callable[[], list[Conversation]]
+    paths: frozenset[str]
+    """The paths that the columns of every table were read from."""
+    reward_keys: tuple[str, ...]
+    reward_columns: tuple[str, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Signal:
+    """Gives each sample a flag, a number or a category, or nothing where it cannot be known."""
+
+    name: str
+    """One that ends in `.*` declares a family, such as `reward.*`, whose names are in the data."""
+    kind: Kind
+    subject: str
+    """What a sentence says rose or fell. `{}` stands for the rest of a name in a family."""
+    unit: str = ""
+    version: int = 1
+    """Raise it when `read` gives other values, and the dumps are read again."""
+
+    read: Callable[[Rows], Mapping[str, Any]] | None = None
+    """Gives the stored columns by signal name, and none that no row records. A column is `Values`,
+    or `Coded` for a category. Signals that share their work may give each other's."""
+    reads: Callable[[Layout], Iterable[str]] = lambda layout: ()
+    """The paths that `read` looks at. Other keys of a row may not be decoded."""
+    derive: Callable[[StepSamples], Values | Coded] | None = None
+    """In place of `read`, for one that follows from the columns that every table has."""
+    sparse: bool = False
+    """A step that lacks this flag had no sample with it."""
+    expected: bool = False
+    """Samples should have this number, so a rise of those that lack it is a shift too."""
+
+    scale: Scale = "share"
+    """What `least_shift` is a share of: all samples; the baseline's mean, which for a `size` is
+    compared in logarithms; or the range of the values in a step."""
+    least_shift: float = 0.05
+    floor: float = 0.0
+    """A baseline's mean counts as at least this, so that a move from next to nothing is small."""
+    bad: Bad = "up"
+    severity: Severity = "warning"
+    """Of a jump. A creep is at most a warning."""
+    role: Role = "symptom"
+    """A cause speaks for its incident before an outcome, and that before a symptom."""
+    rank: int = 5
+    """Among those of one role, the lowest speaks."""
+    above: float | None = None
+    below: float | None = None
+    """Levels of a step's mean that are reported, whatever the past."""
+    ruins: bool = False
+    """A run in which nearly all samples have this flag can learn nothing."""
+    betrays_hack: bool = False
+    """If this rises with a jump of reward, the grader is being cheated or has died."""
+    grows_with_reward: bool = False
+    """A gradual change while reward rises is how models learn."""
+
+    @property
+    def family(self) -> str | None:
+        """`reward` for `reward.*`."""
+        return self.name[:-2] if self.name.endswith(".*") else None
+
+
+def is_name(key: Any) -> bool:
+    """Whether a key of a row can name a signal of a family."""
+    return type(key) is str and 0 < len(key) <= LONGEST_NAME
