@@ -1,7 +1,9 @@
-"""The log: one line for each event, whatever a dump or a file name holds."""
+"""The log: one line for each event and no secret, whatever a dump or a file name holds."""
 
 import logging
+from typing import Any
 
+from exporter.masking import masked
 from exporter.text import printable
 
 LEVELS = {
@@ -15,7 +17,10 @@ LEVELS = {
 
 class _OneLine(logging.Formatter):
     def formatMessage(self, record: logging.LogRecord) -> str:  # noqa: N802
-        return printable(super().formatMessage(record))
+        return printable(masked(super().formatMessage(record)))
+
+    def formatException(self, ei: Any) -> str:  # noqa: N802
+        return masked(super().formatException(ei))
 
 
 def log_to(

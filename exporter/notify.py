@@ -7,7 +7,6 @@ that neither a restart nor a receiver that is down repeats or loses a message.
 import hashlib
 import logging
 import math
-import os
 import re
 import threading
 from collections.abc import Iterator, Sequence
@@ -17,9 +16,10 @@ from typing import NamedTuple
 
 import msgspec
 
-from exporter.errors import UsageError
+from exporter.masking import masked, masked_link
 from exporter.queries.links import Links
 from exporter.queries.wording import describe, describe_shift, link_to
+from exporter.receivers import Message, Receiver
 from exporter.status.snapshots import SnapshotStore
 from exporter.status.state import (
     Finding,
@@ -40,46 +40,12 @@ FIRST_RETRY_SECONDS, LONGEST_RETRY_SECONDS = 2.0, 60.0
 # Longer than Apprise waits for a receiver, so that a message under way is recorded as sent.
 SECONDS_TO_STOP = 10.0
 INDEX_PATIENCE_SECONDS = 300
+# For a recipient that refuses what the others of its receiver have taken.
+GIVE_UP_SECONDS = 6 * 3600
 
 # What a chat takes for a mention, a link or emphasis. An underscore inside a word is none of them.
 _MARKUP = re.compile(r"[@#<>\[\]`*~|]|:(?=//)|(?<![^\W_])_|_(?![^\W_])")
 _TO_FULL_WIDTH = 0xFEE0
-
-
-class Message(msgspec.Struct, frozen=True):
-    """One notification."""
-
-    title: str
-    body: str
-    is_end: bool
-
-
-class Receiver:
-    """One --notify URL. The URL is a secret, so only the service's name is ever shown."""
-
-    def __init__(self, url: str, position: int) -> None:
-        try:
-            import apprise
-        except ImportError:
-            raise UsageError(
-                "--notify needs the `notify` extra; install it with: pip install apprise"
-            ) from None
-        # Their messages can quote the URL.
-        for library in ("apprise", "urllib3"):
-            logging.getLogger(library).setLevel(logging.CRITICAL + 1)
-        service = apprise.Apprise.instantiate(url, apprise.AppriseAsset(async_mode=False))
-        if not service:
-            raise UsageError(
-                f"--notify: URL {position} is not one that Apprise knows; they look like "
-                "slack://TOKEN_A/TOKEN_B/TOKEN_C, ntfys://TOPIC or json://HOST:PORT/PATH"
-            )
-        self.name = f"receiver {position} ({service.service_name})"
-        self.digest = hashlib.sha256(os.fsencode(url)).hexdigest()[:16]
-        self._apprise = apprise.Apprise(service)
-
-    def send(self, message: Message) -> bool:
-        kind = "info" if message.is_end else "failure"
-        return bool(self._apprise.notify(message.body, message.title, kind, body_format="text"))
 
 
 class _Subject(NamedTuple):
@@ -98,6 +64,7 @@ class _Announced(msgspec.Struct):
     summary: str
     link: str | None
     has_ended: bool = False
+    key: str = ""
 
 
 class _Ledger(msgspec.Struct):
@@ -118,6 +85,7 @@ class Notifier:
         self._ledger = _load(self._path)
         self._saved: bytes | None = msgspec.json.encode(self._ledger)
         self._retry_at, self._retry_seconds = 0.0, 0.0
+        self._tried: list[Message] = []
         self._unwritable_since = math.inf
 
     def run(self, stopping: threading.Event) -> None:
@@ -133,10 +101,7 @@ class Notifier:
         now = self._store.clock()
         self._queue(dict(self._critical_findings(now)), now)
         self._save()
-        while self._ledger.outbox and now >= self._retry_at:
-            if stopping and stopping.is_set():
-                return
-            self._send_next()
+        self._send(now, stopping or threading.Event())
 
     def _critical_findings(self, now: float) -> Iterator[tuple[_Subject, Finding]]:
         store = self._store
@@ -167,7 +132,10 @@ class Notifier:
             entry = known.get(subject)
             if entry is None or (entry.has_ended and not is_over):
                 link = link_to(finding, subject.run or "", self._links)
-                entry = known[subject] = _Announced(subject, describe(finding, now), link)
+                # Other exporters may share the pager, and have a run of this name.
+                unique = ascii((self._links.base, str(self._path), *subject)).encode()
+                key = f"rollout-exporter-{hashlib.sha256(unique).hexdigest()[:16]}"
+                entry = known[subject] = _Announced(subject, describe(finding, now), link, key=key)
                 ledger.outbox.append(_message(entry, entry.summary, is_end=False))
             if is_over and not entry.has_ended:
                 entry.has_ended = True
@@ -211,15 +179,43 @@ class Notifier:
             return f"the runs under {path} are over" if finding.severity == "info" else None
         return f"{path} can be read again" if store.health[path].ready else None
 
-    def _send_next(self) -> None:
-        if self._receiver.send(self._ledger.outbox[0]):
-            sent, self._retry_seconds = self._ledger.outbox.pop(0), 0.0
+    def _send(self, now: float, stopping: threading.Event) -> None:
+        """Tries each new message at once, and the others when their wait is over.
+
+        A message waits only for an earlier one about the same thing that has reached nobody.
+        """
+        outbox, is_due = self._ledger.outbox, now >= self._retry_at
+        if is_due:
+            self._tried = []
+        for message in list(outbox):
+            if stopping.is_set():
+                return
+            earlier = [each for each in outbox[: outbox.index(message)] if each.key == message.key]
+            if message in self._tried or not all(each.reached for each in earlier):
+                continue
+            # Whoever missed the start of an alert must not get it after its end.
+            for outdated in earlier:
+                outbox.remove(outdated)
+            reached = len(message.reached)
+            is_sent = self._receiver.send(message)
+            if is_sent or len(message.reached) > reached:
+                message.reached_at = now
+                log.info("notified %s: %s", self._receiver.name, message.title)
+            if is_sent or (message.reached and now - message.reached_at > GIVE_UP_SECONDS):
+                outbox.remove(message)
+            else:
+                self._tried.append(message)
             self._save()
-            log.info("notified %s: %s", self._receiver.name, sent.title)
-            return
+        if not outbox:
+            self._retry_at, self._retry_seconds = 0.0, 0.0
+        elif is_due:
+            self._back_off()
+
+    def _back_off(self) -> None:
         if not self._retry_seconds:
             log.warning(
-                "cannot notify %s, and will keep trying; `apprise -vv -b test URL` shows the cause",
+                "cannot notify %s, or some of its recipients, and will keep trying; "
+                "`apprise -vv -b test URL` shows the cause",
                 self._receiver.name,
             )
         doubled = max(2 * self._retry_seconds, FIRST_RETRY_SECONDS)
@@ -283,10 +279,11 @@ def _load(path: Path) -> _Ledger:
 def _message(entry: _Announced, sentence: str, is_end: bool) -> Message:
     about = entry.subject.run or "rollout-exporter"
     title = _inert(f"{'Alert ended' if is_end else 'Critical'}: {about}")
-    body = "\n".join(filter(None, (_inert(f"{about}: {sentence}"), entry.link)))
-    return Message(title, body, is_end)
+    link = entry.link and masked_link(entry.link)
+    body = "\n".join(filter(None, (_inert(f"{about}: {sentence}"), link)))
+    return Message(title, body, is_end, entry.key)
 
 
 def _inert(text: str) -> str:
     """Each service has its own escapes, or none, so markup is replaced by full-width lookalikes."""
-    return _MARKUP.sub(lambda match: chr(ord(match[0]) + _TO_FULL_WIDTH), printable(text))
+    return _MARKUP.sub(lambda match: chr(ord(match[0]) + _TO_FULL_WIDTH), printable(masked(text)))

@@ -6,11 +6,11 @@ from graphlib import TopologicalSorter
 from tests.support.tools import REPO
 
 LAYERS = [
-    {"__version__", "errors", "text", "colours"},
+    {"__version__", "errors", "text", "colours", "masking"},
     {"logs"},
     *({name} for name in ("storage", "formats", "trainers", "signals", "detect", "config")),
     *({name} for name in ("ledger", "status", "ingest", "transcripts", "queries")),
-    *({name} for name in ("metrics", "service", "notify", "web", "commands", "cli")),
+    *({name} for name in ("metrics", "service", "receivers", "notify", "web", "commands", "cli")),
 ]
 LAYER_OF = {name: number for number, names in enumerate(LAYERS) for name in names}
 MODULES = {

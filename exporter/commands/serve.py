@@ -8,6 +8,7 @@ import threading
 from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 from pathlib import Path
+from urllib.parse import quote
 
 import platformdirs
 import uvicorn
@@ -20,16 +21,21 @@ from exporter.commands.settings import (
     not_empty,
 )
 from exporter.config import Config
+from exporter.errors import UsageError
 from exporter.ledger.roots import Root, parse_roots
 from exporter.logs import log_to
 from exporter.metrics.exposition import Exposition
-from exporter.notify import Receiver, notifying
+from exporter.notify import notifying
 from exporter.queries.links import Links
+from exporter.receivers import Receiver
 from exporter.service import Service
-from exporter.web.address import checked_url, is_loopback, listen, own_url, parse_address
+from exporter.web.access import Gate
+from exporter.web.address import checked_url, listen, own_url, parse_address
 from exporter.web.app import make_app
 from exporter.web.lanes import share_memory_between_threads
+from exporter.web.peers import can_tell_users_apart
 from exporter.web.security import WebSecurity
+from exporter.web.token import Token, load_token
 
 log = logging.getLogger(__name__)
 
@@ -66,6 +72,8 @@ def serve(options: Namespace, config: Config, roots: Sequence[Root]) -> int:
     # uvicorn passes the signal on once it has stopped; this makes that an orderly exit too.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     security = WebSecurity(options.web_config_file)
+    if options.is_open and security.passwords:
+        raise UsageError("--web.open contradicts the passwords of --web.config.file; drop one")
     external_url = options.external_url and checked_url(options.external_url)
     urls = dict.fromkeys(options.notify or os.environ.get(NOTIFY_VARIABLE, "").split())
     receivers = [Receiver(url, position) for position, url in enumerate(urls, 1)]
@@ -75,19 +83,16 @@ def serve(options: Namespace, config: Config, roots: Sequence[Root]) -> int:
         state_folder = _state_folder(options.state_dir, listener.getsockname()[1])
         if options.state_dir and any(root.contains(str(state_folder)) for root in roots):
             log.warning("--state-dir is inside a watched path; it is better kept apart from dumps")
-        if not (is_loopback(listener) or security.config.basic_auth_users or options.metrics_only):
-            log.warning(
-                "anyone who can reach %s can read the transcripts; "
-                "set basic_auth_users in --web.config.file, or pass --web.metrics-only",
-                options.address,
-            )
         with Service(roots, config, state_folder) as service:
+            is_private = not (options.is_open or options.metrics_only)
+            token = load_token(state_folder, options.token_file) if is_private else None
+            gate = Gate(token, security.passwords, url)
             exposition = Exposition(service.snapshots, config, url)
             service.snapshots.on_change = exposition.prepare
             threading.Thread(target=exposition.prepare, daemon=True).start()
             context = service.queries(url)
             settings = uvicorn.Config(
-                make_app(context, exposition, security.gate, options.metrics_only),
+                make_app(context, exposition, gate, options.metrics_only),
                 log_config=None,
                 access_log=False,
                 server_header=False,
@@ -104,11 +109,23 @@ def serve(options: Namespace, config: Config, roots: Sequence[Root]) -> int:
                 local_url,
                 state_folder,
             )
+            if options.is_open:
+                log.warning("--web.open: anyone who reaches the port can read the transcripts")
+            elif token and not security.passwords:
+                _say_how_to_get_in(token, local_url)
             service.start()
             links = Links(None if options.metrics_only else url)
             with notifying(receivers, service.snapshots, links, state_folder):
                 uvicorn.Server(settings).run([listener])
     return 0
+
+
+def _say_how_to_get_in(token: Token, url: str) -> None:
+    if can_tell_users_apart():
+        log.info("other users and machines need the token in %s", token.place)
+    else:
+        # Not through the log, which would mask it.
+        print(f"Sign in at {url}/?token={quote(token.value, safe='')}", file=sys.stderr, flush=True)
 
 
 def _state_folder(given: str | None, port: int) -> Path:

@@ -100,6 +100,20 @@ def add_serving_flags(parser: argparse.ArgumentParser) -> None:
         help="TLS certificate and users, in YAML",
     )
     add(
+        "--web.token-file",
+        dest="token_file",
+        type=not_empty,
+        metavar="FILE",
+        help="the token that other users need; made if missing; "
+        "default: $ROLLOUT_EXPORTER_TOKEN, or the file `token` in the state folder",
+    )
+    add(
+        "--web.open",
+        dest="is_open",
+        action="store_true",
+        help="let everyone who reaches the port read the transcripts",
+    )
+    add(
         "--web.metrics-only",
         dest="metrics_only",
         action="store_true",

@@ -9,6 +9,8 @@ from prometheus_client.metrics_core import Metric
 from prometheus_client.registry import Collector
 from prometheus_client.samples import Sample
 
+from exporter.masking import masked, masked_link
+
 Fragments = dict[str, bytes]
 """Sample lines by family. They are the same in the text format and in OpenMetrics."""
 
@@ -89,22 +91,37 @@ FAMILIES = {
     "rollout_exporter_ingest_seconds": Family("summary", "Time spent on reading files."),
 }
 
+# Names are masked as they are read, but an index may hold some that were stored before that.
+_MASKS: dict[str, Callable[[str], str]] = {
+    **dict.fromkeys(("reason", "status", "dataset", "name", "value", "tool", "summary"), masked),
+    **dict.fromkeys(("link", "url"), masked_link),
+}
+_SUMMED = ("_stop_reason", "_status", "_ratio", "_samples")
+
 
 class Series:
     """Gathers samples under common labels."""
 
     def __init__(self, **common: str) -> None:
         self.common = common
-        self._samples: dict[str, list[Sample]] = defaultdict(list)
+        self._samples: dict[str, dict[object, Sample]] = defaultdict(dict)
 
     def add(self, family: str, value: float | None, suffix: str = "", /, **labels: str) -> None:
         """None leaves the series out: what is not known is never shown as 0."""
         if value is not None:
             suffix = "_total" if FAMILIES[family].type == "counter" else suffix
-            self._samples[family].append(Sample(family + suffix, self.common | labels, value))
+            labels = self.common | labels
+            for name in _MASKS.keys() & labels.keys():
+                labels[name] = _MASKS[name](labels[name])
+            samples, key = self._samples[family], (suffix, *labels.items())
+            # Names that differ only in a secret are one label.
+            if (twin := samples.get(key)) and family.endswith(_SUMMED):
+                value += twin.value
+            samples[key] = Sample(family + suffix, labels, value)
 
     def encode(self) -> Fragments:
-        blocks = generate_latest(_Families(self._samples.items())).split(b"\n# HELP ")
+        families = ((family, [*samples.values()]) for family, samples in self._samples.items())
+        blocks = generate_latest(_Families(families)).split(b"\n# HELP ")
         return {
             family: block.split(b"\n", 2)[2].removesuffix(b"\n") + b"\n"
             for family, block in zip(self._samples, blocks, strict=False)

@@ -10,6 +10,7 @@ from xxhash import xxh3_64_hexdigest
 
 from exporter.formats.json_text import KEPT_CHARACTERS
 from exporter.formats.torch.values import LazyArray, LazyText
+from exporter.masking import masked
 from exporter.text import encodable, shortened
 
 LONGEST_NAME = 256
@@ -46,7 +47,11 @@ def whole_text(value: Any) -> str | None:
 
 
 def name(value: Any) -> str | None:
-    trimmed = (text(value) or "").strip()
+    """Text that may become a label. It is masked first, since a key cut short is hard to tell."""
+    return _short(masked((text(value) or "").strip()[: 4 * LONGEST_NAME]))
+
+
+def _short(trimmed: str) -> str | None:
     return encodable(shortened(trimmed, LONGEST_NAME)) or None
 
 
@@ -204,7 +209,7 @@ def task_id(value: Any) -> str | None:
 
 def own_id(value: Any) -> str | None:
     """An id as written, unless it is a number, which is shown as the index or group anyway."""
-    return name(value) if integer(value) is None else None
+    return _short((text(value) or "").strip()) if integer(value) is None else None
 
 
 def category(value: Any) -> str | None:

@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 
 import msgspec
 from starlette.applications import Starlette
-from starlette.datastructures import Headers, MutableHeaders
+from starlette.datastructures import MutableHeaders
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, PlainTextResponse, Response
 from starlette.routing import Route
@@ -19,13 +19,14 @@ from exporter.queries.context import QueryContext
 from exporter.queries.parameters import Query, parameters_of, unknown_names
 from exporter.queries.runs import parse_with_latest
 from exporter.web import api
+from exporter.web.access import Gate
 from exporter.web.export import export_response
-from exporter.web.failures import EXPECTED, failure_of
-from exporter.web.lanes import Lane, Lanes
+from exporter.web.failures import EXPECTED, Failure, failure_of
+from exporter.web.lanes import Lanes
 from exporter.web.pages.site import PAGES, Page, Site
-from exporter.web.security import Gate
 
 Handler = Callable[[Request], Awaitable[Response]]
+Check = Callable[[Request], Awaitable[Response | None]]
 
 ANSWER_SECONDS = 30
 _STATIC = Path(__file__).parent / "static"
@@ -35,7 +36,8 @@ _HEADERS = {
         "connect-src 'self'; form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
     ),
     "X-Content-Type-Options": "nosniff",
-    "Referrer-Policy": "no-referrer",
+    # With no referrer at all, a browser would not say that a form is our own.
+    "Referrer-Policy": "same-origin",
     "Cache-Control": "no-store",
 }
 
@@ -85,13 +87,18 @@ def make_app(
 
         return handle
 
+    def failure_response(request: Request, failure: Failure) -> Response:
+        path = request.scope["path"]
+        if metrics_only or path.startswith("/api/"):
+            return _json(api.Error(failure.cause), failure.status)
+        if failure.status in (401, 403):
+            return HTMLResponse(site.sign_in(failure), failure.status)
+        return HTMLResponse(site.error(failure, request.query_params, path), failure.status)
+
     async def failed(request: Request, error: Exception) -> Response:
-        failure = failure_of(error, context.database)
-        headers = getattr(error, "headers", None)
-        if metrics_only or request.url.path.startswith("/api/"):
-            return _json(api.Error(failure.cause), failure.status, headers)
-        html = site.error(failure, request.query_params, request.url.path)
-        return HTMLResponse(html, failure.status, headers)
+        response = failure_response(request, failure_of(error, context.database))
+        response.headers.update(getattr(error, "headers", None) or {})
+        return response
 
     routes = {
         "/metrics": metrics,
@@ -103,10 +110,12 @@ def make_app(
     for file in _STATIC.iterdir():
         media_type = media_types.guess_type(file.name)[0] or "application/octet-stream"
         routes[f"/static/{file.name}"] = _fixed(file.read_bytes(), media_type)
-    routes |= {spec.path: page(spec) for spec in PAGES if not (metrics_only and spec.is_private)}
+    routes |= {spec.path: page(spec) for spec in PAGES if not spec.is_private}
+    stop = partial(gate.stop, open_paths=set(routes), refusal=failure_response)
     if metrics_only:
         routes["/"] = _fixed(b"rollout-exporter serves only /metrics here.\n", "text/plain")
     else:
+        routes |= {spec.path: page(spec) for spec in PAGES if spec.is_private}
         routes |= {spec.path: endpoint(spec) for spec in api.ENDPOINTS}
         routes[api.EXPORT_PATH] = partial(export_response, context, lanes)
         description = _fixed(msgspec.json.encode(api.openapi(prefix)), "application/json")
@@ -116,11 +125,11 @@ def make_app(
         exception_handlers=dict.fromkeys(EXPECTED, failed),
     )
     app.router.redirect_slashes = False
-    return _Front(app, gate, prefix, set(routes))
+    return _Front(app, stop, prefix, set(routes))
 
 
-def _json(value: object, status: int = 200, headers: dict[str, str] | None = None) -> Response:
-    return Response(msgspec.json.encode(value), status, headers, "application/json")
+def _json(value: object, status: int = 200) -> Response:
+    return Response(msgspec.json.encode(value), status, media_type="application/json")
 
 
 def _fixed(content: bytes, media_type: str) -> Handler:
@@ -131,11 +140,10 @@ def _fixed(content: bytes, media_type: str) -> Handler:
 
 
 class _Front:
-    """Asks for the password and adds the headers, for every response alike."""
+    """Asks the gate and adds the headers, for every response alike."""
 
-    def __init__(self, app: ASGIApp, gate: Gate, prefix: str, paths: set[str]) -> None:
-        self._app, self._gate, self._prefix, self._paths = app, gate, prefix, paths
-        self._checks = Lane(1, ANSWER_SECONDS)
+    def __init__(self, app: ASGIApp, stop: Check, prefix: str, paths: set[str]) -> None:
+        self._app, self._stop, self._prefix, self._paths = app, stop, prefix, paths
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def send_with_headers(message: Message) -> None:
@@ -146,16 +154,5 @@ class _Front:
         # A proxy may or may not take the external URL's path off.
         if scope["path"] not in self._paths:
             scope["path"] = scope["path"].removeprefix(self._prefix) or "/"
-        app = self._app
-        if not await self._admits(Headers(scope=scope).get("authorization", "")):
-            challenge = {"WWW-Authenticate": 'Basic realm="rollout-exporter"'}
-            app = _json(api.Error("a user name and password are needed"), 401, challenge)
+        app = await self._stop(Request(scope, receive)) or self._app
         await app(scope, receive, send_with_headers)
-
-    async def _admits(self, authorization: str) -> bool:
-        try:
-            return self._gate.knows(authorization) or await self._checks.run(
-                lambda: self._gate.check(authorization)
-            )
-        except TimeoutError:
-            return False

@@ -77,8 +77,8 @@ def _tls_context(tls: Tls, config_path: str) -> ssl.SSLContext:
     return context
 
 
-class Gate:
-    """Checks the user name and password of a request. With no users, everyone is admitted."""
+class Passwords:
+    """Checks the user name and password of a request. It is false while there are no users."""
 
     def __init__(self, users: dict[str, str]) -> None:
         self._key = secrets.token_bytes(32)
@@ -86,15 +86,15 @@ class Gate:
         self._admitted: dict[tuple[bytes, bytes], bytes] = {}
         self.set_users(users)
 
+    def __bool__(self) -> bool:
+        return bool(self._hashes)
+
     def set_users(self, users: dict[str, str]) -> None:
         self._hashes = {user.encode(): hashed.encode() for user, hashed in users.items()}
 
     def knows(self, authorization: str) -> bool:
         """For credentials that were checked before: bcrypt is too slow for each scrape."""
-        hashes = self._hashes
-        return not hashes or self._fingerprint(authorization) in map(
-            self._admitted.get, hashes.items()
-        )
+        return self._fingerprint(authorization) in map(self._admitted.get, self._hashes.items())
 
     def check(self, authorization: str) -> bool:
         scheme, _, encoded = authorization.partition(" ")
@@ -124,7 +124,7 @@ class WebSecurity:
 
     def __init__(self, path: str | None) -> None:
         self.config = WebConfig()
-        self.gate = Gate({})
+        self.passwords = Passwords({})
         self.tls: ssl.SSLContext | None = None
         """For the listener. It hands each new connection to the newest certificate."""
         self._path = path
@@ -146,7 +146,7 @@ class WebSecurity:
             newest = _tls_context(config.tls_server_config, path)
             self.tls = self.tls or newest
             self.tls.sni_callback = lambda connection, *_: setattr(connection, "context", newest)
-        self.gate.set_users(config.basic_auth_users)
+        self.passwords.set_users(config.basic_auth_users)
         self.config = config
 
     def _follow(self, path: str) -> None:

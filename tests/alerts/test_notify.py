@@ -10,8 +10,9 @@ from urllib.parse import urlsplit
 import pytest
 
 from exporter.errors import UsageError
-from exporter.notify import Notifier, Receiver
+from exporter.notify import Notifier
 from exporter.queries.links import Links
+from exporter.receivers import Receiver
 from tests.alerts.alertmanager import webhook
 from tests.alerts.runs import HEALTHY, HOUR, MINUTE, TIMEOUTS, dump, history, rows
 from tests.support.dumps import write

@@ -5,8 +5,8 @@ import threading
 
 import httpx
 
+from exporter.web.access import Gate
 from exporter.web.app import make_app
-from exporter.web.security import Gate
 from tests.support.dumps import samples, write_jsonl
 
 
@@ -22,7 +22,7 @@ def test_searches_hold_up_no_other_request_and_equal_ones_share_a_scan(rig):
         return stream(function, *arguments)
 
     rig.context.workers.stream = slow_scans
-    transport = httpx.ASGITransport(make_app(rig.context, rig.exposition, Gate({}), False))
+    transport = httpx.ASGITransport(make_app(rig.context, rig.exposition, Gate(token=None), False))
 
     async def requests():
         async with httpx.AsyncClient(transport=transport, base_url="http://test") as client:

@@ -8,8 +8,8 @@ import pytest
 
 from exporter.ingest.pool import WorkerCrashed
 from exporter.queries import scan, search
+from exporter.web.access import Gate
 from exporter.web.app import make_app
-from exporter.web.security import Gate
 from tests.support.dumps import lines, sample, samples, write, write_jsonl, write_pt
 
 NEEDLE = 'Zürich "東京" 😀\tC:\\tmp/x'
@@ -219,7 +219,7 @@ def test_an_export_that_fails_midway_is_left_unfinished(rig, monkeypatch, caplog
         return stream(*call)
 
     rig.context.workers.stream = once
-    app, sent = make_app(rig.context, rig.exposition, Gate({}), False), []
+    app, sent = make_app(rig.context, rig.exposition, Gate(token=None), False), []
     scope = {"type": "http", "method": "GET", "path": "/api/v1/export", "headers": []}
 
     async def send(message):

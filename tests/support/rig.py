@@ -12,8 +12,8 @@ from exporter.ingest.intake import Reader
 from exporter.ledger.roots import parse_roots
 from exporter.metrics.exposition import Exposition
 from exporter.service import Service
+from exporter.web.access import Gate
 from exporter.web.app import make_app
-from exporter.web.security import Gate
 from tests.support.servers import Scrape
 
 URL = "http://exporter.test"
@@ -84,7 +84,7 @@ class Rig:
         return self.scan().wait(self.config.settle + 1)
 
     def get(self, path, **params):
-        self._app = self._app or make_app(self.context, self.exposition, Gate({}), False)
+        self._app = self._app or make_app(self.context, self.exposition, Gate(token=None), False)
 
         async def request():
             transport = httpx.ASGITransport(self._app)

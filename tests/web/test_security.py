@@ -1,4 +1,3 @@
-import logging
 import ssl
 import subprocess
 
@@ -60,6 +59,10 @@ def test_tls_and_passwords(tmp_path):
                     ("oncall", "x" * 99 + "\0"),
                 ):
                     assert client.get(path, auth=wrong).status_code == 401
+            token = (tmp_path / "state" / "token").read_text().strip()
+            assert client.get("/metrics", headers={"Authorization": f"Bearer {token}"}).is_success
+            assert "; Secure" in client.post("/", data={"token": token}).headers["set-cookie"]
+            client.cookies.clear()
             assert client.get("/", headers={"Authorization": b"Basic \xff"}).status_code == 401
             assert 'url="https://' in client.get("/metrics", auth=good).text
     finally:
@@ -115,37 +118,19 @@ def test_what_is_not_implemented_or_wrong_is_refused(tmp_path, text, cause):
         load_web_config(str(write(tmp_path / "web.yml", text.encode())))
 
 
+def test_the_first_password_takes_effect_without_a_restart(tmp_path):
+    config = write(tmp_path / "web.yml", b"basic_auth_users: {}")
+    with Exporter(tmp_path, tmp_path / "dumps", "--web.config.file", config) as exporter:
+        hashed = bcrypt.hashpw(b"word", bcrypt.gensalt(4))
+        write(config, b"basic_auth_users: {oncall: '%s'}" % hashed)
+        eventually(lambda: exporter.get("/metrics").status_code == 401)
+
+
 def test_metrics_only(tmp_path):
     with Exporter(tmp_path, RUNS, "--web.metrics-only") as exporter:
         assert exporter.scrape().value("rollout_step_samples", run="miles-agent", step=549) == 14
         assert [exporter.get(path, **LEAF).status_code for path in PRIVATE] == [404] * len(PRIVATE)
         assert "miles" not in exporter.get("/").text
-
-
-@pytest.mark.parametrize(("flags", "warns"), [([], True), (["--web.metrics-only"], False)])
-def test_listening_beyond_loopback_warns(tmp_path, monkeypatch, capsys, flags, warns):
-    from exporter import cli
-    from exporter.commands import serve
-
-    # The test stays on loopback, and only says that it does not.
-    monkeypatch.setattr(serve, "is_loopback", lambda listener: False)
-    monkeypatch.setattr(serve.uvicorn.Server, "run", lambda *arguments: None)
-    monkeypatch.setattr(serve.signal, "signal", lambda *arguments: None)
-    monkeypatch.setattr(logging.root, "handlers", [])
-    monkeypatch.setattr(logging.getLogger("exporter"), "setLevel", lambda level: None)
-    assert (
-        cli.main(
-            [
-                "serve",
-                str(tmp_path),
-                f"--state-dir={tmp_path}/s",
-                "--web.listen-address=127.0.0.1:0",
-                *flags,
-            ]
-        )
-        == 0
-    )
-    assert ("can read the transcripts" in capsys.readouterr().err) == warns
 
 
 def test_an_external_url_with_a_path(tmp_path):

@@ -129,6 +129,9 @@ class Site:
             )
         )
 
+    def sign_in(self, failure: Failure) -> str:
+        return encodable(self._templates.get_template("sign_in.html").render(failure=failure))
+
     def _ways_on(
         self, failure: Failure, parameters: Mapping[str, str], path: str
     ) -> dict[str, str | None]:
