@@ -18,4 +18,4 @@ EXPOSE 27519
 HEALTHCHECK --interval=10s --timeout=5s --start-period=20s \
     CMD ["python", "-c", "import http.client; c = http.client.HTTPConnection('127.0.0.1:27519'); c.request('GET', '/-/healthy'); assert c.getresponse().status == 200"]
 ENTRYPOINT ["rollout-exporter"]
-CMD ["demo", "--web.listen-address", "0.0.0.0:27519"]
+CMD ["demo", "--web.open", "--web.listen-address", "0.0.0.0:27519"]

@@ -1,5 +1,6 @@
 # docker compose up                  the demo, at http://localhost:3000
 # DUMPS=/path docker compose up      real dumps; docs/deploy.md has the other settings
+# The exporter's first lines say how to sign in: docker compose logs exporter
 
 x-service: &service
   restart: unless-stopped
@@ -35,7 +36,15 @@ services:
         else
           set -- demo
         fi
-        exec rollout-exporter "$$@" --web.listen-address 0.0.0.0:27519 --web.external-url "$$EXPORTER_URL"
+        # Readable by Grafana's user. Only these two services mount the volume.
+        token=/var/lib/rollout-exporter/token password=/var/lib/rollout-exporter/grafana-password
+        for file in "$$token" "$$password"; do
+          [ -s "$$file" ] || python -c "import secrets; print(secrets.token_hex(24))" > "$$file"
+        done
+        echo "Sign in to Grafana at http://localhost:3000 as admin, with the password $$(cat "$$password")"
+        echo "Sign in to the exporter at $$EXPORTER_URL/?token=$$(cat "$$token")"
+        exec rollout-exporter "$$@" --web.token-file "$$token" \
+          --web.listen-address 0.0.0.0:27519 --web.external-url "$$EXPORTER_URL"
     volumes:
       # The same path inside as outside, so that runs and files go by their real names.
       - type: bind
@@ -81,7 +90,12 @@ services:
   grafana:
     <<: *service
     image: grafana/grafana:13.2.8
+    # The exporter makes Grafana's password and the data source's token.
+    depends_on:
+      exporter:
+        condition: service_healthy
     volumes:
+      - exporter-index:/run/rollout-exporter:ro
       - ./grafana/grafana.ini:/etc/grafana/grafana.ini:ro
       - ./grafana/provisioning/datasources:/etc/grafana/provisioning/datasources:ro
       - ./grafana/provisioning/dashboards:/etc/grafana/provisioning/dashboards:ro

@@ -14,6 +14,7 @@ from exporter.commands.settings import not_empty
 from exporter.errors import StartupError, UsageError
 from exporter.text import counted, printable
 from exporter.web.address import checked_url
+from exporter.web.token import write_private
 
 _FORMATS = {"plain": stack_formats.plain, "kubernetes": stack_formats.kubernetes}
 _DIGESTS = ".stack.json"
@@ -101,15 +102,19 @@ def run(options: Namespace) -> int:
     # A webhook's address often holds a token, so the message does not repeat it.
     if options.webhook_url is not None and not re.fullmatch(r"https?://\S+", options.webhook_url):
         raise UsageError("--webhook-url: expected an address that starts with http:// or https://")
-    stack = _FORMATS[options.format](options)
     try:
-        kept = _write(folder, stack.files, options.force, options.webhook_url is not None)
+        stack = _FORMATS[options.format](options)
+        if options.webhook_url is not None:
+            stack.private.add(stack_formats.ALERTMANAGER_FILE)
+        kept = _write(folder, stack, options.force)
     except OSError as error:
         raise StartupError(f"cannot write {error.filename or folder}: {error.strerror}") from None
 
     print(printable(f"Wrote {counted(len(stack.files) - len(kept), 'file')} to {folder}."))
     for name in kept:
         print(f"Kept {name}, which you have edited. --force replaces it.")
+    if stack_formats.GRAFANA_FILE in kept:
+        print("Keep its [auth.anonymous] off: every visitor of Grafana can read the transcripts.")
     print(f"\n{stack.instructions}\n")
     if options.webhook_url is None and stack_formats.ALERTMANAGER_FILE not in kept:
         print(
@@ -130,24 +135,21 @@ def _public_url(url: str, flag: str) -> str:
     return checked_url(url, flag)
 
 
-def _write(folder: Path, files: dict[str, str], force: bool, has_secret: bool) -> list[str]:
+def _write(folder: Path, stack: stack_formats.Stack, force: bool) -> list[str]:
     """Returns the names of the edited files, which stay as they are."""
     try:
         digests = msgspec.json.decode((folder / _DIGESTS).read_bytes(), type=dict[str, str])
     except (FileNotFoundError, msgspec.DecodeError):
         digests = {}
     kept = []
-    for name, text in files.items():
+    for name, text in stack.files.items():
         path, content = folder / name, text.encode(errors="surrogateescape")
         ours = (digests.get(name), _digest(content))
         if not force and path.exists() and _digest(path.read_bytes()) not in ours:
             kept.append(name)
             continue
         path.parent.mkdir(parents=True, exist_ok=True)
-        if has_secret and name == stack_formats.ALERTMANAGER_FILE:
-            path.touch()
-            path.chmod(0o600)
-        path.write_bytes(content)
+        (write_private if name in stack.private else Path.write_bytes)(path, content)
         digests[name] = _digest(content)
     (folder / _DIGESTS).write_bytes(msgspec.json.encode(digests))
     return kept

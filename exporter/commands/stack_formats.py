@@ -19,13 +19,16 @@ from urllib.parse import urlsplit
 import yaml
 
 from exporter.errors import UsageError
+from exporter.web.token import TOKEN_FILE, new_secret, read_secret, token_of_environment
 
 ALERTMANAGER_FILE = "prometheus/alertmanager.yml"
 _PROMETHEUS_FILE = "prometheus/prometheus.yml"
 _RULES_FILE = "prometheus/rules.yml"
-_GRAFANA_FILE = "grafana/grafana.ini"
+GRAFANA_FILE = "grafana/grafana.ini"
 _DATA_SOURCES_FILE = "grafana/provisioning/datasources/rollout.yml"
 _PROVIDERS_FILE = "grafana/provisioning/dashboards/rollout.yml"
+_PASSWORD_FILE = "grafana-password"
+_SECRETS_FILE = "kubernetes/secrets.yaml"
 _DASHBOARDS = "grafana/dashboards"
 
 _SHIPPED = Path(__file__).parent / "stack_files"
@@ -39,6 +42,8 @@ class Stack:
 
     files: dict[str, str]
     instructions: str
+    private: set[str]
+    """The files that hold the token or the password."""
 
 
 def plain(options: Namespace) -> Stack:
@@ -47,21 +52,25 @@ def plain(options: Namespace) -> Stack:
     exporters = options.exporter_url or [f"http://{_LOOPBACK}:{_EXPORTER_PORT}"]
     prometheus = f"{_LOOPBACK}:{options.prometheus_port}"
     alertmanager = f"{_LOOPBACK}:{options.alertmanager_port}"
+    token = _token(folder)
+    password = read_secret(folder / _PASSWORD_FILE) or new_secret()
 
     scraping = yaml.safe_load(_shipped(_PROMETHEUS_FILE))
     scraping["alerting"]["alertmanagers"][0]["static_configs"] = [{"targets": [alertmanager]}]
     scraping["scrape_configs"][0]["static_configs"] = [_target(url) for url in exporters]
     sources = yaml.safe_load(_shipped(_DATA_SOURCES_FILE))
     sources["datasources"][0]["url"] = f"http://{prometheus}"
-    sources["datasources"][1:] = _api_sources(exporters)
+    sources["datasources"][1:] = _api_sources(exporters, token)
     providers = yaml.safe_load(_shipped(_PROVIDERS_FILE))
     # Grafana expands variables in these files, and reads $$ as a dollar sign.
     providers["providers"][0]["options"]["path"] = str(folder / _DASHBOARDS).replace("$", "$$")
     files = {
+        TOKEN_FILE: f"{token}\n",
+        _PASSWORD_FILE: f"{password}\n",
         _PROMETHEUS_FILE: _yaml(scraping),
         _RULES_FILE: _rules(options.grafana_url),
         ALERTMANAGER_FILE: _routing(options.webhook_url),
-        _GRAFANA_FILE: _grafana_settings(folder, options.grafana_url),
+        GRAFANA_FILE: _grafana_settings(folder, options.grafana_url, password),
         _DATA_SOURCES_FILE: _yaml(sources),
         _PROVIDERS_FILE: _yaml(providers),
         **{f"{_DASHBOARDS}/{name}": text for name, text in _dashboards().items()},
@@ -69,7 +78,7 @@ def plain(options: Namespace) -> Stack:
 
     debian_name = "prometheus-alertmanager"
     commands = [
-        *map(_serve_command, exporters),
+        *(_serve_command(url, folder / TOKEN_FILE) for url in exporters),
         [
             "prometheus",
             f"--config.file={folder / _PROMETHEUS_FILE}",
@@ -86,13 +95,15 @@ def plain(options: Namespace) -> Stack:
             f"--web.external-url=http://{alertmanager}",
             "--cluster.listen-address=",
         ],
-        ["grafana", "server", "--homepath=GRAFANA_HOME", f"--config={folder / _GRAFANA_FILE}"],
+        ["grafana", "server", "--homepath=GRAFANA_HOME", f"--config={folder / GRAFANA_FILE}"],
     ]
     introduction = (
         "Start each of these. DUMPS is your dump folder, and GRAFANA_HOME is where Grafana is\n"
         "unpacked. Grafana is optional, since the exporter has pages of its own."
     )
-    return Stack(files, _instructions(introduction, commands))
+    sign_in = f"Sign in to Grafana as admin, with the password in {folder / _PASSWORD_FILE}."
+    private = {TOKEN_FILE, _PASSWORD_FILE, GRAFANA_FILE, _DATA_SOURCES_FILE}
+    return Stack(files, f"{_instructions(introduction, commands)}\n\n{sign_in}", private)
 
 
 def kubernetes(options: Namespace) -> Stack:
@@ -117,20 +128,23 @@ def kubernetes(options: Namespace) -> Stack:
         "metadata": {"name": "rollout-exporter"},
         "spec": yaml.safe_load(_rules(options.grafana_url)),
     }
-    sources = _yaml({"apiVersion": 1, "datasources": _api_sources([f"http://{service}"])})
+    token = _token(options.folder)
+    sources = _yaml({"apiVersion": 1, "datasources": _api_sources([f"http://{service}"], token)})
+    secrets = [
+        _secret("rollout-exporter", {"token": token}, {}),
+        _secret("rollout-api", {"rollout-api.yml": sources}, {"grafana_datasource": "1"}),
+    ]
     grafana = [
-        _config_map("rollout-api.yml", sources, "grafana_datasource"),
         # Without the indentation, because `kubectl apply` takes objects of at most 256 KiB.
-        *(
-            _config_map(name, json.dumps(json.loads(text)), "grafana_dashboard")
-            for name, text in _dashboards().items()
-        ),
+        _config_map(name, json.dumps(json.loads(text)))
+        for name, text in _dashboards().items()
     ]
 
     labels = dict(label.split("=") for label in options.label)
     labels["app.kubernetes.io/name"] = "rollout-exporter"
-    files = {ALERTMANAGER_FILE: _routing(options.webhook_url)}
-    for name, objects in {"exporter": exporter, "rules": [rules], "grafana": grafana}.items():
+    files = {ALERTMANAGER_FILE: _routing(options.webhook_url), TOKEN_FILE: f"{token}\n"}
+    kinds = {"exporter": exporter, "rules": [rules], "grafana": grafana, "secrets": secrets}
+    for name, objects in kinds.items():
         for metadata in (each["metadata"] for each in objects):
             metadata["namespace"] = options.namespace
             metadata["labels"] = metadata.get("labels", {}) | labels
@@ -141,7 +155,15 @@ def kubernetes(options: Namespace) -> Stack:
         f"Merge {ALERTMANAGER_FILE} into its Alertmanager's\nconfiguration, and run:"
     )
     command = ["kubectl", "apply", "-f", str(options.folder / "kubernetes")]
-    return Stack(files, _instructions(introduction, [command]))
+    sign_in = f"The exporter's pages ask for the token in {options.folder / TOKEN_FILE}."
+    instructions = f"{_instructions(introduction, [command])}\n\n{sign_in}"
+    return Stack(files, instructions, {TOKEN_FILE, _SECRETS_FILE})
+
+
+def _token(folder: Path) -> str:
+    """It stays the same when the stack is written again."""
+    token = token_of_environment()
+    return token.value if token else read_secret(folder / TOKEN_FILE) or new_secret()
 
 
 def _shipped(name: str) -> str:
@@ -178,10 +200,14 @@ def _instance(url: str) -> str:
     return url.partition("://")[2]
 
 
-def _api_sources(urls: list[str]) -> list[dict[str, Any]]:
+def _api_sources(urls: list[str], token: str) -> list[dict[str, Any]]:
     """The dashboards choose among several data sources by the instance label in their names."""
     shipped = yaml.safe_load(_shipped(_DATA_SOURCES_FILE))["datasources"][1]
-    sources = [shipped | {"url": url, "jsonData": {"allowedHosts": [url]}} for url in urls]
+    shipped["secureJsonData"]["bearerToken"] = token
+    sources = [
+        shipped | {"url": url, "jsonData": shipped["jsonData"] | {"allowedHosts": [url]}}
+        for url in urls
+    ]
     if len(sources) > 1:
         for source in sources:
             source["name"] += f" {_instance(source['url'])}"
@@ -189,13 +215,14 @@ def _api_sources(urls: list[str]) -> list[dict[str, Any]]:
     return sources
 
 
-def _grafana_settings(folder: Path, url: str | None) -> str:
+def _grafana_settings(folder: Path, url: str | None, password: str) -> str:
     def path(name: str) -> str:
         # Without the quotes, a # or ; in the path would start a comment.
         return f'"""{folder / name}"""'
 
     settings = configparser.ConfigParser(interpolation=None)
-    settings.read_string(_shipped(_GRAFANA_FILE))
+    settings.read_string(_shipped(GRAFANA_FILE))
+    settings["security"]["admin_password"] = f'"""{password}"""'
     settings["dashboards"]["default_home_dashboard_path"] = path(f"{_DASHBOARDS}/rollout-runs.json")
     settings["paths"] = {
         "provisioning": path("grafana/provisioning"),
@@ -209,23 +236,29 @@ def _grafana_settings(folder: Path, url: str | None) -> str:
     return text.getvalue()
 
 
-def _serve_command(url: str) -> list[str]:
+def _serve_command(url: str, token_file: Path) -> list[str]:
     parts = urlsplit(url)
     host = {"localhost": _LOOPBACK, _LOOPBACK: _LOOPBACK, "::1": "[::1]"}.get(parts.hostname or "")
     return [
         *("rollout-exporter", "serve", "DUMPS"),
         f"--web.listen-address={host or '0.0.0.0'}:{parts.port or _EXPORTER_PORT}",
         f"--web.external-url={url}",
+        f"--web.token-file={token_file}",
     ]
 
 
-def _config_map(file_name: str, text: str, label: str) -> dict[str, Any]:
+def _config_map(file_name: str, text: str) -> dict[str, Any]:
     return {
         "apiVersion": "v1",
         "kind": "ConfigMap",
-        "metadata": {"name": Path(file_name).stem, "labels": {label: "1"}},
+        "metadata": {"name": Path(file_name).stem, "labels": {"grafana_dashboard": "1"}},
         "data": {file_name: text},
     }
+
+
+def _secret(name: str, content: dict[str, str], labels: dict[str, str]) -> dict[str, Any]:
+    metadata = {"name": name, "labels": labels}
+    return {"apiVersion": "v1", "kind": "Secret", "metadata": metadata, "stringData": content}
 
 
 class _Dumper(yaml.SafeDumper):

@@ -27,8 +27,8 @@ class Token:
 
 def load_token(state_folder: Path, file: str | None = None) -> Token:
     """That of `file`, else of the environment, else of the state folder. A missing one is made."""
-    if not file and (value := os.environ.get(TOKEN_VARIABLE, "").strip()):
-        return Token(value, f"the exporter's environment variable {TOKEN_VARIABLE}")
+    if not file and (token := token_of_environment()):
+        return token
     path = Path(file).expanduser().absolute() if file else state_folder / TOKEN_FILE
     try:
         if not (value := read_secret(path)):
@@ -36,6 +36,11 @@ def load_token(state_folder: Path, file: str | None = None) -> Token:
     except OSError as error:
         raise StartupError(f"cannot keep the token in {path}: {error.strerror}") from None
     return Token(value, f"the file {path} on {socket.gethostname()}")
+
+
+def token_of_environment() -> Token | None:
+    value = os.environ.get(TOKEN_VARIABLE, "").strip()
+    return Token(value, f"the exporter's environment variable {TOKEN_VARIABLE}") if value else None
 
 
 def new_secret() -> str:

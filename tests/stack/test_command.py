@@ -84,6 +84,28 @@ def test_each_of_several_exporters_has_a_target_and_a_data_source_of_its_name(st
     assert {source["name"]: f"{source['url']}/metrics" for source in sources} == scraped
 
 
+def test_grafana_gets_a_password_and_the_exporters_token_which_are_private_and_stay(stack, folder):
+    def secrets():
+        return [(folder / name).read_text().strip() for name in ("token", "grafana-password")]
+
+    stack()
+    token, password = secrets()
+    printed = stack("--force")
+    assert (secrets(), len({token, password}), len(password) > 30) == ([token, password], 2, True)
+    assert f"--web.token-file={folder}/token" in printed
+    assert f"as admin, with the password in {folder}/grafana-password" in printed
+    settings = configparser.ConfigParser()
+    settings.read(folder / "grafana" / "grafana.ini")
+    assert settings["security"]["admin_password"].strip('"') == password
+    assert settings["auth.anonymous"]["enabled"] == "false"
+    _, source = read_yaml(folder / "grafana/provisioning/datasources/rollout.yml")["datasources"]
+    assert source["secureJsonData"] == {source["jsonData"]["auth_method"]: token}
+    stack("--format=kubernetes")
+    shared = (path for path in folder.rglob("*") if path.is_file() and path.stat().st_mode & 0o077)
+    readable = printed + "".join(path.read_text() for path in shared)
+    assert (token in readable, password in readable) == (False, False)
+
+
 def test_an_edited_file_is_kept_until_forced_and_the_others_are_renewed(stack, folder):
     stack()
     routing, rules = (folder / "prometheus" / name for name in ("alertmanager.yml", "rules.yml"))
@@ -182,12 +204,15 @@ def test_kubernetes_objects_find_each_other(cluster):
     assert dumps == {"claimName": "007", "readOnly": True}
     assert pod["spec"]["securityContext"]["runAsUser"] == 1000
 
-    (source,) = yaml.safe_load(cluster["ConfigMap", "rollout-api"]["data"]["rollout-api.yml"])[
+    (source,) = yaml.safe_load(cluster["Secret", "rollout-api"]["stringData"]["rollout-api.yml"])[
         "datasources"
     ]
     assert (
         source["url"] == container["args"][-1] == f"http://rollout-exporter.rl.svc:{port['port']}"
     )
+    reference = container["env"][0]["valueFrom"]["secretKeyRef"]
+    token = cluster["Secret", reference["name"]]["stringData"][reference["key"]]
+    assert source["secureJsonData"]["bearerToken"] == token
     for path in (REPO / "grafana" / "dashboards").iterdir():
         config_map = cluster["ConfigMap", path.stem]
         assert json.loads(config_map["data"][path.name]) == json.loads(path.read_text())

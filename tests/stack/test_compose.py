@@ -87,10 +87,19 @@ def grafana_settings(stack):
     return settings
 
 
-def test_grafana_has_no_admin_and_visitors_only_view(stack):
-    settings = grafana_settings(stack)
-    assert settings["security"]["disable_initial_admin_creation"] == "true"
-    assert settings["auth.anonymous"]["org_role"] == "Viewer"
+def test_grafana_has_no_visitors_and_waits_for_the_secrets_that_the_exporter_makes(stack):
+    settings, grafana = grafana_settings(stack), stack["services"]["grafana"]
+    assert settings["auth.anonymous"]["enabled"] == "false"
+    assert grafana["depends_on"]["exporter"]["condition"] == "service_healthy"
+    _, source = read_yaml("grafana/provisioning/datasources/rollout.yml")["datasources"]
+    exporter = stack["services"]["exporter"]
+    for value in (settings["security"]["admin_password"], source["secureJsonData"]["bearerToken"]):
+        path = Path(re.fullmatch(r"\$__file\{(.*)\}", value)[1])
+        made = f"/var/lib/rollout-exporter/{path.name}"
+        assert (on_host(grafana, path), made in exporter["command"][0]) == (
+            on_host(exporter, made),
+            True,
+        )
 
 
 def test_the_exporter_is_not_root(stack):

@@ -130,6 +130,13 @@ def test_compose_watches_real_dumps(image, tmp_path):
     settings = {"DUMPS": str(dumps), "EXPORTER_URL": "https://rollouts.example"}
     with start_service(image, tmp_path, **settings) as server:
         runs = runs_of(server.wait_for("/-/ready"))
+        # Outside the container, nobody is the exporter's own user.
+        server.client.headers["Host"] = "rollouts.example"
+        assert server.get("/api/v1/runs").status_code == 401
+        server.get(re.search(r"at https://rollouts.example(\S+)", server.log)[1])
+        assert runs_of(server)
+    password = (image.root / "var/lib/rollout-exporter/grafana-password").read_text()
+    assert f"as admin, with the password {password}" in server.log
     assert {(run["run"], run["current_step"]) for run in runs} == {("my run", 549), ("my run", 547)}
     assert all(run["url"].startswith("https://rollouts.example/") for run in runs)
     assert list(image.root.glob(f"var/lib/rollout-exporter/{os.getuid()}/*"))

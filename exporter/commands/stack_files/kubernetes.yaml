@@ -33,6 +33,12 @@ spec:
             - --web.listen-address=0.0.0.0:27519
             - --web.external-url
             - $exporter_url
+          env:
+            - name: ROLLOUT_EXPORTER_TOKEN
+              valueFrom:
+                secretKeyRef:
+                  name: rollout-exporter
+                  key: token
           ports:
             - name: http
               containerPort: 27519

@@ -18,3 +18,6 @@ datasources:
     url: &exporter http://exporter:27519
     jsonData:
       allowedHosts: [*exporter]
+      auth_method: bearerToken
+    secureJsonData:
+      bearerToken: $__file{/run/rollout-exporter/token}
