@@ -106,6 +106,11 @@ def flat_costs(folder: Path) -> Iterator[Result]:
     for work, sizes, path in (
         ("the run page, at 10,000 steps against 1,000", ((1000, 64), (10_000, 64)), "/run?"),
         (
+            "the page of the whole run, likewise",
+            ((1000, 64), (10_000, 64)),
+            "/run?from_step=0&",
+        ),
+        (
             "one sample's page, in a step of 200,000 samples against 20,000",
             ((1, 20_000), (1, 200_000)),
             "/sample?step=0&sample_index=12345&",

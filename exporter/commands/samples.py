@@ -17,7 +17,7 @@ from exporter.queries.context import QueryContext
 from exporter.queries.parameters import BadParameter, ExportQuery, parse
 from exporter.queries.search import UnreadDumps, export
 from exporter.text import counted, printable
-from exporter.trainers.places import SPLITS
+from exporter.trainers.places import SPLITS, Split
 
 # For each parameter of /export: its flag, the name of its value, and its help.
 _FLAGS = {
@@ -26,7 +26,7 @@ _FLAGS = {
     "status": ("--status", "STATUS", "only samples with this status"),
     "dataset": ("--dataset", "DATASET", "only samples of this dataset"),
     "task": ("--task", "TASK", "only samples of this task"),
-    "meta": ("--meta", "KEY=VALUE", "only samples with this metadata; may be repeated"),
+    "meta": ("--meta", "KEY=VALUE", "only samples with this metadata"),
     "detail": ("--detail", "TEXT", "only samples with this text in their error or stop detail"),
     "reward_min": ("--reward-min", "NUMBER", "only samples with at least this reward"),
     "reward_max": ("--reward-max", "NUMBER", "only samples with at most this reward"),
@@ -47,7 +47,11 @@ def add_flags(parser: ArgumentParser) -> None:
     parser.add_argument("--steps", metavar="A:B", help="steps A to B, both included; or A:, :B, A")
     for name, (flag, value, text) in _FLAGS.items():
         parser.add_argument(flag, dest=name, metavar=value, help=text, action="append", default=[])
+    parser.add_argument(
+        "--abnormal", action="store_true", help="only samples that ended abnormally"
+    )
     add_reading_flags(parser)
+    parser.epilog = "A filter that is repeated selects the samples that have any of its values."
 
 
 def run(options: Namespace) -> int:
@@ -73,7 +77,7 @@ def run(options: Namespace) -> int:
 def _query(options: Namespace) -> ExportQuery:
     first, colon, last = (options.steps or "").partition(":")
     pairs = [("from_step", first), ("to_step", last if colon else first)]
-    pairs += [("split", options.split or "")]
+    pairs += [("split", options.split or ""), ("abnormal", "true" * options.abnormal)]
     pairs += [(name, text) for name in _FLAGS for text in getattr(options, name)]
     try:
         return parse(pairs, _Query)
@@ -93,4 +97,6 @@ def _for_each_run(
     for name in sorted(views):
         if asked.run in (None, name):
             only_eval = any_split and "train" not in views[name].splits
-            yield replace(asked, run=name, split="eval" if only_eval else asked.split)
+            split: Split = "eval" if only_eval else asked.split
+            if split in views[name].splits:
+                yield replace(asked, run=name, split=split)

@@ -57,7 +57,7 @@ class ShiftSettings(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_
 
 
 class Shift(msgspec.Struct, frozen=True, kw_only=True):
-    """One change in one signal. Only `end_step`, `current` and `outcome` change as it goes on."""
+    """One change in one signal. Only its end and its current level change as it goes on."""
 
     signal: Signal
     name: str
@@ -72,6 +72,8 @@ class Shift(msgspec.Struct, frozen=True, kw_only=True):
     """In `unit`, and within `dataset` if there is one. For a creep, the best level held."""
     current: float
     """The level of its latest shifted steps; once recovered, the level over the whole shift."""
+    current_steps: tuple[int, ...] = ()
+    """The steps that `current` is taken over, unless they are all of the shift's."""
     outcome: Outcome | None = None
     baseline_from: int
     baseline_to: int

@@ -76,6 +76,11 @@ class ShiftTracker(msgspec.Struct, frozen=True, kw_only=True):
     def with_shift(self, **changes: object) -> Self:
         return replace(self, shift=replace(self.shift, **changes))
 
+    def with_level(self, latest: Readings) -> Self:
+        is_whole = self.shift.kind == "jump" and len(latest) == len(self.readings)
+        steps = () if is_whole else tuple(dict.fromkeys(reading.step for reading in latest))
+        return self.with_shift(current=level(latest), current_steps=steps)
+
     def after(self, step: int, reading: Reading | None) -> Self:
         """One step later. A step without a reading only ages it, so that it ends some day."""
         tracker = replace(self, age=self.age + 1)
@@ -133,15 +138,17 @@ class ShiftTracker(msgspec.Struct, frozen=True, kw_only=True):
             return self.with_shift(end_step=self.readings[-1].step, outcome="recovered")
         # A level that is still moving is no new normal.
         tracker = replace(self, worst=size, age=0) if size >= self.worst + 1 else self
-        return tracker.with_shift(current=level(self.readings))
+        return tracker.with_level(self.readings)
 
     def _follow_jump(self) -> Self:
         if returned := self._steps_since_return():
             end_step, during = self.readings[-returned].step, self.readings[:-returned]
-            return self.with_shift(end_step=end_step, outcome="recovered", current=level(during))
+            return self.with_shift(
+                end_step=end_step, outcome="recovered", current=level(during), current_steps=()
+            )
         # Steps that look normal are left out, or the alert would read "rose from 5% to 5%".
         shifted = [r for r in self.readings[-CURRENT_STEPS:] if self.baseline.size([r]) >= 1]
-        return self.with_shift(current=level(shifted)) if shifted else self
+        return self.with_level(shifted) if shifted else self
 
     def _steps_since_return(self) -> int:
         """How many of the latest steps are back at the baseline; 0 while that is unproven."""

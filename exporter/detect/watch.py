@@ -484,7 +484,7 @@ class Watch:
         ):
             return None
         tracker = self._track(name, "creep", baseline, best.samples, latest)
-        return tracker.with_shift(start_step=left_at)
+        return tracker.with_shift(start_step=left_at).with_level(latest)
 
     def _track(
         self, name: str, kind: Kind, baseline: Baseline, before: Breakdown, shifted: Readings

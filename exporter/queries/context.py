@@ -21,6 +21,7 @@ from exporter.ledger.run import Run, between
 from exporter.ledger.store import Packed, decode_summary, unpack, unpack_some
 from exporter.queries.links import Links, label_of
 from exporter.queries.parameters import NotFound, SampleQuery, StepQuery
+from exporter.queries.pools import Pools
 from exporter.signals.step import StepSamples
 from exporter.status.snapshots import RunSnapshot, SnapshotStore
 from exporter.trainers.layout import Layout
@@ -110,6 +111,7 @@ class QueryContext:
         self.config, self.roots, self.database = catalog.config, catalog.roots, catalog.database
         self.layouts = Layouts(catalog.config.layouts)
         self._large_step = _LargeStep()
+        self.pools = Pools(lambda steps: [summary.stats for summary in self.summaries(steps)])
 
     def with_links(self, links: Links) -> "QueryContext":
         other = copy.copy(self)

@@ -11,9 +11,10 @@ from exporter.ledger.labels import OTHER
 from exporter.queries.causes import causes_of, error_texts
 from exporter.queries.context import OpenStep, QueryContext
 from exporter.queries.parameters import FilterQuery, NotFound, StepQuery
+from exporter.queries.runs import normal_endings
 from exporter.signals.extract import left_out_keys
 from exporter.signals.groups import groups_of
-from exporter.signals.step import StepSamples
+from exporter.signals.step import UNKNOWN, StepSamples
 from exporter.signals.table import Coded
 from exporter.trainers.places import Split
 
@@ -24,12 +25,12 @@ Mask = NDArray[np.bool_]
 class DumpFilters(NamedTuple):
     """The filters that only the dump can decide."""
 
-    text: str | None
-    metadata: tuple[tuple[str, str], ...]
-    """Keys whose values the step's index does not hold, each with the value that it must have."""
+    texts: tuple[str, ...]
+    metadata: tuple[tuple[str, tuple[str, ...]], ...]
+    """Keys whose values the step's index does not hold, each with the values that it may have."""
 
     def __bool__(self) -> bool:
-        return bool(self.text or self.metadata)
+        return bool(self.texts or self.metadata)
 
 
 def open_if_kept(context: QueryContext, run: str, split: Split, number: int) -> OpenStep | None:
@@ -40,18 +41,24 @@ def open_if_kept(context: QueryContext, run: str, split: Split, number: int) -> 
         return None
 
 
-def candidates(step: OpenStep, asked: FilterQuery) -> tuple[Positions, DumpFilters]:
+def candidates(
+    context: QueryContext, step: OpenStep, asked: FilterQuery
+) -> tuple[Positions, DumpFilters]:
     """The samples that pass the filters of the index, and the filters that are left."""
     samples, table = step.samples, step.samples.table
     wanted = np.ones(len(samples), bool)
-    for signal, name in (("stop_reason", asked.reason), ("status", asked.status)):
-        if name is not None:
-            wanted &= has_ending(step, signal, name)
-    if asked.group is not None:
-        wanted &= samples.groups.is_in({asked.group})
-    for column in ("dataset", "task", "trained"):
-        if (value := getattr(asked, column)) is not None:
-            wanted &= table.column(column).is_in({value})
+    for signal, names in (("stop_reason", asked.reason), ("status", asked.status)):
+        if names:
+            wanted &= has_ending(step, signal, *names)
+    if asked.abnormal is not None:
+        wanted &= ends_abnormally(samples, normal_endings(context, step.run)) == asked.abnormal
+    if asked.group:
+        wanted &= samples.groups.is_in(set(asked.group))
+    for column in ("dataset", "task"):
+        if names := getattr(asked, column):
+            wanted &= table.column(column).is_in(set(names))
+    if asked.trained is not None:
+        wanted &= table.column("trained").is_in({asked.trained})
     if asked.reward_min is not None:
         wanted &= samples.rewards >= asked.reward_min
     if asked.reward_max is not None:
@@ -60,25 +67,27 @@ def candidates(step: OpenStep, asked: FilterQuery) -> tuple[Positions, DumpFilte
         wanted &= np.isnan(samples.rewards) != asked.scored
     if asked.flat is not None:
         wanted &= in_flat_group(samples) == asked.flat
-    if (detail := asked.detail) is not None:
+    if asked.detail:
         in_detail, in_error = (
-            _where(table.column(column), lambda text: detail in text)
+            _where(table.column(column), lambda text: any(part in text for part in asked.detail))
             for column in ("stop_detail", "error")
         )
         wanted &= in_detail | in_error
 
+    by_key: dict[str, tuple[str, ...]] = {}
+    for key, value in (_key_and_value(pair, table.coded) for pair in asked.meta):
+        by_key[key] = (*by_key.get(key, ()), value)
     not_indexed = []
-    for pair in asked.meta:
-        key, value = _key_and_value(pair, table.coded)
+    for key, typed in by_key.items():
         values = table.coded.get(f"metadata.{key}")
         if values is None or key in left_out_keys(table):
-            not_indexed.append((key, value))
+            not_indexed.append((key, typed))
         else:
-            wanted &= values.is_in({name for name in values.names if is_value(name, value)})
+            wanted &= values.is_in({name for name in values.names if is_value(name, typed)})
 
     positions = np.flatnonzero(wanted)
-    if asked.cause is not None:
-        positions = positions[causes_of(error_texts(table, positions)).is_in({asked.cause})]
+    if asked.cause:
+        positions = positions[causes_of(error_texts(table, positions)).is_in(set(asked.cause))]
     return positions, DumpFilters(asked.q, tuple(not_indexed))
 
 
@@ -91,18 +100,29 @@ def _key_and_value(pair: str, columns: Container[str]) -> tuple[str, str]:
     return key.strip(), value.strip()
 
 
-def is_value(found: object, typed: str) -> bool:
+def is_value(found: object, typed: Container[str]) -> bool:
     """The index spells booleans as Python does, and people type them as JSON does."""
     text = str(found).strip()
-    return found is not None and typed in (text, {"True": "true", "False": "false"}.get(text))
+    return found is not None and (
+        text in typed or (text in ("True", "False") and text.lower() in typed)
+    )
 
 
-def has_ending(step: OpenStep, signal: str, name: str) -> Mask:
+def has_ending(step: OpenStep, signal: str, *wanted: str) -> Mask:
     """`__other__` stands for all endings that have no label in the metrics."""
-    endings, names = step.samples.endings(signal), {name}
-    if name == OTHER:
+    endings, names = step.samples.endings(signal), set(wanted)
+    if OTHER in names:
         names |= set(endings.names) - step.summary.labelled[signal].keys()
     return endings.is_in(names)
+
+
+def ends_abnormally(samples: StepSamples, normal: Container[str]) -> Mask:
+    """By the stop reason, or by the status of a sample that has none."""
+    by_reason, by_status = (
+        _where(endings, lambda name: name != UNKNOWN and name not in normal)
+        for endings in (samples.stop_reasons, samples.statuses)
+    )
+    return by_reason | (by_status & samples.stop_reasons.is_in({UNKNOWN}))
 
 
 def in_flat_group(samples: StepSamples) -> Mask:

@@ -140,20 +140,23 @@ class ExplainQuery(StepQuery, frozen=True):
 
 
 class FilterQuery(StepQuery, frozen=True):
-    """The filters that /samples, /search and /export share. A sample must pass all of them."""
+    """The filters of /samples, /search and /export. A sample must pass each, by any value."""
 
     NEEDS: ClassVar[tuple[str, ...]] = ("run",)
     """With a filter and without these, an empty answer would read as "no sample matches"."""
 
-    reason: str | None = None
-    status: str | None = None
-    group: Integer | None = None
-    dataset: str | None = None
-    task: str | None = None
+    reason: tuple[str, ...] = ()
+    status: tuple[str, ...] = ()
+    abnormal: bool | None = None
+    """Whether its stop reason, or its status if it has none, is not a normal ending."""
+    group: tuple[Integer, ...] = ()
+    dataset: tuple[str, ...] = ()
+    task: tuple[str, ...] = ()
     meta: tuple[KeyValue, ...] = ()
-    detail: str | None = None
+    """Each key is a filter of its own."""
+    detail: tuple[str, ...] = ()
     """Text in the stop detail or the error."""
-    cause: str | None = None
+    cause: tuple[str, ...] = ()
     """A folded error text, exactly as /explain gives it."""
     reward_min: Finite | None = None
     reward_max: Finite | None = None
@@ -161,8 +164,12 @@ class FilterQuery(StepQuery, frozen=True):
     trained: bool | None = None
     flat: bool | None = None
     """Whether the sample's group is flat."""
-    q: str | None = None
+    q: tuple[str, ...] = ()
     """Text anywhere in the sample."""
+
+    @property
+    def one_dataset(self) -> str | None:
+        return self.dataset[0] if len(self.dataset) == 1 else None
 
 
 FILTERS = FilterQuery.__struct_fields__[len(StepQuery.__struct_fields__) :]
@@ -242,7 +249,11 @@ def parse(pairs: Pairs, shape: type[P]) -> P:
         text = given if name == "run" else given.strip()
         if text and name in kinds:
             value = _converted(shape, name, text)
-            values[name] = values.get(name, ()) + value if isinstance(value, tuple) else value
+            if isinstance(value, tuple):
+                value = tuple(dict.fromkeys(values.get(name, ()) + value))
+            elif name in FilterQuery.__struct_fields__ and values.get(name, value) != value:
+                raise BadParameter(f"{name}={shortened(text, 80)}: only one is accepted here")
+            values[name] = value
     for low, high in _RANGES:
         if values.get(low, -math.inf) > values.get(high, math.inf):
             raise BadParameter(f"{low}={values[low]} is above the range's end, {values[high]}")
@@ -276,13 +287,15 @@ def _kinds(shape: type) -> dict[str, inspect.Type]:
 
 def _converted(shape: type[Query], name: str, text: str) -> Any:
     kind = _kinds(shape)[name]
-    given: object = text
+    is_repeatable = False
     if isinstance(kind, inspect.VarTupleType):
-        kind, given = kind.item_type, [text]
-    elif isinstance(kind, inspect.IntType | inspect.FloatType):
+        kind, is_repeatable = kind.item_type, True
+    given = text
+    if isinstance(kind, inspect.IntType | inspect.FloatType):
         given = _NUMBER_START.sub(lambda start: start[1] + ("0." if start[2] else ""), text)
     try:
-        value = getattr(msgspec.convert({name: given}, shape, strict=False), name)
+        one = msgspec.convert({name: [given] if is_repeatable else given}, shape, strict=False)
+        value = getattr(one, name)
     except msgspec.ValidationError as error:
         expected = _expected(kind, str(error))
     else:

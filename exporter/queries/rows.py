@@ -156,6 +156,8 @@ class ShiftRow(msgspec.Struct, kw_only=True):
     retroactive: bool = False
     summary: str = ""
     filters: Filters = Filters()
+    current_steps: tuple[int, ...] = ()
+    """The steps that `current` is taken over, unless they are all of the shift's."""
 
 
 class SampleRow(msgspec.Struct, kw_only=True):
@@ -280,6 +282,8 @@ class SearchResult(Rows[HitRow], kw_only=True):
     hits: list[StepHits] = []
     """For every step that this answer searched, newest first."""
     unread: list[UnreadDump] = []
+    caught_up: bool = True
+    """False while the run has dumps that are yet to be indexed, and so were not searched."""
 
 
 class TaskRow(msgspec.Struct, kw_only=True):
@@ -305,6 +309,7 @@ class TaskStepRow(msgspec.Struct, kw_only=True):
     step: int
     dataset: str | None
     samples: int
+    scored: int
     reward_mean: float | None
     abnormal_ratio: float | None
     stop_reasons: dict[str, int]

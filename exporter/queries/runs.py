@@ -1,7 +1,7 @@
 """Runs, and what is known of each step by step."""
 
 from collections import Counter
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterable, Iterator
 from typing import TypeVar
 
 from exporter.detect.shift import Shift
@@ -74,10 +74,14 @@ def parse_with_latest(context: QueryContext, pairs: Pairs, shape: type[P]) -> P:
     """Like `parse`, but `step=latest` stands for the current step, or for none if there is none."""
     given = [(name, text.strip() if name == "step" else text) for name, text in pairs]
     if ("step", LATEST) in given:
-        asked = parse(given, RunQuery)
-        newest = asked.run and context.steps(asked.run, asked.split, superseded=False, highest=1)
-        number = str(newest[0].step) if newest else ""
-        given = [("step", number) if pair == ("step", LATEST) else pair for pair in given]
+        given = [pair for pair in given if pair != ("step", LATEST)]
+        # Dashboards send `latest` together with a variable, which wins unless it is blank.
+        if "step" in shape.__struct_fields__ and not any(n == "step" and text for n, text in given):
+            asked = parse(given, RunQuery)
+            newest = asked.run and context.steps(
+                asked.run, asked.split, superseded=False, highest=1
+            )
+            given += [("step", str(newest[0].step))] if newest else []
     return parse(given, shape)
 
 
@@ -212,10 +216,15 @@ def normal_endings(context: QueryContext, run: str | None) -> frozenset[str]:
 def abnormal_ratio(stats: Summary, normal: Container[str]) -> float | None:
     """Among the samples that record a stop reason, or a status if none does."""
     for counts in (stats.stop_reasons, stats.statuses):
-        known = {name: count for name, count in counts.items() if name != UNKNOWN}
-        if known:
-            return sum(n for name, n in known.items() if name not in normal) / sum(known.values())
+        if counts.keys() - {UNKNOWN}:
+            return share_of((n for n in counts if n != UNKNOWN and n not in normal), counts, normal)
     return None
+
+
+def share_of(names: Iterable[str], counts: dict[str, int], normal: Container[str]) -> float | None:
+    """Some agents record an ending only on failure. With `unknown` as normal, all samples count."""
+    known = sum(counts.values()) - (0 if UNKNOWN in normal else counts.get(UNKNOWN, 0))
+    return sum(counts.get(name, 0) for name in names) / known if known else None
 
 
 def shifts(context: QueryContext, asked: RunQuery) -> Rows[ShiftRow]:
@@ -235,6 +244,7 @@ def _shift_row(links: Links, run: str, split: Split, shift: Shift) -> ShiftRow:
         end_step=shift.end_step,
         baseline=shift.baseline,
         current=shift.current,
+        current_steps=shift.current_steps,
         outcome=shift.outcome,
         url=links.shift(run, split, shift),
         kind=shift.kind,

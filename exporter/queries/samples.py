@@ -67,7 +67,7 @@ def group_rows(step: StepSamples, limit: int | None = None) -> list[GroupRow]:
 
 def selection(context: QueryContext, step: OpenStep, asked: SamplesQuery) -> Positions:
     """The samples that pass the filters, in the order that was asked for."""
-    positions, filters = candidates(step, asked)
+    positions, filters = candidates(context, step, asked)
     if filters:
         found = []
         for piece in pieces([Stretch(step, positions, filters, 0, len(step.samples))]):

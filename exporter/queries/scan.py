@@ -19,7 +19,7 @@ from exporter.text import encodable
 from exporter.trainers.layout import Layout, first_present
 from exporter.transcripts.content import messages_beside, sample_content
 from exporter.transcripts.leaf import Leaf, Leaves, excerpt, shown
-from exporter.transcripts.trajectory import Episode, trajectory_file
+from exporter.transcripts.trajectory import Beside, Episode, trajectory_file
 
 PIECE_BYTES = 64 << 20
 PIECE_SAMPLES = 20_000
@@ -172,7 +172,7 @@ def scan(
         episodes: list[Episode | None] = []
         for nth, positions, leaves in parts:
             step = piece[nth].step
-            is_needed = (whole or filters.text) and has_side_file(step, leaves)
+            is_needed = (whole or filters.texts) and has_side_file(step, leaves)
             episodes += (
                 episodes_of(step, positions.tolist()) if is_needed else [None] * len(positions)
             )
@@ -204,7 +204,8 @@ def _read_file(request: Request, whole: bool, progress: Progress) -> Iterator[tu
     leaves, filters, episodes = request
     path, waiting = encodable(leaves.path), np.ones(len(leaves.numbers), bool)
     try:
-        for at, row in leaves.fetch(progress, containing=None if any(episodes) else filters.text):
+        is_in_row = len(filters.texts) == 1 and not any(episodes)
+        for at, row in leaves.fetch(progress, containing=filters.texts[0] if is_in_row else None):
             if isinstance(row, Gone):
                 yield at, Unread(path, encodable(str(row)))
             elif match := _match(leaves.layout, row, episodes[at], filters, whole):
@@ -224,13 +225,19 @@ def _match(
         if not (isinstance(metadata, dict) and is_value(shown(metadata, (key,)), value)):
             return None
     beside, found = messages_beside(episode, row), None
-    if text := filters.text:
-        found = excerpt(row, text) or excerpt({"": beside.messages}, text)
-        if found is None:
-            # The page shows arguments without the escapes that they have in the dump.
-            talk = Conversation(None, None, beside.messages or first_present(row, layout.messages))
-            calls = [c.text for n in range(len(talk.messages)) for c in talk.recorded_calls(n)]
-            if (found := excerpt({"": calls}, text)) is None:
-                return None
+    if filters.texts:
+        excerpts = (
+            excerpt(part, text) for part in _searched(layout, row, beside) for text in filters.texts
+        )
+        if (found := next(filter(None, excerpts), None)) is None:
+            return None
     content = msgspec.json.encode(sample_content(layout, row, beside)._asdict()) if whole else b""
     return Match(found, content)
+
+
+def _searched(layout: Layout, row: Row, beside: Beside) -> Iterator[Row]:
+    """What the sample's page shows, where arguments lack the escapes of the dump."""
+    yield row
+    yield {"": beside.messages}
+    talk = Conversation(None, None, beside.messages or first_present(row, layout.messages))
+    yield {"": [call.text for n in range(len(talk.messages)) for call in talk.recorded_calls(n)]}

@@ -12,7 +12,7 @@ from msgspec.structs import asdict
 
 from exporter.queries.context import OpenStep, QueryContext
 from exporter.queries.filters import candidates, open_if_kept
-from exporter.queries.parameters import ExportQuery, SearchQuery, SpanQuery, step_range
+from exporter.queries.parameters import ExportQuery, NotFound, SearchQuery, SpanQuery, step_range
 from exporter.queries.rows import HitRow, SearchResult, StepHits, UnreadDump
 from exporter.queries.samples import sample_rows
 from exporter.queries.scan import PIECE_STEPS, Stretch, Unread, pieces, scan
@@ -69,7 +69,15 @@ def search(context: QueryContext, asked: SearchQuery) -> SearchResult:
             cursor = cursor or stretches.cursor_after(piece[-1])
             break
     total = sum(step.hits for step in hits.values())
-    return SearchResult(rows, total, next=cursor, hits=list(hits.values()), unread=unread.rows())
+    view = context.snapshots.named(asked.run or "")
+    return SearchResult(
+        rows,
+        total,
+        next=cursor,
+        hits=list(hits.values()),
+        unread=unread.rows(),
+        caught_up=view is None or view.caught_up,
+    )
 
 
 def export(
@@ -113,6 +121,9 @@ class Stretches:
     def __init__(self, context: QueryContext, asked: SpanQuery, *unread: UnreadDumps) -> None:
         self._context, self._asked, self._unread = context, asked, unread
         self._first, self._last = step_range(asked)
+        view = context.snapshot(asked.run) if asked.run else None
+        if view and view.splits and asked.split not in view.splits:
+            raise NotFound(f"the run `{asked.run}` has only `split={next(iter(view.splits))}`")
 
     def __iter__(self) -> Iterator[Stretch]:
         last, revision, position = self._last, None, 0
@@ -125,7 +136,7 @@ class Stretches:
             start = min(position, len(step.samples)) if is_resumed else 0
             if start and start == len(step.samples):
                 continue
-            positions, filters = candidates(step, self._asked)
+            positions, filters = candidates(self._context, step, self._asked)
             yield Stretch(step, positions[positions >= start], filters, start, len(step.samples))
 
     def cursor_after(self, stretch: Stretch) -> str | None:

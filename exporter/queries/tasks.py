@@ -77,6 +77,7 @@ def task(context: QueryContext, asked: TaskQuery) -> TaskRows[TaskStepRow]:
                     step=step.record.step,
                     dataset=dataset,
                     samples=len(at),
+                    scored=int(np.count_nonzero(~np.isnan(rewards))),
                     reward_mean=mean_of(rewards[~np.isnan(rewards)]),
                     abnormal_ratio=abnormal / ended if ended else None,
                     stop_reasons=samples.stop_reasons.take(at).counts(),
@@ -139,8 +140,8 @@ def _wanted(samples: StepSamples, asked: StepsQuery) -> Mask:
 def _endings(samples: StepSamples, normal: Container[str]) -> tuple[Mask, Mask]:
     """Which samples record an ending, and which an abnormal one, as in `runs.abnormal_ratio`."""
     endings = samples.statuses if samples.stop_reasons.names == [UNKNOWN] else samples.stop_reasons
-    ended = ~endings.is_in({UNKNOWN})
-    return ended, ended & endings.is_in({name for name in endings.names if name not in normal})
+    abnormal = endings.is_in({n for n in endings.names if n != UNKNOWN and n not in normal})
+    return ~endings.is_in({UNKNOWN}) | (UNKNOWN in normal), abnormal
 
 
 def _visits(

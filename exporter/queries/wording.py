@@ -75,17 +75,33 @@ def describe_move(shift: Shift | ShiftRow) -> str:
         verb = "crept up" if up else "crept down"
     else:
         verb = "rose" if up else "fell"
-    shown = number if shift.signal in ("turns", "reward", "length") else percent
     unit = f" {shift.name}" if shift.signal == "length" else ""
-    return f"{verb} from {shown(shift.baseline)} to {shown(shift.current)}{unit}"
+    return f"{verb} from {_level(shift, shift.baseline)} to {_level(shift, shift.current)}{unit}"
 
 
 def describe_course(shift: Shift | ShiftRow, split: str | None = None) -> str:
     start = f"{split} step {shift.start_step}" if split else f"step {shift.start_step}"
-    if shift.end_step is None:
-        return f"since {start}"
     ending = "the new normal from" if shift.outcome == "new_normal" else "recovered at"
-    return f"at {start}, {ending} step {shift.end_step}"
+    course = (
+        f"since {start}"
+        if shift.end_step is None
+        else f"at {start}, {ending} step {shift.end_step}"
+    )
+    if steps := shift.current_steps:
+        course += f" ({_level(shift, shift.current)} is the level of {_some_steps(steps)})"
+    return course
+
+
+def _level(shift: Shift | ShiftRow, value: float) -> str:
+    return percent(value) if shift.unit == "ratio" else number(value)
+
+
+def _some_steps(steps: Sequence[int]) -> str:
+    first, last = steps[0], steps[-1]
+    if first == last:
+        return f"step {first}"
+    has_gaps = len(steps) <= last - first
+    return f"{len(steps)} steps from {first} to {last}" if has_gaps else f"steps {first} to {last}"
 
 
 def describe_shift(shift: Shift | ShiftRow, split: str | None = None) -> str:

@@ -110,6 +110,22 @@ def test_a_page_turns_red_by_itself_and_keeps_what_the_user_did(page, dumps):
     assert abs(page.locator("#step-5").bounding_box()["y"] - top) < 80
 
 
+def test_an_open_section_stays_with_its_incident_when_another_arrives(page, dumps):
+    def write(steps, reason, **fields):
+        for step in steps:
+            write_jsonl(dumps / "twice" / f"{step}.jsonl", samples(64, reason, **fields))
+
+    write(range(12), "env_done")
+    write((12, 13), "oom", status="failed")
+    write(range(14, 34), "env_done")
+    eventually(lambda: "related shift" in page.request.get("/run?run=twice").text())
+    page.goto("/run?run=twice")
+    page.locator("#history summary").click()
+    write((34, 35), "timeout", status="aborted")
+    expect(page.locator("#history details")).to_have_count(2)
+    expect(page.locator("#history details[open]")).to_contain_text("failed")
+
+
 def test_a_page_that_cannot_be_refreshed_says_so_and_recovers(page):
     def look_again():
         page.evaluate("document.dispatchEvent(new Event('visibilitychange'))")
@@ -178,6 +194,17 @@ def test_does_this_prompt_always_fail(page):
     rewards = page.locator("table.history td:nth-child(4)")
     expect(rewards.first).to_have_text("0")
     assert float(rewards.last.inner_text()) > 0.5
+
+
+def test_a_form_keeps_several_values_of_a_filter(page):
+    page.goto("/step?run=demo&step=58&reason=env_error&reason=max_turns")
+    count = rows_of(page).count()
+    page.get_by_label("abnormal").select_option("true")
+    page.get_by_role("button", name="Filter").click()
+    expect(page.locator("#chips a:not(.clear)")).to_have_count(3)
+    expect(rows_of(page)).to_have_count(count)
+    page.locator("#chips a", has_text="max_turns").click()
+    expect(rows_of(page).filter(has_not_text="env_error")).to_have_count(0)
 
 
 def test_is_it_worse_than_last_week(page):

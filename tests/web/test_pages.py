@@ -8,7 +8,6 @@ from urllib.parse import parse_qs, urlsplit
 import pytest
 
 from exporter.colours import KNOWN_COLOURS, Palette
-from exporter.web.pages import timeline
 from exporter.web.pages.site import PAGES
 from tests.support.dumps import append, lines, sample, samples, write, write_jsonl, write_pt
 
@@ -156,25 +155,6 @@ def test_thinning_keeps_rare_endings(rig):
     assert "of 3,000 samples. Those with rare endings come first" in plot
 
 
-def test_a_long_run_is_pooled_and_only_what_is_shown_is_read(rig, monkeypatch):
-    monkeypatch.setattr(timeline, "MOST_STEPS_READ", 200)
-    write_long_run(rig, 400, reason_of=lambda step: "env_error" if step % 5 == 3 else "env_done")
-    read, summaries = [], type(rig.context).summaries
-    monkeypatch.setattr(
-        type(rig.context), "summaries", lambda self, s: read.extend(s) or summaries(self, s)
-    )
-    latest = page(rig, "/run", run="run")
-    assert sorted(step.step for step in read) == list(range(300, 400))
-
-    read.clear()
-    whole = page(rig, link(latest, "Whole run"))
-    assert len(read) == 240
-    assert "Each column pools 5 steps, of which one in 2 is read" in whole
-    assert 30 < len(re.findall(r"steps \d+ to \d+: env_error 33% \(2 of 6\)", whole)) < 66
-    closer = page(rig, link(whole, "5 to 9"))
-    assert re.findall('<tr id="step-([0-9]+)"', closer) == list("98765")
-
-
 def test_earlier_and_later_walk_through_the_run_and_then_follow_it(rig):
     write_long_run(rig, 25)
 
@@ -183,7 +163,7 @@ def test_earlier_and_later_walk_through_the_run_and_then_follow_it(rig):
         return int(numbers[-1]), int(numbers[0])
 
     middle = page(rig, link(page(rig, "/run", run="run", last=10), "← Earlier"))
-    assert steps(middle) == steps(page(rig, "/run", run="run", until=14, span=10)) == (5, 14)
+    assert steps(middle) == steps(page(rig, "/run", run="run", to_step=14, last=10)) == (5, 14)
     assert steps(page(rig, link(middle, "← Earlier"))) == (0, 4)
     assert "to_step" not in link(middle, "Later →")
     assert steps(page(rig, link(middle, "Later →"))) == (15, 24)

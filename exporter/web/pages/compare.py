@@ -1,7 +1,9 @@
 """Several runs, overlaid by step."""
 
+from bisect import bisect_right
 from collections.abc import Callable, Container
-from itertools import chain
+from functools import partial
+from itertools import groupby
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -10,28 +12,35 @@ from msgspec.structs import replace
 from exporter.ledger.records import Step
 from exporter.queries import runs, wording
 from exporter.queries.context import QueryContext
-from exporter.queries.parameters import BadParameter, CompareQuery, StepsQuery
-from exporter.signals.summary import Spread, Summary, pool
+from exporter.queries.parameters import CompareQuery, StepsQuery
+from exporter.signals.step import UNKNOWN
+from exporter.signals.summary import Summary
 from exporter.status.snapshots import RunSnapshot
 from exporter.web.charts import LINE_COLOURS, Chart, Series, Span, StepAxis
 from exporter.web.pages import timeline
 from exporter.web.pages.navigation import changed
 
+Measure = Callable[[Summary, Container[str]], float | None]
+"""Of some samples, given the normal endings of their run."""
+
 
 class ComparePageQuery(CompareQuery, frozen=True):
     """A run that is named alone is compared with the one that is most like it."""
 
-    reason: str | None = None
-    """A stop reason whose share gets a chart of its own."""
+    reason: tuple[str, ...] = ()
+    status: tuple[str, ...] = ()
+    """Each of these endings gets a chart of its own."""
 
 
 class Curve(NamedTuple):
-    """One run, by the number of the column that its steps fall in."""
+    """One run. Columns are known by the lowest step number that they may hold."""
 
     name: str
     normal: Container[str]
     steps: dict[int, list[Step]]
-    whole: dict[int, Summary]
+    columns: dict[int, Summary]
+    whole: Summary
+    """Of the steps that all runs have, or else of its own. It has all datasets."""
 
 
 class Comparison(NamedTuple):
@@ -49,68 +58,96 @@ def compare_page(context: QueryContext, asked: ComparePageQuery) -> dict[str, An
     if asked.run and (view := context.snapshot(asked.run[0])) and "train" not in view.splits:
         asked = replace(asked, split="eval")
     choices = [view for view in views if asked.split in view.splits]
-    names = _names(asked, choices)
-    curves, size = _curves(context, asked, names)
-    columns = sorted({nth for curve in curves for nth in curve.steps})
-    shared = [nth for nth in columns if all(nth in curve.steps for curve in curves)]
-    spans = {nth: _span(context, asked, curves, nth) for nth in columns}
-    axis = StepAxis(list(spans.values()))
-    colours = {curve.name: colour for curve, colour in zip(curves, LINE_COLOURS, strict=False)}
-    wholes = [pool([c.whole[nth] for nth in shared or c.whole]) for c in curves]
+    wanted = _names(asked, choices)
+    colours = dict(zip(wanted, LINE_COLOURS, strict=False))
+    steps = {
+        name: context.steps(name, asked.split, asked.from_step, asked.to_step, superseded=False)
+        for name in colours
+    }
+    numbers = [{step.step for step in own} for own in steps.values()]
+    shared, drawn = set.intersection(*numbers or [set()]), set[int]().union(*numbers)
+    ends = (min(shared), max(shared)) if shared else None
+    everything = len(drawn)
+    if ends and asked.from_step is None and asked.to_step is None:
+        drawn = {number for number in drawn if ends[0] <= number <= ends[1]}
+        steps = {name: [step for step in own if step.step in drawn] for name, own in steps.items()}
+    size = timeline.column_size(drawn)
+    curves = _curves(context, steps, size, shared, asked.dataset)
+    columns = sorted({start for curve in curves for start in curve.steps})
+    axis = StepAxis([_span(context, asked, curves, start) for start in columns])
+    totals = [timeline.of_dataset(curve.whole, asked.dataset) for curve in curves]
 
-    def compared(
-        title: str,
-        field: str | None,
-        measure: Callable[[Summary, Curve], float | None],
-        as_percent: bool = False,
-    ) -> Comparison:
-        def value(whole: Summary, curve: Curve) -> float | None:
-            return measure(timeline.of_dataset(whole, asked.dataset), curve)
-
+    def compared(title: str, field: str | None, measure: Measure, is_share: bool) -> Comparison:
         series = [
-            Series(c.name, colours[c.name], [value(c.whole.get(n, Summary()), c) for n in columns])
+            Series(
+                c.name,
+                colours[c.name],
+                [measure(c.columns.get(n, Summary()), c.normal) for n in columns],
+            )
             for c in curves
         ]
-        means = map(wording.percent if as_percent else wording.number, map(value, wholes, curves))
-        chart = axis.lines(series, as_percent=as_percent, join_gaps=True)
-        return Comparison(title, chart, list(means), field)
-
-    unit = "tokens" if all(whole.response_tokens for whole in wholes) else "characters"
-    comparisons = [
-        compared("Mean reward", "reward", lambda stats, _: stats.reward_mean),
-        compared(
-            "Abnormal endings", None, lambda stats, c: runs.abnormal_ratio(stats, c.normal), True
-        ),
-        compared("Mean turns", "turns", lambda stats, _: _mean(timeline.turns_of(stats))),
-        compared(f"Mean {unit}", None, lambda stats, _: _mean(getattr(stats, f"response_{unit}"))),
-        compared("Flat groups", None, lambda stats, _: stats.flat_group_ratio, True),
-    ]
-    if reason := asked.reason:
-        comparisons.insert(
-            0, compared(reason, "stop_reason", lambda stats, _: _share(stats, reason), True)
+        means = map(measure, totals, [curve.normal for curve in curves])
+        shown = list(map(wording.percent if is_share else wording.number, means))
+        return Comparison(
+            title, axis.lines(series, as_percent=is_share, join_gaps=True), shown, field
         )
+
     return {
         # The page belongs to the first run.
-        "asked": StepsQuery(next(iter(names), None), asked.split, dataset=asked.dataset),
+        "asked": StepsQuery(next(iter(colours), None), asked.split, dataset=asked.dataset),
         "query": asked,
         "choices": [view.name for view in choices],
         "run_colours": colours,
+        "left_out": wanted[len(colours) :],
+        "being_read": [view.name for view in views if view.name in colours and not view.caught_up],
         "size": size,
-        "recorded": {
-            name: timeline.of_dataset(whole, asked.dataset).recorded
-            for name, whole in zip(names, wholes, strict=True)
-        },
-        "comparisons": comparisons if columns else [],
-        "shared": shared and (spans[shared[0]].first, spans[shared[-1]].last),
-        "reasons": sorted({name for whole in wholes for name in whole.stop_reasons}),
-        "datasets": sorted({name for whole in wholes for name in whole.datasets}),
+        "recorded": {name: total.recorded for name, total in zip(colours, totals, strict=True)},
+        "comparisons": [compared(*each) for each in _measures(asked, totals)] if columns else [],
+        "shared": ends and (*ends, len(shared)),
+        "all_steps": len(drawn) < everything
+        and changed(context.links, "compare", asked, from_step=0),
+        "reasons": sorted({name for total in totals for name in total.stop_reasons} - {UNKNOWN}),
+        "statuses": sorted({name for total in totals for name in total.statuses} - {UNKNOWN}),
+        "datasets": sorted({name for curve in curves for name in curve.whole.datasets}),
     }
+
+
+def _measures(
+    asked: ComparePageQuery, totals: list[Summary]
+) -> list[tuple[str, str | None, Measure, bool]]:
+    """Each has its title, the field that it needs, and whether it is a share."""
+    endings = [("stop_reason", name) for name in asked.reason]
+    endings += [("status", name) for name in asked.status]
+    # Like is compared with like: statuses stand in for reasons in all runs, or in none.
+    with_reasons = sum(total.with_stop_reason > 0 for total in totals)
+    by_status = sum(total.with_status > 0 for total in totals) > with_reasons
+    ending = "status" if by_status else "stop_reason"
+    units = [u for u in ("tokens", "characters") if any(t.of("length", u) for t in totals)]
+    return [
+        *(
+            (
+                f"status {name}" if field == "status" else name,
+                field,
+                partial(_share, field, name),
+                True,
+            )
+            for field, name in endings
+        ),
+        ("Mean reward", "reward", lambda stats, _: stats.reward_mean, False),
+        (
+            f"Abnormal {'statuses' if by_status else 'endings'}",
+            ending,
+            partial(_share, ending, None),
+            True,
+        ),
+        ("Mean turns", "turns", lambda stats, _: stats.mean("turns"), False),
+        *((f"Mean {unit}", None, partial(_length, unit), False) for unit in units),
+        ("Flat groups", None, lambda stats, _: stats.flat_group_ratio, True),
+    ]
 
 
 def _names(asked: ComparePageQuery, choices: list[RunSnapshot]) -> list[str]:
     names = list(dict.fromkeys(asked.run)) or [view.name for view in choices[:1]]
-    if len(names) > len(LINE_COLOURS):
-        raise BadParameter(f"at most {len(LINE_COLOURS)} runs can be compared at once")
     own = next((view for view in choices if [view.name] == names), None)
     if own is None:
         return names
@@ -124,20 +161,29 @@ def _names(asked: ComparePageQuery, choices: list[RunSnapshot]) -> list[str]:
 
 
 def _curves(
-    context: QueryContext, asked: ComparePageQuery, names: list[str]
-) -> tuple[list[Curve], int]:
-    """Also returns how many step numbers a column covers."""
-    steps = [
-        context.steps(name, asked.split, asked.from_step, asked.to_step, superseded=False)
-        for name in names
-    ]
-    size, curves = timeline.column_size(step.step for step in chain(*steps)), []
-    for name, own in zip(names, steps, strict=True):
-        columns = timeline.in_columns(own, attrgetter("step"), size)
-        every = timeline.reading_interval(own)
-        stats = {nth: timeline.read_pooled(context, some, every) for nth, some in columns.items()}
-        curves.append(Curve(name, runs.normal_endings(context, name), columns, stats))
-    return curves, size
+    context: QueryContext,
+    steps: dict[str, list[Step]],
+    size: int,
+    shared: set[int],
+    dataset: str | None,
+) -> list[Curve]:
+    """A column also ends where a run begins or ends, so that its points are of the same steps."""
+    edges = sorted(
+        {0, *(n for own in steps.values() if own for n in (own[0].step, own[-1].step + 1))}
+    )
+
+    def column_of(step: Step) -> int:
+        return max(step.step - step.step % size, edges[bisect_right(edges, step.step) - 1])
+
+    curves = []
+    for name, own in steps.items():
+        columns = {start: list(some) for start, some in groupby(own, column_of)}
+        pooled = {
+            n: timeline.of_dataset(context.pools.of(some), dataset) for n, some in columns.items()
+        }
+        whole = context.pools.of([step for step in own if step.step in shared] or own)
+        curves.append(Curve(name, runs.normal_endings(context, name), columns, pooled, whole))
+    return curves
 
 
 def _span(context: QueryContext, asked: ComparePageQuery, curves: list[Curve], nth: int) -> Span:
@@ -153,10 +199,12 @@ def _span(context: QueryContext, asked: ComparePageQuery, curves: list[Curve], n
     return Span(first, last, url, not all(step.settled for step in steps))
 
 
-def _mean(spread: Spread | None) -> float | None:
-    return spread.mean if spread else None
+def _length(unit: str, stats: Summary, _: Container[str]) -> float | None:
+    return sums.mean if (sums := stats.of("length", unit)) else None
 
 
-def _share(stats: Summary, reason: str) -> float | None:
-    is_recorded = stats.recorded.get("stop_reason")
-    return stats.stop_reasons.get(reason, 0) / stats.samples if is_recorded else None
+def _share(field: str, name: str | None, stats: Summary, normal: Container[str]) -> float | None:
+    """Of one ending, or of all abnormal ones, among the samples that record the field."""
+    counts = stats.statuses if field == "status" else stats.stop_reasons
+    abnormal = (each for each in counts if each != UNKNOWN and each not in normal)
+    return runs.share_of([name] if name else abnormal, counts, normal)

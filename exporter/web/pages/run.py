@@ -8,19 +8,19 @@ from exporter.colours import Palette
 from exporter.detect.shift import Shift
 from exporter.queries import runs
 from exporter.queries.context import QueryContext
+from exporter.queries.parameters import StepsQuery
 from exporter.signals.summary import Spread, Summary
 from exporter.status.state import state_of
 from exporter.web.charts import AMBER, BLUE, LINE_COLOURS, PURPLE, TEAL, Chart, Series
 from exporter.web.pages.common import happened, incidents, palette_of
-from exporter.web.pages.timeline import Timeline, TimelineQuery, of_dataset, turns_of
+from exporter.web.pages.timeline import Timeline, of_dataset, turns_of
 
 HEAT_ROWS_OF_OVERVIEW, MOST_HEAT_ROWS = 12, 48
-MOST_EVENTS = 200
 NO_DATASET = "no dataset"
 _QUANTILE_COLOURS = {"p50": BLUE, "p90": TEAL, "p95": PURPLE, "p99": AMBER}
 
 
-class RunPageQuery(TimelineQuery, frozen=True):
+class RunPageQuery(StepsQuery, frozen=True):
     """Also chooses what the heat map shows."""
 
     heat: Literal["endings", "reward", "unscored"] | None = None
@@ -126,7 +126,7 @@ def datasets_page(context: QueryContext, asked: RunPageQuery) -> dict[str, Any] 
             for name, stats in largest_first
             if asked.dataset in (None, name)
         ],
-        "all_samples": sum(column.whole.samples for column in timeline.columns),
+        "all_samples": timeline.whole.samples,
         **_heat_map(context, timeline, asked, MOST_HEAT_ROWS),
     }
 
@@ -194,4 +194,4 @@ def _history(context: QueryContext, run: str, asked: RunPageQuery) -> list[Event
     shifts = runs.shifts_of(context, run, asked.split)
     events = [Event(resume.step, [], resume.attempt) for resume in context.resumes(run)]
     events += [Event(own[0].start_step, own) for own in incidents(shifts, asked.dataset)]
-    return sorted(events, key=lambda event: -event.step)[:MOST_EVENTS]
+    return sorted(events, key=lambda event: -event.step)

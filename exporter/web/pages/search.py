@@ -54,7 +54,7 @@ class TasksPageQuery(TasksQuery, frozen=True):
 def search_page(context: QueryContext, asked: SearchPageQuery) -> dict[str, Any] | None:
     if asked.run is None:
         return None
-    known = _recent(context, asked)
+    known = _known(context, asked)
     is_asked = filters_in(asked) or {asked.step, asked.from_step, asked.to_step} != {None}
     shown = {"known": known, "result": None}
     if not is_asked:
@@ -67,7 +67,9 @@ def search_page(context: QueryContext, asked: SearchPageQuery) -> dict[str, Any]
         "result": result,
         "hits": _hits_by_step(context, asked, result.hits[::-1]) if result.total else None,
         "older": older,
-        "is_complete": not asked.cursor and (not result.next or (older is None and last_is_whole)),
+        "is_complete": not (asked.cursor or result.unread)
+        and result.caught_up
+        and (not result.next or (older is None and last_is_whole)),
         "hit_steps": [step.step for step in result.hits if step.hits],
     }
 
@@ -75,7 +77,7 @@ def search_page(context: QueryContext, asked: SearchPageQuery) -> dict[str, Any]
 def tasks_page(context: QueryContext, asked: TasksPageQuery) -> dict[str, Any] | None:
     if asked.run is None:
         return None
-    return {"tasks": tasks(context, asked), "known": _recent(context, asked)}
+    return {"tasks": tasks(context, asked), "known": _known(context, asked)}
 
 
 def task_page(context: QueryContext, asked: TaskQuery) -> dict[str, Any] | None:
@@ -88,13 +90,18 @@ def task_page(context: QueryContext, asked: TaskQuery) -> dict[str, Any] | None:
     columns = timeline.in_columns(history.rows, attrgetter("step")).values()
     counts = [added(row.stop_reasons for row in column) for column in columns]
     rewards = [
-        timeline.weighted_mean((row.reward_mean, row.samples) for row in column)
+        timeline.weighted_mean((row.reward_mean, row.scored) for row in column)
         for column in columns
     ]
-    own = SearchPageQuery(asked.run, asked.split, dataset=asked.dataset, task=asked.task)
+    own = SearchPageQuery(
+        asked.run,
+        asked.split,
+        dataset=(asked.dataset,) if asked.dataset else (),
+        task=(asked.task,),
+    )
 
     def link(span: Span, reason: str | None = None) -> str | None:
-        return _samples_of(context, replace(own, reason=reason), span)
+        return _samples_of(context, replace(own, reason=(reason,) if reason else ()), span)
 
     axis = _axis(columns, link)
     normal, endings = runs.normal_endings(context, asked.run), added(counts)
@@ -109,9 +116,9 @@ def task_page(context: QueryContext, asked: TaskQuery) -> dict[str, Any] | None:
     }
 
 
-def marked(excerpt: str, wanted: str) -> Markup:
+def marked(excerpt: str, wanted: Sequence[str]) -> Markup:
     """The text around a match, starting close enough to it that a narrow cell still shows it."""
-    found = re.search(re.escape(wanted), excerpt, re.IGNORECASE)
+    found = re.search("|".join(map(re.escape, wanted)), excerpt)
     if not found:
         return escape(excerpt)
     start = max(found.start() - _CHARACTERS_BEFORE_MATCH, 0)
@@ -119,10 +126,9 @@ def marked(excerpt: str, wanted: str) -> Markup:
     return Markup("{}<mark>{}</mark>{}").format(before, found[0], excerpt[found.end() :])
 
 
-def _recent(context: QueryContext, asked: StepsQuery | SearchPageQuery) -> Summary:
+def _known(context: QueryContext, asked: StepsQuery | SearchPageQuery) -> Summary:
     """The endings and datasets to offer in a form."""
-    steps = context.steps(asked.run or "", asked.split, highest=timeline.USUAL_STEPS)
-    return timeline.read_pooled(context, steps, 1)
+    return context.pools.of(context.steps(asked.run or "", asked.split, superseded=False))
 
 
 def _until_found(context: QueryContext, asked: SearchPageQuery) -> SearchResult:

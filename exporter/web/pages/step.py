@@ -31,7 +31,11 @@ def step_page(context: QueryContext, asked: StepPageQuery) -> dict[str, Any] | N
         asked = replace(asked, step=newest[0].step) if newest else asked
     if (step := context.step(asked)) is None:
         return None
-    run, number, stats = step.run, step.record.step, of_dataset(step.summary.stats, asked.dataset)
+    run, number, stats = (
+        step.run,
+        step.record.step,
+        of_dataset(step.summary.stats, asked.one_dataset),
+    )
     before = context.steps(run, asked.split, last=number - 1, highest=1) if number else []
     after = context.steps(run, asked.split, first=number + 1, lowest=1)
     normal = runs.normal_endings(context, run)
@@ -42,7 +46,7 @@ def step_page(context: QueryContext, asked: StepPageQuery) -> dict[str, Any] | N
         for shift in runs.shifts_of(context, run, asked.split)
         if runs.covers(shift, number) and not step.record.superseded
     ]
-    by_incident = incidents(shifts, asked.dataset)
+    by_incident = incidents(shifts, asked.one_dataset)
     chosen = selection(context, step, asked)
     listed = sample_rows(context.links, step, chosen[asked.offset :][: asked.limit])
     in_list(listed, asked, asked.offset + 1, len(chosen))
@@ -52,8 +56,8 @@ def step_page(context: QueryContext, asked: StepPageQuery) -> dict[str, Any] | N
         for name, own in step.summary.stats.datasets.items()
     ]
     grouped = step.samples
-    if asked.dataset is not None:
-        grouped = grouped.take(candidates(step, FilterQuery(dataset=asked.dataset))[0])
+    if asked.dataset:
+        grouped = grouped.take(candidates(context, step, FilterQuery(dataset=asked.dataset))[0])
     return {
         "asked": asked,
         "colours": colours,
@@ -76,10 +80,12 @@ def step_page(context: QueryContext, asked: StepPageQuery) -> dict[str, Any] | N
 
 def _subject(asked: StepPageQuery) -> ExplainQuery:
     """The ending that the table is narrowed to, or else every shift that covers the step."""
-    of_step = ExplainQuery(asked.run, asked.split, asked.step, dataset=asked.dataset)
-    if asked.reason:
-        return replace(of_step, signal="stop_reason", name=asked.reason)
-    return replace(of_step, signal="status", name=asked.status) if asked.status else of_step
+    of_step = ExplainQuery(asked.run, asked.split, asked.step, dataset=asked.one_dataset)
+    if len(asked.reason) == 1:
+        return replace(of_step, signal="stop_reason", name=asked.reason[0])
+    if len(asked.status) == 1:
+        return replace(of_step, signal="status", name=asked.status[0])
+    return of_step
 
 
 def _explanations(

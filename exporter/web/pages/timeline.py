@@ -1,7 +1,6 @@
 """The steps that a page draws, pooled into few enough columns for a chart."""
 
 import math
-import random
 from collections.abc import Callable, Iterable, Sequence
 from itertools import groupby
 from operator import attrgetter
@@ -12,7 +11,7 @@ from exporter.ledger.records import Step
 from exporter.queries import runs, wording
 from exporter.queries.context import QueryContext
 from exporter.queries.links import Links
-from exporter.queries.parameters import Natural, Positive, StepsQuery, step_range
+from exporter.queries.parameters import StepsQuery, step_range
 from exporter.signals.summary import Spread, Summary, pool
 from exporter.web.charts import Mark, Span, StepAxis, round_up
 from exporter.web.pages.navigation import changed
@@ -21,21 +20,10 @@ T = TypeVar("T")
 
 USUAL_STEPS = 100
 MOST_COLUMNS = 125
-# Beyond this, a column is drawn from a sample of its steps.
-MOST_STEPS_READ = 1000
 _RESUME_MARGIN = 25
 
 
-class TimelineQuery(StepsQuery, frozen=True):
-    """Chooses the steps of a page. Without `from_step` these are the last hundred."""
-
-    until: Natural | None = None
-    """Another name for `to_step`,"""
-    span: Positive | None = None
-    """and for `last`."""
-
-
-NO_RANGE = dict.fromkeys(("step", "from_step", "to_step", "last", "until", "span"))
+NO_RANGE = dict.fromkeys(("step", "from_step", "to_step", "last"))
 
 
 class Column(NamedTuple):
@@ -49,22 +37,22 @@ class Column(NamedTuple):
 
 
 class Timeline:
-    """The current steps of one run that a query asks for."""
+    """The current steps of one run that a query asks for; without `from_step`, the last 100."""
 
-    def __init__(self, context: QueryContext, page: str, asked: TimelineQuery) -> None:
+    def __init__(self, context: QueryContext, page: str, asked: StepsQuery) -> None:
         self._context, self._page, self._asked = context, page, asked
         self._run = asked.run or ""
         first, last = step_range(asked)
-        newest = asked.last or asked.span or (USUAL_STEPS if asked.from_step is None else None)
-        self.steps = self._steps(first, asked.until if last is None else last, highest=newest)
-        self.every = reading_interval(self.steps)
-        """One in so many steps was read."""
+        newest = asked.last or (USUAL_STEPS if asked.from_step is None else None)
+        self.steps = self._steps(first, last, highest=newest)
         self.size = column_size(step.step for step in self.steps)
         """How many step numbers a column covers."""
-        self.columns = list(map(self._column, in_columns(self.steps, attrgetter("step")).values()))
+        self.columns = list(
+            map(self._column, in_columns(self.steps, attrgetter("step"), self.size).values())
+        )
         self.axis = StepAxis([column.span for column in self.columns])
-        self.total = pool([column.stats for column in self.columns])
-        self.datasets = pool([column.whole for column in self.columns]).datasets
+        self.whole = pool([column.whole for column in self.columns])
+        self.total, self.datasets = of_dataset(self.whole, asked.dataset), self.whole.datasets
 
     def each(self, value_of: Callable[[Summary], T]) -> list[T]:
         return [value_of(column.stats) for column in self.columns]
@@ -122,7 +110,7 @@ class Timeline:
 
     def _width(self) -> int | None:
         asked = self._asked
-        return len(self.steps) if asked.from_step is not None else asked.last or asked.span
+        return len(self.steps) if asked.from_step is not None else asked.last
 
     def _steps(self, first: int | None = None, last: int | None = None, **ends: Any) -> list[Step]:
         return self._context.steps(
@@ -131,7 +119,7 @@ class Timeline:
 
     def _column(self, steps: list[Step]) -> Column:
         span = Span(steps[0].step, steps[-1].step, None, not steps[-1].settled)
-        whole = read_pooled(self._context, steps, self.every)
+        whole = self._context.pools.of(steps)
         own = of_dataset(whole, self._asked.dataset)
         return Column(span._replace(url=self.link(span)), steps[-1], own, whole)
 
@@ -169,19 +157,6 @@ def in_columns(
     """`items` are in the order of their steps."""
     width = size or column_size(map(step_of, items))
     return {nth: list(some) for nth, some in groupby(items, lambda item: step_of(item) // width)}
-
-
-def reading_interval(steps: Sequence[Step]) -> int:
-    return max(math.ceil(len(steps) / MOST_STEPS_READ), 1)
-
-
-def read_pooled(context: QueryContext, steps: Sequence[Step], every: int) -> Summary:
-    """From one in `every` of these steps, and the same ones each time."""
-    # At a fixed stride, a fault in every fourth step would be in all that are read, or in none.
-    chosen = random.Random(len(steps) and steps[0].step).sample(
-        steps, math.ceil(len(steps) / every)
-    )
-    return pool([summary.stats for summary in context.summaries(chosen)])
 
 
 def of_dataset(stats: Summary, dataset: str | None) -> Summary:
