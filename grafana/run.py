@@ -260,7 +260,7 @@ def _datasets() -> Json:
             share("Value #D", "its share").as_bar("orange").wide(220),
         ],
         transforms=[MERGE, sort_by("Value #A", descending=True), sort_by("Value #E")],
-        empty="The dumps name no dataset.",
+        empty="The recent steps name no dataset.",
     )
 
 

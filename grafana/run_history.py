@@ -76,7 +76,7 @@ def _shifts() -> Json:
         api("shifts", columns),
         columns,
         transforms=[sort_by("detected_step", descending=True)],
-        empty="No shift in this run.",
+        empty="No shift has been found in this split.",
     )
 
 

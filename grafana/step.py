@@ -162,7 +162,7 @@ def _datasets() -> Json:
         api("datasets", columns, _STEP),
         columns,
         transforms=[sort_by("samples", descending=True)],
-        empty="The dumps name no dataset.",
+        empty="This step names no dataset.",
     )
 
 
@@ -202,5 +202,5 @@ def _groups() -> Json:
         "filters the samples to the group.",
         api("groups", columns, _STEP),
         columns,
-        empty="The dumps record no groups.",
+        empty="This step records no groups.",
     )

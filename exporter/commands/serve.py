@@ -27,6 +27,7 @@ from exporter.logs import log_to
 from exporter.metrics.exposition import Exposition
 from exporter.notify import notifying
 from exporter.queries.links import Links
+from exporter.queries.warming import warming
 from exporter.receivers import Receiver
 from exporter.service import Service
 from exporter.web.access import Gate
@@ -115,7 +116,7 @@ def serve(options: Namespace, config: Config, roots: Sequence[Root]) -> int:
                 _say_how_to_get_in(token, local_url)
             service.start()
             links = Links(None if options.metrics_only else url)
-            with notifying(receivers, service.snapshots, links, state_folder):
+            with warming(context), notifying(receivers, service.snapshots, links, state_folder):
                 uvicorn.Server(settings).run([listener])
     return 0
 

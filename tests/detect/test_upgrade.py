@@ -1,5 +1,7 @@
 """Steps that are read in two ways are not compared, and what was reported stays."""
 
+from msgspec.structs import replace
+
 from exporter.detect.detector import Detector
 from exporter.detect.shift import ShiftSettings
 from tests.detect.steps import step
@@ -37,11 +39,13 @@ def test_what_was_reported_stays_and_the_rest_is_retroactive():
 
 
 def test_a_reported_shift_whose_steps_no_longer_show_it_is_followed_to_its_end():
-    reported = detector_after([CALM] * 20 + [BAD] * 5).shifts()
+    reported = [
+        replace(s, current_steps=()) for s in detector_after([CALM] * 20 + [BAD] * 5).shifts()
+    ]
     detector = detector_after([BAD] * 25)
     detector.adopt(reported)
     for number, summary in enumerate([BAD] * 15 + [CALM] * 10, 25):
-        assert number > 40 or detector.shifts() == reported
+        assert number > 40 or [replace(s, current_steps=()) for s in detector.shifts()] == reported
         detector.observe(number, summary)
     assert [(s.start_step, s.end_step) for s in detector.shifts() if s.name == "timeout"] == [
         (20, 40)
