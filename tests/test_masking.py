@@ -92,6 +92,11 @@ def test_no_label_notification_or_log_line_has_a_key_but_the_transcript_does(tmp
     assert (len(chosen), SECRET in chosen[0]["stop_detail"]) == (40, True)
 
 
+def test_an_error_that_is_named_as_the_reason_gives_only_its_type(rig):
+    history(rig.run, [rows(error="GraderError('the private words')")])
+    assert rig.start(stop_reason_field="error").scan().counters() == {"GraderError": 80}
+
+
 def test_names_that_an_index_holds_unmasked_are_masked_and_added_up(rig, monkeypatch):
     monkeypatch.setattr(values, "masked", lambda text: text)
     step = (

@@ -128,7 +128,7 @@ def _rules(
     reasons = [
         *_rules_for_field(field, layout),
         *_choices(_WHOLE_REASONS, values.whole_reason),
-        *_choices(own, values.cut_reason),
+        *(_cut(source, layout) for source in own),
         *_rules_for_field(fallback, layout),
         *_choices((*_WHOLE_REASONS, *own), values.numbered_reason),
     ]
@@ -156,7 +156,12 @@ def _rules_for_field(field: str | None, layout: Layout) -> list[Choice]:
     if field == "status":
         # The status as it is exported, which several layouts work out from other fields.
         return _choices(layout.status, values.status_as_reason)
-    return [(field, values.cut_reason), (field, values.numbered_reason)] if field else []
+    return [_cut(field, layout), (field, values.numbered_reason)] if field else []
+
+
+def _cut(source: Source, layout: Layout) -> Choice:
+    """An error's text can quote anything, so only its type becomes a reason."""
+    return source, values.error_as_reason if source in layout.error else values.cut_reason
 
 
 def _indices(columns: Columns, layout: Layout) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:

@@ -10,7 +10,7 @@ from xxhash import xxh3_64_hexdigest
 
 from exporter.formats.json_text import KEPT_CHARACTERS
 from exporter.formats.torch.values import LazyArray, LazyText
-from exporter.masking import masked
+from exporter.masking import error_type, masked
 from exporter.text import encodable, shortened
 
 LONGEST_NAME = 256
@@ -70,6 +70,11 @@ def whole_reason(value: Any) -> tuple[str, str] | None:
 def cut_reason(value: Any) -> tuple[str, str] | None:
     reason = name((text(value) or "").partition(":")[0])
     return (reason, _detail(value)) if reason else None
+
+
+def error_as_reason(value: Any) -> tuple[str, str] | None:
+    detail = _detail(value)
+    return (name(error_type(detail)) or "", detail) if detail else None
 
 
 def status_as_reason(value: Any) -> tuple[str, str] | None:

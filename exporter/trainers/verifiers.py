@@ -5,7 +5,6 @@ from pathlib import PurePath
 from typing import Any
 
 from exporter.formats.format import Row
-from exporter.masking import error_type
 from exporter.trainers.layout import (
     Layout,
     assistant_messages,
@@ -54,12 +53,6 @@ def _is_unfiltered(row: Row) -> bool | None:
     return not row["is_filtered"] if isinstance(row.get("is_filtered"), bool) else None
 
 
-@derived_from("error")
-def _error_type(row: Row) -> str | None:
-    error = row.get("error")
-    return error_type(error) if isinstance(error, str) and error.strip() else None
-
-
 VERIFIERS = Layout(
     name="verifiers",
     trainer="verifiers",
@@ -71,7 +64,7 @@ VERIFIERS = Layout(
     group=("group_id", "example_id", question_of, "id"),
     group_id=("group_id", "example_id"),
     task=("example_id", question_of),
-    stop_reason=("stop_condition", "error.error", _error_type),
+    stop_reason=("stop_condition", "error.error", "error"),
     status=(_result_status,),
     trained=(_is_unfiltered,),
     turns=("num_turns", "metrics.num_turns", lambda row: assistant_messages(row.get("completion"))),
