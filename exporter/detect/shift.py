@@ -86,6 +86,8 @@ class Shift(msgspec.Struct, frozen=True, kw_only=True):
     """Shared by the shifts of one event, and by no others in the run and split."""
     retroactive: bool = False
     """Found by an upgrade or by new settings in steps that were judged before, so it is no news."""
+    announced_as: tuple[int, int] | None = None
+    """Its `start_step` and `detected_step` before a resume, by which its alert is still known."""
 
     @property
     def unit(self) -> Unit:

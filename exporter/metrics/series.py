@@ -180,10 +180,11 @@ def _add_finding(series: Series, statement: Statement) -> None:
         "alert": finding.alert,
     }
     if shift := finding.shift:
+        start, detected = shift.announced_as or (shift.start_step, shift.detected_step)
         identity |= {
             "direction": shift.direction,
-            "start_step": str(shift.start_step),
-            "detected_step": str(shift.detected_step),
+            "start_step": str(start),
+            "detected_step": str(detected),
             "kind": shift.kind,
             "incident": str(shift.incident),
             "role": "lead" if finding.leads else "follower",

@@ -277,7 +277,9 @@ def _silence(settings: AlertSettings, run: RunSnapshot, name: Split, now: float)
 def _shift_findings(split: SplitSnapshot, now: float) -> Iterator[Finding]:
     firing = split.verdict.firing(now)
     for incident in dict.fromkeys(shift.incident for shift in firing):
-        members = [s for s in split.shifts if s.incident == incident and not s.retroactive]
+        members = [
+            s for s in (*split.shifts, *firing) if s.incident == incident and not s.retroactive
+        ]
         reported = [shift for shift in firing if shift.incident == incident]
         # The lead is chosen among ended shifts too. Were it replaced because it recovered a step
         # before the others, its successor would be announced as if it were a new incident.
