@@ -9,7 +9,7 @@ LAYERS = [
     {"__version__", "errors", "text", "colours", "masking"},
     {"logs"},
     *({name} for name in ("storage", "formats", "trainers", "signals", "detect", "config")),
-    *({name} for name in ("ledger", "status", "ingest", "transcripts", "queries")),
+    *({name} for name in ("ledger", "status", "transcripts", "ingest", "queries")),
     *({name} for name in ("metrics", "service", "receivers", "notify", "web", "commands", "cli")),
 ]
 LAYER_OF = {name: number for number, names in enumerate(LAYERS) for name in names}

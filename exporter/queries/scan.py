@@ -11,15 +11,16 @@ import numpy as np
 from exporter.errors import DumpError, Gone
 from exporter.formats.format import Progress, Row
 from exporter.formats.registry import plain_name
+from exporter.formats.torch.values import LazyList
 from exporter.queries.context import OpenStep, QueryContext
 from exporter.queries.filters import DumpFilters, Positions, is_value
 from exporter.signals.conversation import Conversation
 from exporter.signals.table import MISSING
 from exporter.text import encodable
 from exporter.trainers.layout import Layout, first_present
-from exporter.transcripts.content import messages_beside, sample_content
+from exporter.transcripts.content import sample_content
 from exporter.transcripts.leaf import Leaf, Leaves, excerpt, shown
-from exporter.transcripts.trajectory import Beside, Episode, trajectory_file
+from exporter.transcripts.trajectory import Beside, Episode, SideFiles, trajectory_file
 
 PIECE_BYTES = 64 << 20
 PIECE_SAMPLES = 20_000
@@ -203,28 +204,34 @@ def _read_file(request: Request, whole: bool, progress: Progress) -> Iterator[tu
     """A file that fails costs only its own samples."""
     leaves, filters, episodes = request
     path, waiting = encodable(leaves.path), np.ones(len(leaves.numbers), bool)
+    files, layout = SideFiles(), leaves.layout
     try:
         is_in_row = len(filters.texts) == 1 and not any(episodes)
         for at, row in leaves.fetch(progress, containing=filters.texts[0] if is_in_row else None):
             if isinstance(row, Gone):
                 yield at, Unread(path, encodable(str(row)))
-            elif match := _match(leaves.layout, row, episodes[at], filters, whole):
-                yield at, match
+            else:
+                episode = episodes[at]
+                beside = files.conversation(episode.sought, row, layout) if episode else Beside()
+                if match := _match(layout, row, beside, filters, whole):
+                    yield at, match
             waiting[at] = False
     except (OSError, DumpError) as error:
         unread = Unread(path, encodable(f"the dump could not be read: {error}"))
         yield from ((at, unread) for at in np.flatnonzero(waiting).tolist())
+    finally:
+        files.close()
 
 
 def _match(
-    layout: Layout, row: Row, episode: Episode | None, filters: DumpFilters, whole: bool
+    layout: Layout, row: Row, beside: Beside, filters: DumpFilters, whole: bool
 ) -> Match | None:
     # A row without metadata shows its own fields as that.
     metadata = row.get("metadata", row)
     for key, value in filters.metadata:
         if not (isinstance(metadata, dict) and is_value(shown(metadata, (key,)), value)):
             return None
-    beside, found = messages_beside(episode, row), None
+    found = None
     if filters.texts:
         excerpts = (
             excerpt(part, text) for part in _searched(layout, row, beside) for text in filters.texts
@@ -238,6 +245,8 @@ def _match(
 def _searched(layout: Layout, row: Row, beside: Beside) -> Iterator[Row]:
     """What the sample's page shows, where arguments lack the escapes of the dump."""
     yield row
-    yield {"": beside.messages}
-    talk = Conversation(None, None, beside.messages or first_present(row, layout.messages))
+    messages = beside.messages or first_present(row, layout.messages)
+    if beside.messages or isinstance(messages, LazyList):
+        yield {"": [messages]}
+    talk = Conversation(None, None, messages)
     yield {"": [call.text for n in range(len(talk.messages)) for call in talk.recorded_calls(n)]}

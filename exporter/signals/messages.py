@@ -7,7 +7,6 @@ ShareGPT's `{from, value}`. Anything else becomes JSON, so that no recorded text
 import json
 import textwrap
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 import msgspec
@@ -77,7 +76,7 @@ def call_of(recorded: Any) -> Call:
     function = recorded.get("function")
     call = function if isinstance(function, dict) else recorded
     name = _first_text(call, ("name", "function_name", "function")) or None
-    key = next((key for key in ("arguments", "input", "args", "parameters") if key in call), None)
+    key = next(filter(call.__contains__, ("arguments", "input", "args", "parameters")), None)
     if key is None:
         return Call(name, "" if name else as_json(recorded), call_id)
     arguments = parsed(call[key] if isinstance(call[key], str) else plain(call[key]))
@@ -89,10 +88,10 @@ def call_of(recorded: Any) -> Call:
 
 def parsed(value: Any) -> Any:
     """Tool calls and their arguments are often JSON inside a string."""
-    if isinstance(value, str):
-        with suppress(BadLine):
-            return decode(value.encode(errors="replace"))
-    return value
+    try:
+        return decode(value.encode(errors="replace")) if isinstance(value, str) else value
+    except BadLine:
+        return value
 
 
 def as_json(value: Any) -> str:

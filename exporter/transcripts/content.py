@@ -1,18 +1,19 @@
 """Everything that the dumps hold about one sample. This runs in a worker process."""
 
 from collections.abc import Callable, Iterator
+from contextlib import closing
 from typing import Any, NamedTuple
 
 from exporter.formats.format import Row
 from exporter.formats.torch.values import LazyList, plain
 from exporter.signals.conversation import Conversation
 from exporter.text import encodable
-from exporter.trainers.layout import Layout, first_present
+from exporter.trainers.layout import Layout
 from exporter.transcripts.leaf import shown
 from exporter.transcripts.messages import MessageRow, as_text, message_rows, rows_as_text
 from exporter.transcripts.tokens import TokenWindow, token_window
 from exporter.transcripts.train import TrainRow, train_row
-from exporter.transcripts.trajectory import Beside, Episode, conversation_beside
+from exporter.transcripts.trajectory import Beside, Episode, SideFiles
 
 LONGEST_SHOWN_LIST = 64
 # The window of tokens shows these.
@@ -53,8 +54,12 @@ def read_sample(
 ) -> Iterator[Reading]:
     """Yields once. Raises Gone unless the dump still holds the sample."""
     leaf = episode.leaf
-    with leaf.open() as row:
-        beside = messages_beside(episode if wanted.conversation else None, row)
+    with leaf.open() as row, closing(SideFiles()) as files:
+        beside = (
+            files.conversation(episode.sought, row, leaf.layout)
+            if wanted.conversation
+            else Beside()
+        )
         content, train = sample_content(leaf.layout, row, beside), TrainRow()
         if wanted.train and episode.split == "train" and leaf.layout.has_companions:
             train = train_row(episode, row, progress)
@@ -62,14 +67,6 @@ def read_sample(
         if wanted.tokens:
             tokens = token_window(row, train, leaf.path, *wanted.tokens)
     yield Reading(content, train, tokens)
-
-
-def messages_beside(episode: Episode | None, row: Row) -> Beside:
-    """What a side file has for a sample without messages of its own."""
-    if episode is None or not (layout := episode.leaf.layout).has_companions:
-        return Beside()
-    own = Conversation(None, None, first_present(row, layout.messages))
-    return Beside() if own.is_recorded else conversation_beside(episode, row)
 
 
 def sample_content(layout: Layout, row: Row, beside: Beside) -> Content:

@@ -103,7 +103,11 @@ class Leaf:
 
 
 def excerpt(sample: Row, text: str) -> str | None:
-    """The surroundings of the text's first occurrence in a string or key of the sample."""
+    """The surroundings of the text's first occurrence in a string or key of the sample.
+
+    A field whose whole value is that number counts too, since ids are often numbers.
+    """
+    is_number = text.removeprefix("-").replace(".", "", 1).isdecimal()
     # A long list at the top has a number or a token for each token, and is slow to load.
     waiting = [part for part in _parts_of(sample) if not isinstance(part, LazyList)]
     # The values of a torch file can be shared, and can contain themselves.
@@ -117,6 +121,8 @@ def excerpt(sample: Row, text: str) -> str | None:
         elif not isinstance(value, int | float | None) and id(value) not in seen:
             seen[id(value)] = value
             waiting += _parts_of(value)
+        elif is_number and isinstance(value, int | float) and str(plain(value)) == text:
+            return text
     return None
 
 

@@ -4,13 +4,15 @@ Nothing ties `trajectory/<step>.jsonl` to one version of the dump, and a resumed
 either without the other. So a row is checked against the sample, and against the files' times.
 """
 
+import io
 import math
 import os
-from collections import defaultdict
-from collections.abc import Sequence
-from contextlib import suppress
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, closing, nullcontext, suppress
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
+from pathlib import PurePath
 from typing import Any, NamedTuple
 
 from exporter.errors import DumpError
@@ -21,7 +23,8 @@ from exporter.formats.torch.values import plain
 from exporter.signals import values
 from exporter.signals.messages import messages_of
 from exporter.storage import Signature
-from exporter.trainers.places import Split, stem_of
+from exporter.trainers.layout import Layout, first_present
+from exporter.trainers.places import Split, last_number_in_name, stem_of, usual_place
 from exporter.transcripts.leaf import Leaf
 
 # miles writes the file just before the dump. These bound how far apart their times usually are.
@@ -71,6 +74,27 @@ class Episode:
     def leaf(self) -> Leaf:
         return self.leaves[self.occurrence]
 
+    @property
+    def sought(self) -> "Sought":
+        place = self.leaf.path, self.split, self.step, self.sample_index, self.occurrence
+        leaves = [leaf.open for leaf in self.leaves[: MOST_LEAVES_COMPARED + 1]]
+        return Sought(*place, len(self.leaves), leaves, self.indexed_at, self.replaced_dump_at)
+
+
+class Sought(NamedTuple):
+    """The sample whose conversation is looked for."""
+
+    dump: str
+    split: Split
+    step: int
+    sample_index: int | None
+    occurrence: int
+    leaf_count: int
+    leaves: Sequence[Callable[[], AbstractContextManager[Row]]]
+    """Each opens one of the samples with its index."""
+    indexed_at: float = math.inf
+    replaced_dump_at: float | None = None
+
 
 class _Line(NamedTuple):
     occurrence: int | None
@@ -90,36 +114,89 @@ def trajectory_file(dump: str, split: Split, step: int) -> str | None:
     return next(filter(os.path.isfile, paths), None)
 
 
-def conversation_beside(episode: Episode, sample: Row) -> Beside:
-    """`sample` is the episode's own leaf, opened."""
-    if (path := trajectory_file(episode.leaf.path, episode.split, episode.step)) is None:
-        return Beside()
-    try:
-        own, dump = os.stat(path), os.stat(episode.leaf.path)
-        lines = _lines_by_index(path, Signature.of(own)).get(episode.sample_index)
-        if not lines:
+class SideFiles:
+    """Keeps the last file open, since a compressed one is slow to enter for each sample."""
+
+    def __init__(self) -> None:
+        self._open: tuple[str, Signature, io.BufferedReader] | None = None
+
+    def close(self) -> None:
+        if self._open:
+            self._open[2].close()
+            self._open = None
+
+    def conversation(self, sought: Sought, sample: Row, layout: Layout) -> Beside:
+        """A sample that has messages of its own needs none."""
+        if not layout.has_companions or first_present(sample, layout.messages):
             return Beside()
-        replaced_at = episode.replaced_dump_at
-        if replaced_at is not None and own.st_mtime <= replaced_at < dump.st_mtime:
+        if (path := trajectory_file(sought.dump, sought.split, sought.step)) is None:
+            return Beside()
+        try:
+            own, dump = os.stat(path), os.stat(sought.dump)
+            if not (lines := _lines_by_index(path, Signature.of(own)).get(sought.sample_index)):
+                return Beside()
+            replaced_at = sought.replaced_dump_at
+            if replaced_at is not None and own.st_mtime <= replaced_at < dump.st_mtime:
+                return Beside(note=STALE)
+            read = partial(_read, self._stream(path, Signature.of(own)), sought.sample_index)
+            if not isinstance(line := _line_of(sought, read, lines), _Line):
+                return line
+            row, facts = read(line), _facts(sample)
+        except (DumpError, BadLine, FileNotFoundError, PermissionError) as error:
+            self.close()
+            return Beside(note=f"The conversation file cannot be read: {error}.")
+        echoed, apart = _reply_is_in_response(row, facts), _written_apart(own, dump, sought)
+        if not _agrees(row, facts) or (apart and not echoed):
             return Beside(note=STALE)
-        line = _line_of(episode, path, lines)
-        if not isinstance(line, _Line):
-            return line
-        row, facts = _read(path, line, episode), _facts(sample)
-    except (DumpError, BadLine, FileNotFoundError, PermissionError) as error:
-        return Beside(note=f"The conversation file cannot be read: {error}.")
-    echoed, apart = _reply_is_in_response(row, facts), _written_apart(own, dump, episode)
-    if not _agrees(row, facts) or (apart and not echoed):
-        return Beside(note=STALE)
-    note = WRITTEN_APART if apart else UNCONFIRMED if echoed is False else None
-    return Beside(row.get("messages"), note)
+        note = WRITTEN_APART if apart else UNCONFIRMED if echoed is False else None
+        return Beside(row.get("messages"), note)
+
+    def _stream(self, path: str, version: Signature) -> io.BufferedReader:
+        if not self._open or self._open[:2] != (path, version):
+            self.close()
+            self._open = path, version, open_lines(path)
+        return self._open[2]
 
 
-def _written_apart(own: os.stat_result, dump: os.stat_result, episode: Episode) -> bool:
+class Completer:
+    """Gives the rows of a dump that is being indexed the messages that its side file has."""
+
+    def __init__(self, dump: str, layout: Layout) -> None:
+        place = usual_place(PurePath(dump))
+        step = last_number_in_name(os.path.basename(dump)) if place.step is None else place.step
+        self._place: tuple[str, Split, int] = dump, place.split or "train", step or 0
+        self._layout, self._seen = layout, Counter[int | None]()
+        self._has_file = layout.has_companions and trajectory_file(*self._place) is not None
+
+    def completed(self, rows: list[Row]) -> list[Row]:
+        """Takes the dump's rows in order, some at a time."""
+        layout = self._layout
+        if not self._has_file or not isinstance(key := layout.messages[-1], str):
+            return rows
+        indices = [values.integer(first_present(row, layout.index)) for row in rows]
+        leaves, earlier, whole = defaultdict(list), self._seen.copy(), []
+        for index, row in zip(indices, rows, strict=True):
+            leaves[index].append(partial(nullcontext, row))
+        with closing(SideFiles()) as files:
+            for index, row in zip(indices, rows, strict=True):
+                # Leaves that came before stand in as rows that could own any line.
+                own: list[Any] = [partial(nullcontext, {})] * min(
+                    earlier[index], MOST_LEAVES_COMPARED
+                )
+                own += leaves[index][: MOST_LEAVES_COMPARED + 1]
+                count = earlier[index] + len(leaves[index])
+                sought = Sought(*self._place, index, self._seen[index], count, own)
+                messages = files.conversation(sought, row, layout).messages
+                whole.append(row | {key: messages} if messages else row)
+                self._seen[index] += 1
+        return whole
+
+
+def _written_apart(own: os.stat_result, dump: os.stat_result, sought: Sought) -> bool:
     lead = dump.st_mtime - own.st_mtime
-    if lead < 0 and own.st_mtime > episode.indexed_at - FILE_CLOCK_TICK_SECONDS:
+    if lead < 0 and own.st_mtime > sought.indexed_at - FILE_CLOCK_TICK_SECONDS:
         return True
-    replaced_at = episode.replaced_dump_at
+    replaced_at = sought.replaced_dump_at
     if replaced_at is not None and abs(own.st_mtime - replaced_at) < abs(lead):
         return True
     return not -SECONDS_AFTER < lead < SECONDS_BEFORE + dump.st_size / SLOW_WRITE_BYTES_A_SECOND
@@ -140,34 +217,33 @@ def _lines_by_index(path: str, _version: Signature) -> dict[int | None, list[_Li
     return dict(lines)
 
 
-def _read(path: str, line: _Line, episode: Episode) -> Row:
-    with open_lines(path) as stream:
-        stream.seek(line.offset)
-        row: Row = plain(RowDecoder().row(stream.read(line.length)))
+def _read(stream: io.BufferedReader, sample_index: int | None, line: _Line) -> Row:
+    stream.seek(line.offset)
+    row: Row = plain(RowDecoder().row(stream.read(line.length)))
     key = values.integer(row.get("sample_index")), values.count(row.get("sample_occurrence"))
-    if key != (episode.sample_index, line.occurrence):
+    if key != (sample_index, line.occurrence):
         raise BadLine("it is being rewritten")
     return row
 
 
-def _line_of(episode: Episode, path: str, lines: list[_Line]) -> _Line | Beside:
+def _line_of(sought: Sought, read: Callable[[_Line], Row], lines: list[_Line]) -> _Line | Beside:
     """The leaf's own line among those of its index, or else an empty conversation."""
     if any(line.occurrence is not None for line in lines):
-        own = [line for line in lines if line.occurrence == episode.occurrence]
+        own = [line for line in lines if line.occurrence == sought.occurrence]
         return own[-1] if own else Beside()
     # Older files have no occurrence, and no line for a leaf without a conversation.
-    if len(lines) == len(episode.leaves):
-        return lines[episode.occurrence]
-    if max(len(episode.leaves), len(lines)) > MOST_LEAVES_COMPARED:
+    if len(lines) == sought.leaf_count:
+        return lines[sought.occurrence]
+    if max(sought.leaf_count, len(lines)) > MOST_LEAVES_COMPARED:
         return Beside(note=AMBIGUOUS)
     samples = []
-    for leaf in episode.leaves:
-        with leaf.open() as sample:
+    for leaf in sought.leaves:
+        with leaf() as sample:
             samples.append(_facts(sample))
-    if (owners := _possible_owners([_read(path, n, episode) for n in lines], samples)) is None:
+    if (owners := _possible_owners(list(map(read, lines)), samples)) is None:
         return Beside(note=STALE)
     for line, leaves in zip(lines, owners, strict=True):
-        if episode.occurrence in leaves:
+        if sought.occurrence in leaves:
             return line if len(leaves) == 1 else Beside(note=AMBIGUOUS)
     return Beside()
 

@@ -40,6 +40,7 @@ def rig(tmp_path_factory):
         ("q=answer+1&q=answer+5", [1, 5]),
         ("meta=host=h1&meta=host=h2", [1, 2]),
         ("meta=load=1.5&meta=load=2.5&meta=odd=true", [1]),
+        ("q=3.5", [3]),
         ("abnormal=true", [1, 2, 3, 4]),
         ("abnormal=false", [0, 5]),
     ],

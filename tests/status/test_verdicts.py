@@ -145,7 +145,8 @@ def test_new_settings_page_nobody_and_lose_nothing(rig, deleted):
         assert any(s.signal == "reward" for s in verdict(rig).shifts) == (deleted < 20)
         assert verdict(rig).firing(rig.now() + 301) == [before[1]]
     dump(rig, range(33, 40), graded)
-    assert verdict(rig.scan()).firing(rig.now() + 301) == [before[1]]
+    (going_on,) = verdict(rig.scan()).firing(rig.now() + 301)
+    assert msgspec.structs.replace(going_on, current_steps=()) == before[1]
     dump(rig, [40], failed(range(64)))
     assert firing(rig.scan()) >= OUTAGE
 

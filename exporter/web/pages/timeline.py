@@ -12,6 +12,7 @@ from exporter.queries import runs, wording
 from exporter.queries.context import QueryContext
 from exporter.queries.links import Links
 from exporter.queries.parameters import StepsQuery, step_range
+from exporter.signals.summarise import MOST_DATASETS
 from exporter.signals.summary import Spread, Summary, pool
 from exporter.web.charts import Mark, Span, StepAxis, round_up
 from exporter.web.pages.navigation import changed
@@ -38,6 +39,8 @@ class Column(NamedTuple):
 
 class Timeline:
     """The current steps of one run that a query asks for; without `from_step`, the last 100."""
+
+    most_datasets = MOST_DATASETS
 
     def __init__(self, context: QueryContext, page: str, asked: StepsQuery) -> None:
         self._context, self._page, self._asked = context, page, asked
