@@ -19,6 +19,10 @@ class NotADump(DumpError):
     """The file is sound but holds no samples: a checkpoint, a metrics log, a data set."""
 
 
+class RepeatedBatch(NotADump):
+    """The file holds the samples of an earlier step once more."""
+
+
 class Gone(DumpError):
     """The file no longer holds what was indexed."""
 

@@ -250,6 +250,7 @@ class ChangeFinder:
                         catalog.withdraw(file)
                     file.condition, file.note, file.half_read = Condition.GONE, None, False
                     file.recheck = True
+                    catalog.index.set_bookmark(file, b"")
                     catalog.save_file(file)
                     catalog.runs[file.run or 0].reread_copies_of(file)
         self._listed -= noted

@@ -27,7 +27,16 @@ from exporter.formats.format import (
 )
 from exporter.formats.format import Empty as Empty
 from exporter.formats.registry import UNSUPPORTED, format_of
-from exporter.ledger.batch import MOST_SAMPLES, TOO_MANY_SAMPLES, Batch, Job, Origin, Segment
+from exporter.ledger.batch import (
+    EVERYTHING,
+    MOST_SAMPLES,
+    TOO_MANY_SAMPLES,
+    Batch,
+    Job,
+    Origin,
+    Segment,
+)
+from exporter.ledger.pieces import in_pieces
 from exporter.signals import values
 from exporter.signals.columns import Columns
 from exporter.signals.extract import ReadingSettings, extract, previewed_key, sample_keys
@@ -53,7 +62,11 @@ _TRAIN, _EVAL, _NEITHER = 0, 1, -1
 
 def read_dumps(jobs: Iterable[Job], progress: Progress) -> Iterator[Batch]:
     for job in jobs:
-        yield from read_dump(job, progress)
+        yield from (for_ledger(job, batch) for batch in read_dump(job, progress))
+
+
+def for_ledger(job: Job, batch: Batch) -> Batch:
+    return in_pieces(batch, job.path, _rules_for(job.settings).layouts.named(batch.origin.layout))
 
 
 def read_dump(job: Job, progress: Progress = lambda: None) -> Iterator[Batch]:
@@ -61,12 +74,14 @@ def read_dump(job: Job, progress: Progress = lambda: None) -> Iterator[Batch]:
     if unsupported := UNSUPPORTED.search(job.path):
         remedy = "unpack it" if unsupported["packed"] else "convert it to JSONL"
         raise LooksLikeADump(f"{unsupported[0]} files are not supported; {remedy}")
-    rules = _rules_for(msgspec.json.encode(job.settings))
+    rules = _rules_for(job.settings)
     try:
         signature = Signature.of(_regular_file(job.path))
         unsure = is_recent(signature.ctime_ns)
+        known_to = _known_to(job, progress) if job.anew else 0
         with format_of(job.path).open(job.path, progress) as file:
             for batch in _batches(job, file, rules, signature):
+                batch.known_to = known_to
                 batch.unsure = batch.is_last and (unsure or file.unsure)
                 yield batch
     except (WrongForm, Unfinished, NoRows) as error:
@@ -75,6 +90,14 @@ def read_dump(job: Job, progress: Progress = lambda: None) -> Iterator[Batch]:
         if error.errno in (errno.EACCES, errno.EPERM, errno.ELOOP):
             raise Unreadable(str(error.strerror).lower()) from None
         raise
+
+
+def _known_to(job: Job, progress: Progress) -> int:
+    """How far the file still holds what was read from it."""
+    with format_of(job.path).open(job.path, progress) as file:
+        if not (job.bookmark and file.resume(job.bookmark)):
+            return 0
+    return int(msgspec.msgpack.decode(job.bookmark).get("offset", EVERYTHING))
 
 
 def _regular_file(path: str) -> os.stat_result:
@@ -111,15 +134,19 @@ class Rules:
             return list(file.first_rows(self.before_layout))
 
 
+def _rules_for(settings: ReadingSettings) -> Rules:
+    return _decoded_rules(msgspec.json.encode(settings))
+
+
 @lru_cache(maxsize=4)
-def _rules_for(settings: bytes) -> Rules:
+def _decoded_rules(settings: bytes) -> Rules:
     return Rules(msgspec.json.decode(settings, type=ReadingSettings))
 
 
 def _batches(job: Job, file: RowFile, rules: Rules, signature: Signature) -> Iterator[Batch]:
     origin: Origin | None
     candidate = None
-    if job.origin and job.bookmark and file.resume(job.bookmark):
+    if job.origin and job.bookmark and not job.anew and file.resume(job.bookmark):
         layout, origin, from_start = rules.layouts.named(job.origin.layout), job.origin, False
         carried = msgspec.msgpack.decode(job.bookmark, type=Carried)
     else:
@@ -187,6 +214,9 @@ class Carried(msgspec.Struct, omit_defaults=True):
     last_step: int | None = None
     last_group: int | str | None = None
     groups: int = 0
+    newest: dict[Split, int] = {}
+    """The step of the last row of each split."""
+    last_split: Split = "train"
 
 
 class Samples:
@@ -211,7 +241,9 @@ class Samples:
 
     @property
     def fill_a_batch(self) -> bool:
-        return self._count + len(self._faults) >= SLICE_ROWS or self._bytes >= SLICE_BYTES
+        # A file that is one step is best summarised whole, in the worker.
+        most = SLICE_ROWS if self._origin and self._origin.step is None else 16 * SLICE_ROWS
+        return self._count + len(self._faults) >= most or self._bytes >= SLICE_BYTES
 
     def move_into(self, batch: Batch, unit: str) -> None:
         batch.table, batch.segments = SampleTable.joined(self._tables), self._segments
@@ -288,10 +320,19 @@ class Samples:
         for start, stop in pairwise([0, *changes, len(table)] if len(table) else ()):
             split: Split = "eval" if splits[start] == _EVAL else "train"
             segment = Segment(split, int(steps[start]), self._count + start, self._count + stop)
+            table.numbers["steps_back"][start] = self._steps_back(split, segment.step)
             if self._segments and self._segments[-1][:2] == segment[:2]:
                 segment = segment._replace(start=self._segments.pop().start)
             self._segments.append(segment)
         return table
+
+    def _steps_back(self, split: Split, step: int) -> int:
+        """An eval follows the train steps; a train step need not wait for an eval."""
+        carried = self._carried
+        splits = {split, carried.last_split} if split == "eval" else {split}
+        before = max(carried.newest.get(each, 0) for each in splits)
+        carried.newest[split], carried.last_split = step, split
+        return min(max(before - step, 0), 255)
 
     def _steps(
         self, columns: Columns, splits: NDArray[np.int64], origin: Origin

@@ -1,6 +1,7 @@
 """Has the queued files read, and stores what comes of each: rows, or why there are none."""
 
 import logging
+import math
 import os
 import time
 from collections import deque
@@ -8,19 +9,17 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from exporter.errors import DumpError, Incomplete, NotADump, Unreadable
+from exporter.errors import DumpError, Incomplete, NotADump, RepeatedBatch, Unreadable
 from exporter.formats.format import Empty
 from exporter.formats.registry import format_of
 from exporter.ingest.changes import ReadQueue, Task
 from exporter.ingest.pool import WorkerCrashed
-from exporter.ledger.attempts import note_return
-from exporter.ledger.batch import Batch, Job
+from exporter.ledger.batch import EVERYTHING, Batch, Job, Origin
 from exporter.ledger.catalog import MOST_RUNS, Catalog
-from exporter.ledger.merging import Merger, ScanState, add_parts, discard_parts
-from exporter.ledger.records import Cause, Condition, File, Stamp
+from exporter.ledger.records import Condition, File, Stamp
 from exporter.ledger.roots import Root
 from exporter.ledger.run import Address, Run
-from exporter.ledger.withdrawing import withdraw_file, withdraw_misplaced_rows
+from exporter.ledger.waiting import Gatekeeper, ScanState, add_part, discard_parts, withdraw
 from exporter.storage import Signature, is_recent
 from exporter.trainers.registry import LooksLikeADump
 
@@ -33,6 +32,7 @@ BAD_ROWS_LOGGED = 10
 FEW_FAILURES = 3
 MOST_STORAGE_FAILURES = 8
 LONGEST_BACK_OFF = 300
+LATELY_ROWS = 1000
 # Small files go to a worker together, since the way there and back costs more than reading one.
 FILES_IN_A_BUNDLE = 32
 BYTES_IN_A_BUNDLE = 512 << 10
@@ -55,7 +55,6 @@ class _Read:
     task: Task
     job: Job
     only_settings_changed: bool
-    settings_changed: bool
     unsure: bool
     reported: tuple[Condition, str | None] | None
     """What was known of the file before, and is no news."""
@@ -72,7 +71,7 @@ class Intake:
 
     def __init__(self, catalog: Catalog, root: Root, queue: ReadQueue, reader: Reader) -> None:
         self._catalog, self._root, self._queue, self._reader = catalog, root, queue, reader
-        self._clock, self.merger = catalog.clock, Merger(catalog.config)
+        self._clock, self.gatekeeper = catalog.clock, Gatekeeper(catalog.config)
         self._results: list[tuple[_Read, Batch | DumpError]] = []
         self._finished: list[Task] = []
 
@@ -133,19 +132,21 @@ class Intake:
                 reported = file.condition, file.note
                 settings_changed = file.generation > 0 and file.reading != catalog.reading
                 was_read = file.condition == Condition.READ and not file.recheck
-                if settings_changed and file.run:
-                    was_read &= not catalog.runs[file.run].parts_of(file)
+                # Rows that still wait are no old work yet, so the new reading comes after them.
+                if settings_changed and file.run and catalog.runs[file.run].parts_of(file):
+                    settings_changed = False
                 # An empty step would otherwise keep the place that the old reading gave it.
                 is_empty = not (task.found.signature[0] or file.indexed_rows)
                 job = replace(
                     job,
                     origin=None if settings_changed and is_empty else file.origin,
-                    bookmark=None if settings_changed else catalog.index.bookmark(file) or None,
+                    bookmark=catalog.index.bookmark(file) or None,
+                    anew=settings_changed,
                     at_rest=final or (unchanged and self.has_stayed_empty(file)),
                 )
         unsure = is_recent(task.found.signature[2]) and not final
         only_settings = settings_changed and unchanged and was_read
-        return _Read(task, job, only_settings, settings_changed, unsure, reported)
+        return _Read(task, job, only_settings, unsure, reported)
 
     def _take(self, read: _Read, batches: Batches, scan: ScanState, is_last: bool) -> bool:
         """Takes one file's batches. False if it broke off, so that no other file's can follow."""
@@ -178,7 +179,8 @@ class Intake:
             self._commit(scan)
             return
         self._results.append((read, batch))
-        rows = sum(len(each.table) for _, each in self._results if isinstance(each, Batch))
+        batches = (each for _, each in self._results if isinstance(each, Batch))
+        rows = sum(piece.rows for each in batches for piece in each.pieces)
         if len(self._results) >= BATCHES_IN_A_COMMIT or rows >= ROWS_IN_A_COMMIT:
             self._commit(scan)
 
@@ -208,20 +210,20 @@ class Intake:
                     if isinstance(result, Batch) and not read.is_refused:
                         try:
                             run = self._add(read, result)
-                            touched |= {(run, (s.split, s.step)): None for s in result.segments}
+                            touched |= {(run, (p.split, p.step)): None for p in result.pieces}
                         except Unreadable as error:
                             self._refuse(read, error, scan.final)
                     elif isinstance(result, DumpError):
                         self._refuse(read, result, scan.final)
                 for run, address in touched:
-                    self.merger.merge_growth(run, address, scan)
+                    self.gatekeeper.admit_if_new(run, address, scan)
         while self._finished:
             self._queue.remove(self._finished.pop())
 
     def _add(self, read: _Read, batch: Batch) -> Run:
         catalog, now = self._catalog, self._clock()
         file = catalog.file_at(self._root, read.task.key, read.task.found.path)
-        file = catalog.place_anew(self._root, file, batch)
+        catalog.note_new_place(self._root, file, batch.origin)
         is_known = file.run is not None or catalog.known_run(self._root, file.path, batch.origin)
         if not (is_known or catalog.has_room()):
             raise Unreadable(f"the index holds {MOST_RUNS:,} runs, which is the limit")
@@ -229,37 +231,60 @@ class Intake:
         if file.yields_to and not batch.from_start and not catalog.index.bookmark(file):
             return run  # Since this read began, it was found that the file must be read anew.
         # A step that has stayed empty has waited its time already.
-        read_at = (
-            file.changed_at if file.condition == Condition.EMPTY and not len(batch.table) else now
-        )
-        note_before, was_gone = file.note, file.condition == Condition.GONE
+        rows = sum(piece.rows for piece in batch.pieces)
+        read_at = file.changed_at if file.condition == Condition.EMPTY and not rows else now
+        stamp, note_before = Stamp(read.task.found_at, batch.signature.mtime_ns), file.note
         if batch.from_start or file.condition != Condition.READ or file.note == TORN:
             file.note = None
         if batch.from_start:
-            file.reading = file.tried_with = catalog.reading
-            file.rereading, file.bad_rows_now = True, 0
-            run.reread_copies_of(file)
+            earlier = (part.stamp.found_at for part in discard_parts(run, file))
+            stamp = stamp._replace(found_at=min(earlier, default=stamp.found_at))
+            self._begin(read, run, file, batch)
         file.note, file.condition, file.half_read = file.note or batch.note, Condition.READ, True
-        _note_trainer(run, file, batch)
-        stamp = Stamp(read.task.found_at, batch.signature.mtime_ns)
-        add_parts(run, file, batch, _cause(read, run, file, batch.signature), stamp, read_at)
+        file.written_at = max(file.written_at, stamp.mtime_ns / 1e9)
+        run.record.written_at = max(run.record.written_at, file.written_at)
+        _note_trainer(run, file, batch.origin, bool(rows))
+        hidden = run.superseded[batch.origin.split or "train"]
+        if not (batch.pieces or file.is_log) and (step := hidden.get(batch.origin.step or 0)):
+            step.seen_at = file.written_at  # It has been written again, with the same rows.
+            run.sketched(step)
+            run.save(step)
+        for piece in batch.pieces:
+            add_part(run, file, piece, stamp, read_at)
         catalog.index.set_bookmark(file, batch.bookmark)
-        _note_bad_rows(file, batch.bad_rows, quietly=read.only_settings_changed)
+        _note_bad_rows(file, batch.bad_rows, rows, quietly=read.only_settings_changed)
         if file.signature != batch.signature:
             file.changed_at = now
         file.signature, file.recheck = batch.signature, batch.unsure or not batch.is_last
         if batch.is_last:
-            if file.rereading and file.indexed_rows:
-                withdraw_misplaced_rows(run, file, catalog.config)
-            file.rereading = file.half_read = False
+            if file.known_to:
+                withdraw(run, file, now, file.known_to)
+            file.known_to, file.half_read = 0, False
         if batch.torn:
             file.condition, file.note = Condition.TORN, TORN
         elif file.note and file.note != note_before:
             log.warning("%s: %s", file.path, file.note)
         catalog.save_file(file)
-        if was_gone:
-            note_return(run, file, catalog.config)
         return run
+
+    def _begin(self, read: _Read, run: Run, file: File, batch: Batch) -> None:
+        """The file is read from its start."""
+        changed_at, last_dump_at = run.record.reading_changed
+        mtime, ctime = batch.signature.mtime_ns / 1e9, batch.signature.ctime_ns / 1e9
+        # If only the new reading takes it for a dump, it is old work too.
+        was_passed_over = not file.generation and ctime < changed_at and mtime < last_dump_at
+        is_old_work = read.only_settings_changed or was_passed_over
+        file.known_to = EVERYTHING if is_old_work else batch.known_to
+        if not (file.known_to and file.generation):
+            if file.generation and mtime <= file.written_at:
+                # Its time has been set back, but it was seen to change after all else.
+                file.written_at = math.nextafter(
+                    max(file.written_at, run.record.written_at), math.inf
+                )
+            file.generation, file.held_rows = file.generation + 1, 0
+            run.reread_copies_of(file)
+        file.reading = file.tried_with = self._catalog.reading
+        file.bad_rows_now, file.bad_rows_lately = 0, 0
 
     def _refuse(self, read: _Read, error: DumpError, final: bool) -> None:
         catalog, found = self._catalog, read.task.found
@@ -271,6 +296,8 @@ class Intake:
             catalog.index.set_bookmark(file, b"")
         if not found.signature[0]:
             self._note_emptied_log(file)
+        if isinstance(error, RepeatedBatch):
+            file.repeated_at = found.signature[1] / 1e9
         was_withdrawn = self._withdraw_if_no_dump(file, error, found.signature[0])
         if file.signature != found.signature:
             file.changed_at = self._clock()
@@ -296,7 +323,7 @@ class Intake:
     def _note_emptied_log(self, file: File) -> None:
         """Its rows may be in a rotated copy now, and it may never gain another to show that."""
         run = self._catalog.runs.get(file.run or 0)
-        if run and file.has_many_steps and file.held_rows and not run.parts_of(file):
+        if run and file.is_log and file.held_rows and not run.parts_of(file):
             file.generation, file.held_rows = file.generation + 1, 0
             run.index.set_bookmark(file, b"")
             run.reread_copies_of(file)
@@ -312,8 +339,8 @@ class Intake:
         )
         if file.reading != catalog.reading and has_its_rows:
             catalog.withdraw(file)
-        elif not file.has_many_steps:
-            if withdraw_file(catalog.runs[file.run], file, catalog.config):
+        elif not file.is_log:
+            if catalog.withdraw(file, by_new_reading=False):
                 log.warning("%s: no longer a dump, so its rows leave the run: %s", file.path, error)
         elif file.held_rows:
             return False  # A log that was rotated can begin with lines that are no samples.
@@ -347,25 +374,9 @@ def _bundled(tasks: Iterator[Task]) -> Iterator[list[Task]]:
         yield bundle
 
 
-def _cause(read: _Read, run: Run, file: File, signature: Signature) -> Cause:
-    if not file.rereading:
-        # A file that is being copied over itself gains rows that are not new.
-        return Cause.CHANGED if file.loss else Cause.APPENDED
-    if read.only_settings_changed or file.was_counted:
-        return Cause.REREAD
-    if read.settings_changed:
-        return Cause.CHANGED_AND_REREAD
-    changed_at, last_dump_at = run.record.reading_changed
-    # Only the new reading takes it for a dump, so it is old work.
-    was_passed_over = (
-        signature.ctime_ns / 1e9 < changed_at and signature.mtime_ns / 1e9 < last_dump_at
-    )
-    return Cause.REREAD if was_passed_over and not file.indexed_rows else Cause.CHANGED
-
-
-def _note_trainer(run: Run, file: File, batch: Batch) -> None:
-    record, origin, priority = run.record, batch.origin, format_of(file.path).priority
-    if len(batch.table) and priority >= record.priority and record.layout != origin.layout:
+def _note_trainer(run: Run, file: File, origin: Origin, has_rows: bool) -> None:
+    record, priority = run.record, format_of(file.path).priority
+    if has_rows and priority >= record.priority and record.layout != origin.layout:
         record.layout, record.trainer = origin.layout, origin.trainer
         run.save(record)
     if priority > record.priority:
@@ -373,10 +384,12 @@ def _note_trainer(run: Run, file: File, batch: Batch) -> None:
         run.save(record)
 
 
-def _note_bad_rows(file: File, bad_rows: list[str], quietly: bool) -> None:
+def _note_bad_rows(file: File, bad_rows: list[str], good: int, quietly: bool) -> None:
     """A file that is read again has its bad rows again, and they are no news."""
     known = max(file.bad_rows - file.bad_rows_now, 0)
     file.bad_rows_now += len(bad_rows)
+    weight = LATELY_ROWS / (LATELY_ROWS + good)
+    file.bad_rows_lately = (file.bad_rows_lately + len(bad_rows)) * weight
     if quietly or not (news := bad_rows[known:]):
         return
     shown = news[: BAD_ROWS_LOGGED - len(file.first_bad_rows)]

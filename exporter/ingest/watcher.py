@@ -14,10 +14,10 @@ from exporter.ingest.changes import ChangeFinder, Task
 from exporter.ingest.intake import FEW_FAILURES, Intake, Reader
 from exporter.ingest.scanner import Claims
 from exporter.ledger.catalog import Catalog
-from exporter.ledger.merging import ScanState
 from exporter.ledger.records import Condition, File
 from exporter.ledger.roots import PathFault, Root
 from exporter.ledger.run import Run
+from exporter.ledger.waiting import ScanState
 from exporter.status.snapshots import SnapshotStore
 from exporter.trainers.discovery import FINISHED
 
@@ -29,7 +29,7 @@ MERGING_SPELL = 0.1
 # Appends through a handle that stays open raise no event that we listen to, so a file that has
 # changed is checked on every turn for this long.
 WARM_SECONDS = 60
-WARM_SECONDS_OF_MANY_STEPS = 3600
+WARM_SECONDS_OF_A_LOG = 3600
 MOST_WARM_FILES = 16
 
 
@@ -43,7 +43,7 @@ class Watcher:
         self._clock = catalog.clock
         self.changes = ChangeFinder(catalog, root, claims)
         self.queue = self.changes.queue
-        self._intake = Intake(catalog, root, self.queue, reader)
+        self.intake = Intake(catalog, root, self.queue, reader)
         self._warm_until: dict[str, float] = {}
         self._backlog_read_at: float | None = None
         self._told_of_loss: set[tuple[int, int]] = set()
@@ -117,12 +117,12 @@ class Watcher:
             if file.key in self.queue.tasks or self.changes.cannot_see(file):
                 continue
             waited = now - file.changed_at
-            if self._intake.has_stayed_empty(file):
+            if self.intake.has_stayed_empty(file):
                 self.changes.read_again(file, now)
             elif file.condition in (Condition.TORN, Condition.INCOMPLETE):
                 if final or waited >= catalog.config.incomplete_after:
                     with catalog.change():
-                        self._intake.give_up_waiting(catalog.files[file.key])
+                        self.intake.give_up_waiting(catalog.files[file.key])
                     gave_up = True
             elif (loss := file.loss) and waited >= catalog.config.incomplete_after:
                 if (file.id, file.generation) not in self._told_of_loss:
@@ -135,7 +135,7 @@ class Watcher:
             return []
         began = time.monotonic()
         self._report()
-        tried = self._intake.read_for(READING_SPELL, self._scan_state(now, final))
+        tried = self.intake.read_for(READING_SPELL, self._scan_state(now, final))
         for task in tried:
             self._keep_warm(task)
         if tried:
@@ -150,7 +150,7 @@ class Watcher:
         if file is None or file.signature is None:
             return
         may_grow = format_of(file.path).can_grow and (file.run or not file.signature.size)
-        warm_for = WARM_SECONDS_OF_MANY_STEPS if file.has_many_steps else WARM_SECONDS
+        warm_for = WARM_SECONDS_OF_A_LOG if file.is_log else WARM_SECONDS
         if (may_grow or file.recheck) and time.time() - file.signature.ctime_ns / 1e9 < warm_for:
             self._warm_until[file.key] = self._clock() + warm_for
             if len(self._warm_until) > MOST_WARM_FILES:
@@ -177,7 +177,7 @@ class Watcher:
 
     def _merge(self, scan: ScanState) -> list[Run]:
         """In short transactions, so that queries get their turn. Returns the unfinished runs."""
-        until, advance = time.monotonic() + READING_SPELL, self._intake.merger.advance
+        until, advance = time.monotonic() + READING_SPELL, self.intake.gatekeeper.advance
         while True:
             with self._catalog.change():
                 spell, runs = time.monotonic() + MERGING_SPELL, self._catalog.runs_under(self.root)

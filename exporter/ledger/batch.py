@@ -12,6 +12,8 @@ from exporter.trainers.layout import Layout
 from exporter.trainers.places import Place, Split, usual_place
 
 MOST_SAMPLES = 1_000_000
+EVERYTHING = 1 << 62
+"""An offset beyond the end of any file."""
 TOO_MANY_SAMPLES = f"a step has more than {MOST_SAMPLES:,} samples, which is the limit"
 
 
@@ -21,7 +23,6 @@ class Origin:
 
     layout: str
     trainer: str
-    shares_steps: bool
     folder: str
     real_folder: str
     split: Split | None
@@ -39,7 +40,6 @@ class Origin:
         return cls(
             layout=layout.name,
             trainer=layout.trainer,
-            shares_steps=layout.shares_steps,
             folder=str(place.folder),
             real_folder=real_folder,
             split=job.split or place.split,
@@ -60,6 +60,8 @@ class Job:
     origin: Origin | None = None
     bookmark: bytes | None = None
     """From the last read of this file. Without them it is read from the start."""
+    anew: bool = False
+    """It was last read in another way, so it is read from the start in any case."""
     at_rest: bool = False
     """The file has stopped changing, so if it is empty it is an empty step."""
 
@@ -73,6 +75,17 @@ class Segment(NamedTuple):
     stop: int
 
 
+class Piece(NamedTuple):
+    """The rows of a batch that belong to one step, packed."""
+
+    split: Split
+    step: int
+    rows: int
+    end: int
+    """The offset after the last one."""
+    packed: bytes
+
+
 @dataclass(slots=True)
 class Batch:
     """Some samples of a file, and how to go on after them. It is stored as a whole."""
@@ -81,9 +94,13 @@ class Batch:
     signature: Signature
     bookmark: bytes
     from_start: bool
-    """The file is new, or no longer holds what was read from it."""
+    """The file is new, no longer holds what was read from it, or is read anew."""
     table: SampleTable = NO_SAMPLES
     segments: list[Segment] = field(default_factory=list)
+    pieces: list[Piece] = field(default_factory=list)
+    """They take the place of `table` and `segments` before the batch leaves its worker."""
+    known_to: int = 0
+    """For a job that reads anew: how far the file still holds what the last reading read."""
     bad_rows: list[str] = field(default_factory=list)
     """Where each is, and why it is bad."""
     note: str | None = None

@@ -5,6 +5,7 @@ import logging
 import os
 import sqlite3
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -13,19 +14,22 @@ import msgspec
 from xxhash import xxh3_64_hexdigest
 
 from exporter.config import Config
+from exporter.ledger import counting
 from exporter.ledger.batch import Batch, Origin
 from exporter.ledger.database import Database
+from exporter.ledger.packing import unpack
+from exporter.ledger.pieces import PieceRows
 from exporter.ledger.records import Condition, File, Part, RunRecord, Step
 from exporter.ledger.roots import Root, name_run
 from exporter.ledger.run import Run
 from exporter.ledger.store import Index
-from exporter.ledger.withdrawing import withdraw_file
+from exporter.ledger.waiting import discard_parts, withdraw
 from exporter.trainers.places import SPLITS
 
 log = logging.getLogger(__name__)
 
 MOST_RUNS = 10_000
-READING_VERSION = 2
+READING_VERSION = 3
 """Raise it when a release gets more from the same dumps. They are then read again, quietly."""
 
 
@@ -33,6 +37,7 @@ READING_VERSION = 2
 class _Image:
     runs: dict[int, Run] = field(default_factory=dict)
     files: dict[str, File] = field(default_factory=dict)
+    by_id: dict[int, File] = field(default_factory=dict)
     strays: dict[str, File] = field(default_factory=dict)
     """The files that are of no run and have something to report."""
     by_key: dict[str, Run] = field(default_factory=dict)
@@ -115,7 +120,7 @@ class Catalog:
     def file_at(self, root: Root, key: str, path: str) -> File:
         if (file := self.files.get(key)) is None:
             file = File(id=self.index.new_id(File), key=key, path=path, scope=root.scope)
-            self.files[key] = file
+            self.files[key] = self._image.by_id[file.id] = file
         file.path, file.root = path, root.path
         if file.run is not None and root.path not in (run := self.runs[file.run]).roots:
             run.roots.add(root.path)
@@ -127,7 +132,7 @@ class Catalog:
         _add_file(self._image, file, self.reading)
 
     def forget(self, file: File) -> None:
-        del self.files[file.key]
+        del self.files[file.key], self._image.by_id[file.id]
         self._image.strays.pop(file.key, None)
         self.index.delete(file)
 
@@ -142,7 +147,7 @@ class Catalog:
         return len(self.runs) < MOST_RUNS
 
     def run_of(self, root: Root, file: File, origin: Origin) -> Run:
-        """A file stays in the run that it was first found to be of, but see `place_anew`."""
+        """A file stays in the run that it was first found to be of, but see `note_new_place`."""
         if file.run is not None:
             run = self.runs[file.run]
         else:
@@ -156,44 +161,42 @@ class Catalog:
         self.save_file(file)
         return run
 
-    def place_anew(self, root: Root, file: File, batch: Batch) -> File:
-        """Withdraws a file that a new reading places elsewhere. Returns its record from now on."""
-        old, origin = file.origin, batch.origin
+    def note_new_place(self, root: Root, file: File, origin: Origin) -> None:
+        """A new reading can give a file another run or step. Its rows then leave the old one."""
+        old = file.origin
         if old is None or file.run is None or file.reading == self.reading:
-            return file
+            return
         run = self.runs[file.run]
         leaves = (old.real_folder, old.policy) != (origin.real_folder, origin.policy)
         leaves = leaves and not self._keeps(run, root, file.path, origin)
-        # Another split is left to `withdraw_misplaced_rows`, since rows can name their own.
-        if leaves or old.step != origin.step:
+        if leaves or (old.split, old.step) != (origin.split, origin.step):
             self.withdraw(file)
-        if not leaves:
-            return file
-        # The old record stays behind like that of a deleted file, since lost rows can name it.
-        key = file.key
-        del self.files[key]
-        file.key, file.condition, file.half_read = f"{key}//{file.id}", Condition.GONE, False
-        successor = self.file_at(root, key, file.path)
-        successor.was_counted = bool(len(batch.table))
-        successor.bad_rows, successor.first_bad_rows = file.bad_rows, file.first_bad_rows
-        file.note, file.yields_to, file.bad_rows, file.first_bad_rows = None, [], 0, []
-        self.save_file(file)
-        return successor
+        if leaves:
+            del run.own_files[file.id]
+            run.troubled.pop(file.id, None)
+            file.run = None
 
-    def withdraw(self, file: File) -> None:
-        """A new reading has found that the file's rows do not belong where they are."""
+    def withdraw(self, file: File, by_new_reading: bool = True) -> bool:
+        """The file's rows do not belong where they are. True if it had any."""
         run = self.runs[file.run or 0]
-        if run.record.withdrawn_at <= run.record.reading_changed[0]:
-            log.info("run %s: the new reading corrects the place of some files", run.record.name)
-        file.was_counted |= withdraw_file(run, file, self.config)
+        discard_parts(run, file)
+        run.reread_copies_of(file)
+        self.index.set_bookmark(file, b"")
         file.yields_to = []
-        run.record.withdrawn_at = self.clock()
-        run.save(run.record)
+        if by_new_reading:
+            if run.record.withdrawn_at <= run.record.reading_changed[0]:
+                log.info(
+                    "run %s: the new reading corrects the place of some files", run.record.name
+                )
+            run.record.withdrawn_at = self.clock()
+            run.save(run.record)
+        return withdraw(run, file, self.clock())
 
     def runs_that_had(self, name: str, batch: Batch) -> Iterator[tuple[Run, str]]:
         """The runs that had these rows in a file of this name, each with that file's path."""
-        for split, number, start, stop in batch.segments[:1]:
-            digests = set(batch.table.numbers["digest"][start:stop].tolist())
+        for split, number, _, _, packed in batch.pieces[:1]:
+            chunks = msgspec.msgpack.decode(packed, type=PieceRows).chunks
+            digests = set(unpack([chunk.packed for chunk in chunks]).numbers["digest"].tolist())
             for run in self.runs.values():
                 step, record = run.steps[split].get(number), run.record
                 if step is None or not (
@@ -220,7 +223,7 @@ class Catalog:
         image.by_home = {home: other for home, other in image.by_home.items() if other is not run}
         record.key, record.folder = _run_key(root, path, origin), origin.folder
         image.add(run).roots = {root.path}
-        for file in run.files.values():
+        for file in run.own_files.values():
             if file.key.startswith(old_real + "/") and file.path.startswith(old_folder + "/"):
                 assert file.origin
                 key = origin.real_folder + file.key.removeprefix(old_real)
@@ -245,7 +248,7 @@ class Catalog:
             steps = [s for run in runs for s in run.all_steps() if s.settled and not s.dropped]
             for step in steps:
                 with self.change():
-                    self.index.drop_samples(step)
+                    counting.drop_samples(self.runs[step.run], step)
             if steps:
                 with self.lock:
                     self.database.give_space_back()
@@ -278,7 +281,7 @@ class Catalog:
             reading=self.reading,
             quiet_before=self._reading_since,
         )
-        run = self._image.add(Run(record, self.index))
+        run = self._image.add(Run(record, self.index, self._image.by_id))
         run.save(record)
         log.info("found the run %s in %s", record.name, record.folder)
         return run
@@ -287,27 +290,28 @@ class Catalog:
         """The new image is built aside, since other threads look at the old one without a lock."""
         image = _Image()
         for record in self.index.records(RunRecord):
-            run = image.add(Run(record, self.index))
+            run = image.add(Run(record, self.index, image.by_id))
             run.finished_at = self.runs[record.id].finished_at if record.id in self.runs else None
         innermost_first = sorted(self.roots, key=lambda root: -len(root.path))
-        run_of_file = {}
         for file in self.index.records(File):
             root = next((root for root in innermost_first if root.contains(file.path)), None)
             file.root = root.path if root and root.scope == file.scope else ""
             _add_file(image, file, self.reading)
             if file.run is not None:
-                run_of_file[file.id] = image.runs[file.run]
                 image.runs[file.run].roots.update(filter(None, [file.root]))
-        for step in sorted(self.index.records(Step), key=lambda step: step.step):
-            image.runs[step.run].add_step(step)
+        steps: dict[Run, list[Step]] = defaultdict(list)
+        for step in self.index.records(Step):
+            steps[image.runs[step.run]].append(step)
+        for run, own in steps.items():
+            run.load(own, self.config.repeated_rows)
         for part in self.index.records(Part):
-            run_of_file[part.file].add_part(part)
+            image.runs[part.run].add_part(part)
         self._image, self._is_stale = image, False
 
     def _adopt_joined_runs(self) -> None:
         """A known run that the config now joins keeps its history; of several, the first does."""
         for root, run in itertools.product([r for r in self.roots if r.joined], self.runs.values()):
-            files = [f for f in run.files.values() if not f.scope and root.contains(f.path)]
+            files = [f for f in run.own_files.values() if not f.scope and root.contains(f.path)]
             splits = {(file.origin and file.origin.split) or "train" for file in files}
             key = f"name:{root.name}{_policy_mark(run.record.policy)}"
             if not files or run.is_emptied or (root.split and splits != {root.split}):
@@ -342,7 +346,7 @@ class Catalog:
 
 
 def _add_file(image: _Image, file: File, reading: str) -> None:
-    image.files[file.key] = file
+    image.files[file.key] = image.by_id[file.id] = file
     image.strays.pop(file.key, None)
     if file.run is None:
         if file.is_troubled:

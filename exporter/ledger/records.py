@@ -1,9 +1,15 @@
-"""What the index stores. A field may be added with a default; other changes need a migration."""
+"""What the index stores. A field may be added with a default; other changes need a migration.
 
-from enum import StrEnum
-from typing import Any, NamedTuple
+The facts are the rows. Each is stored once, with the file and the moment in which it first turned
+up. A step's record holds a few more facts, and otherwise what is derived from them.
+"""
+
+from enum import IntEnum, StrEnum
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
+import numpy as np
+from numpy.typing import NDArray
 
 from exporter.ledger.batch import Origin
 from exporter.signals.summary import Summary
@@ -11,16 +17,101 @@ from exporter.storage import Signature
 from exporter.text import counted
 from exporter.trainers.places import Split
 
+N = TypeVar("N", int, NDArray[np.int64])
+
 Counts = dict[str, dict[str, int]]
 """By signal (stop_reason, status), then by label."""
 
+_GENERATIONS = 1 << 31
+
+
+def version_of(file: N, generation: N) -> N:
+    """A number for one generation of one file. Later generations have higher ones."""
+    return file * _GENERATIONS + generation
+
+
+def file_of(version: N) -> N:
+    return version // _GENERATIONS
+
+
+class Moment(NamedTuple):
+    """When a row was written. Its time is that of its file when it was read, so often later."""
+
+    time: float = 0.0
+    version: int = 0
+    offset: int = 0
+
+
+class Cut(NamedTuple):
+    """Parts the rows that were written before a restart from those after it."""
+
+    time: float
+    offsets: dict[int, int]
+    """Where it lies in the versions that show that. For all others the time decides."""
+
+    def precedes(self, moment: Moment) -> bool:
+        offset = self.offsets.get(moment.version)
+        return moment.time >= self.time if offset is None else moment.offset >= offset
+
+
+# Older formats kept no times. Their rows get these, which lie before any file's.
+WAS_REPLACED, WAS_SUPERSEDED, WAS_CURRENT = -3.0, -2.0, -1.0
+MIGRATED = (Cut(WAS_SUPERSEDED, {}), Cut(WAS_CURRENT, {}))
+
 
 class Sign(StrEnum):
-    """What showed that a run had resumed."""
+    """What shows that a step was begun again. The surest come first."""
 
     REWRITE = "rewrite"
     REPEATED_INDICES = "repeated_indices"
+    RETURN = "return"
+    """A log came back to a complete step."""
+    COUNTED_ANEW = "counted_anew"
+    """After a pause, the step gained many rows with lower indices than it had."""
+    ADDED_FILES = "added_files"
     EMPTIED_FOLDER = "emptied_folder"
+    FILE_TIMES = "file_times"
+
+
+class Restart(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """A place at which one writer may have begun a step again."""
+
+    sign: Sign
+    writer: str
+    before: Moment
+    """Of the last row that would be replaced."""
+    at: Moment
+    since: float
+    """When the first writer of the new launch wrote."""
+    position: int = 0
+    """Among the writer's rows of the step. 0 if the sign leaves no doubt about the rows."""
+    rows: int = 0
+    """How many follow in one go, where the sign rests on that."""
+    steps_back: int = 0
+    in_log: bool = False
+
+
+class Repeats(IntEnum):
+    """Where the rows of a step share their slots."""
+
+    NONE = 0
+    ACROSS_FILES = 1
+    IN_A_FILE = 2
+
+
+class Sketch(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """All that a run's history needs to know of the rows of one step."""
+
+    first: Moment = Moment()
+    lasts: list[Moment] = []
+    """Of each version that brought rows."""
+    restarts: list[Restart] = []
+    size: int = 0
+    """The most rows of any one writer."""
+    repeats: Repeats = Repeats.NONE
+    """Apart from the restarts."""
+    first_whole_at: float = 0.0
+    """When the last of its files was first written; 0 unless they are this step's own and few."""
 
 
 class Resume(msgspec.Struct, frozen=True):
@@ -30,6 +121,13 @@ class Resume(msgspec.Struct, frozen=True):
     step: int
     """The lowest train step that the attempt has written."""
     sign: Sign = Sign.REWRITE
+
+
+class Opening(msgspec.Struct, frozen=True):
+    """What an older format had concluded of a run."""
+
+    attempt: int = 1
+    resumes: list[Resume] = []
 
 
 class RunRecord(msgspec.Struct, kw_only=True):
@@ -49,10 +147,11 @@ class RunRecord(msgspec.Struct, kw_only=True):
     """The highest among the formats of its files."""
     splits_steps: bool = False
     """Some step has come from several files, so a whole file need not be a whole step."""
-    attempt: int = 1
-    resumes: list[Resume] = []
+    opening: Opening = Opening()
+    written_at: float = 0.0
+    """The latest time of any of its rows."""
     notes: list[str] = []
-    """What was assumed where the run's files could not decide."""
+    """Why rows were left out."""
     labels: dict[str, list[str]] = {}
     counters: dict[Split, Counts] = {}
     dataset_counters: dict[Split, dict[str, Counts]] = {}
@@ -111,33 +210,34 @@ class File(msgspec.Struct, kw_only=True, gc=False, omit_defaults=True):
     tried_with: str = ""
     """Names those that it was last looked at with."""
     generation: int = 0
-    """How many times it has been read from the start."""
-    rereading: bool = False
-    """A read from the start has not reached the end yet."""
+    """Rises when it no longer begins with what was read."""
+    known_to: int = 0
+    """While it is read in a new way: the offset up to which its rows are old work."""
     half_read: bool = False
     """Its last read was interrupted, so its parts wait."""
-    last_steps: dict[Split, int] = {}
-    last_split: Split = "train"
     condition: Condition = Condition.READ
     note: str | None = None
     changed_at: float = 0.0
     """When it was first seen with this signature."""
-    dumped_at: float = 0.0
-    """Its own time when it last brought new samples."""
+    written_at: float = 0.0
+    """The time of its latest rows."""
+    repeated_at: float = 0.0
+    """Its time when it last held the batch of another step, if it ever did."""
     yields_to: list[int] = []
     """The files that were used in its place, for rows that it has too."""
-    was_counted: bool = False
-    """A new reading has withdrawn its rows, and they are not in their new place yet."""
     indexed_rows: int = 0
     held_rows: int = 0
     """How many of the indexed rows its latest generation holds."""
     bad_rows: int = 0
     """The most that any generation has had."""
     bad_rows_now: int = 0
+    bad_rows_lately: float = 0.0
+    """Among about its last thousand good rows."""
     first_bad_rows: list[str] = []
 
     @property
-    def has_many_steps(self) -> bool:
+    def is_log(self) -> bool:
+        """Whether its rows name their steps."""
         return self.origin is not None and self.origin.step is None
 
     @property
@@ -156,74 +256,61 @@ class File(msgspec.Struct, kw_only=True, gc=False, omit_defaults=True):
         return bool(self.note or self.bad_rows or self.loss or self.yields_to)
 
 
-class Cause(StrEnum):
-    """Why some rows of a file were read."""
-
-    APPENDED = "appended"
-    CHANGED = "changed"
-    """The file is new, or no longer began with what had been read."""
-    CHANGED_AND_REREAD = "changed_and_reread"
-    REREAD = "reread"
-    """Only the reading settings, or the exporter's version, have changed."""
-
-
 class Stamp(NamedTuple):
-    """Orders gains of rows."""
+    """Orders gains of rows as the exporter saw them, for settling."""
 
     found_at: float = 0.0
     """When a scan found the change; the same for all that one scan finds."""
     mtime_ns: int = 0
     offset: int = 0
-    """Of the last row, in a file of many steps."""
+    """Of the last row, in a log."""
 
 
 class Part(msgspec.Struct, kw_only=True, gc=False):
-    """Rows of one step that were read from one file, and are not merged into the step yet."""
+    """Rows of one step that were read from one file, and wait to be admitted."""
 
     id: int
+    run: int
     file: int
+    generation: int
     split: Split
     step: int
     count: int
-    cause: Cause
     stamp: Stamp
     read_at: float
+    written_at: float
+    known_to: int = 0
+    """That of its file. The step's rows below it that no part brings again are withdrawn."""
+    only_withdraws: bool = False
+    """It does not say, as an empty dump does, that the step exists."""
 
 
 class Source(NamedTuple):
-    """Where some of a step's rows lie."""
+    """Where some of a step's samples lie."""
 
     file: int
     generation: int
     rows: int
-    first_offset: int
-    last_offset: int
 
 
 class Step(msgspec.Struct, kw_only=True, gc=False, omit_defaults=True):
-    """A step, apart from its samples and its summary."""
+    """A step, apart from its rows and its summary."""
 
     id: int
     run: int
     split: Split
     step: int
-    attempt: int
-    revision: int = 1
-    """Rises when samples leave the step or change their addresses."""
-    version: int = 0
-    """Rises whenever its summary is computed."""
-    settled: bool = False
-    superseded: bool = False
-    superseded_in: int = 0
-    """The attempt that superseded it."""
-    dropped: bool = False
-    """Retention has left only what is needed to know its rows again."""
-    withdrawn: bool = False
-    """Its rows belonged elsewhere. The record stays so that its revision is not used again."""
+
+    # What was seen.
+    found_at: float = 0.0
+    """When a scan first found it."""
+    follows: tuple[Sign, float] | None = None
+    """How it took the place of work that was written at this time, and that left it no rows."""
+    seen_at: float = 0.0
+    """The latest time of a file that has shown its rows, known ones included."""
+    migrated_attempt: int = 1
     is_history: bool = False
     """A new reading made it of old rows."""
-    samples: int = 0
-    sources: list[Source] = []
     priority: int = 0
     """Of the format of its files."""
     can_grow: bool = False
@@ -233,20 +320,36 @@ class Step(msgspec.Struct, kw_only=True, gc=False, omit_defaults=True):
     dumped_at: float = 0.0
     replaced_dump_at: float | None = None
     """When the rows that its last rewrite replaced were dumped."""
-    found_at: float = 0.0
-    """When a scan found the first rows of this attempt."""
     started_at: float = 0.0
-    """When those rows were read."""
+    """When the first of its samples were read."""
     gained_at: float = 0.0
     """When its latest rows were read."""
     stamp: Stamp = Stamp()
-    may_be_redone: bool = False
-    """A log has repeated its indices or come back to it, and that is yet to be judged."""
+
+    # What is derived from its rows and from those of the other steps.
+    sketch: Sketch = Sketch()
+    attempt: int = 1
+    superseded: bool = False
+    cuts: list[Cut] = []
+    """Its samples are its rows after all of these."""
+    samples: int = 0
+    sources: list[Source] = []
+    withdrawn: bool = False
+    """All its rows belong elsewhere, or are no samples."""
+
+    # What has been shown and counted.
+    revision: int = 1
+    """Rises when samples leave the step or change their addresses."""
+    version: int = 0
+    """Rises whenever its summary is computed."""
+    settled: bool = False
     uncounted: dict[str, Counts] = {}
     """What the run's counters gain when it settles, by dataset; "" stands for the whole run."""
+    dropped: bool = False
+    """Retention has left only what is needed to know its rows again."""
 
 
-class StoredSummary(msgspec.Struct, frozen=True):
+class StoredSummary(msgspec.Struct, frozen=True, array_like=True):
     """The numbers of a step, which outlive its samples."""
 
     stats: Summary = Summary()

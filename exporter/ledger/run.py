@@ -1,13 +1,25 @@
-"""One run's steps and parts in memory, kept equal to the index."""
+"""One run's steps and parts in memory, kept equal to the index, and its history."""
 
+import logging
+import math
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from operator import attrgetter
+from typing import Any
 
-from exporter.ledger.records import Condition, File, Part, RunRecord, Source, Stamp, Step
-from exporter.ledger.store import Index, unpack
+import numpy as np
+
+from exporter.config import RepeatedRows
+from exporter.ledger.history import History, derive, is_suspect, place
+from exporter.ledger.packing import unpack
+from exporter.ledger.records import Condition, File, Part, Resume, RunRecord, Source, Stamp, Step
+from exporter.ledger.restarts import Mask
+from exporter.ledger.store import Index
 from exporter.signals.step import StepSamples
+from exporter.signals.table import SampleTable
 from exporter.trainers.places import SPLITS, Split
+
+log = logging.getLogger(__name__)
 
 Address = tuple[Split, int]
 
@@ -20,9 +32,11 @@ _NUMBER = attrgetter("step")
 class Run:
     """A run with its files and steps. Whatever changes a step passes it to `save`."""
 
-    def __init__(self, record: RunRecord, index: Index) -> None:
+    def __init__(self, record: RunRecord, index: Index, files: Mapping[int, File]) -> None:
         self.record, self.index = record, index
-        self.files: dict[int, File] = {}
+        self.files = files
+        """Those of all runs, since a new reading can give a file to another one."""
+        self.own_files: dict[int, File] = {}
         self.troubled: dict[int, File] = {}
         """Those of them that are unfinished or unreadable, or have something else to report."""
         self.unreadable_nearby: dict[str, int] = {}
@@ -31,25 +45,50 @@ class Run:
         """The watched PATHs that it has files under. With none it is kept but not shown."""
         self.steps: dict[Split, dict[int, Step]] = {split: {} for split in SPLITS}
         self.superseded: dict[Split, dict[int, Step]] = {split: {} for split in SPLITS}
-        self.withdrawn: dict[Address, Step] = {}
         self.waiting: dict[Address, list[Part]] = {}
-        """The parts that are not merged into their steps yet."""
+        """The parts that have not been admitted yet."""
         self.awaited_rewrites: set[Address] = set()
         """Where those parts are known to be a rewrite, which waits until it is whole."""
         self.unsettled: dict[int, Step] = {}
-        self.maybe_redone: dict[int, Step] = {}
         self.refused_labels: dict[tuple[str, str], int] = {}
         self.finished_at: float | None = None
+        self.missing_since: float | None = None
+        """When its folder was found to have gone."""
         self.changed = True
+        self.history = History()
+        self._is_underived = False
+        self._placed_for: History | None = self.history
+        self._suspects: dict[int, Step] = {}
+        self._withdrawn: dict[Address, Step] = {}
         self._all: dict[Split, list[Step]] = {split: [] for split in SPLITS}
         self._current: dict[Split, list[Step]] = {split: [] for split in SPLITS}
         self._last_dump_at = dict.fromkeys(SPLITS, 0.0)
         self._lowest_change: dict[Split, int] = dict.fromkeys(SPLITS, 0)
         self._gains: dict[Split, list[tuple[int, Stamp]]] = {split: [] for split in SPLITS}
 
+    def load(self, steps: list[Step], setting: RepeatedRows) -> None:
+        for step in sorted(steps, key=_NUMBER):
+            self._file(step)
+        for own in self._all.values():
+            pairs = zip(own, [*own[1:], None], strict=False)
+            self._suspects |= {step.id: step for step, above in pairs if is_suspect(step, above)}
+        self.history = derive(self._all, self._suspects.values(), setting)
+        # The setting may have changed, or a kill have come before the steps were placed.
+        self._is_underived = True
+        self._placed_for = None if self._suspects else self.history
+
+    @property
+    def attempt(self) -> int:
+        return self.record.opening.attempt + len(self.history.attempts)
+
+    @property
+    def resumes(self) -> list[Resume]:
+        return self.record.opening.resumes + self.history.resumes(self.record.opening.attempt)
+
     @property
     def notes(self) -> list[str]:
-        return self.record.notes
+        """What was assumed where the run's files could not decide."""
+        return [*self.record.notes, *self.history.notes]
 
     @property
     def unreadable_files(self) -> int:
@@ -70,8 +109,12 @@ class Run:
         """A new reading has left it only steps whose dumps are gone, so no more will come."""
         absent = (Condition.GONE, Condition.IGNORED)
         return self.record.withdrawn_at >= max(self._last_dump_at.values()) > 0 and all(
-            file.condition in absent for file in reversed(self.files.values())
+            file.condition in absent for file in reversed(self.own_files.values())
         )
+
+    def recorded(self, address: Address) -> Step | None:
+        """A step, even if it is withdrawn."""
+        return self.steps[address[0]].get(address[1]) or self._withdrawn.get(address)
 
     def all_steps(self) -> Iterator[Step]:
         for steps in self._all.values():
@@ -85,38 +128,84 @@ class Run:
         """Those that are not superseded, in ascending order."""
         return self._current[split]
 
-    def steps_from(self, split: Split, first: int) -> list[Step]:
-        return self._all[split][bisect_left(self._all[split], first, key=_NUMBER) :]
-
-    def steps_before(self, split: Split, number: int, most: int) -> list[Step]:
-        end = bisect_left(self._current[split], number, key=_NUMBER)
-        return self._current[split][max(end - most, 0) : end]
-
     def last_dump_at(self, split: Split) -> float:
         return self._last_dump_at[split] if self._all[split] else 0.0
 
     def samples(self, step: Step) -> StepSamples:
         return StepSamples(unpack(self.index.chunks(step)))
 
+    def kept(self, key: str) -> bytes | None:
+        """What a later layer has put by for the next start."""
+        return self.index.kept(self.record, key)
+
+    def keep(self, key: str, data: bytes) -> None:
+        self.index.keep(self.record, key, data)
+
     def is_lost(self, source: Source) -> bool:
         """Whether these rows are no longer where they were read."""
         file = self.files[source.file]
         return file.condition == Condition.GONE or file.generation != source.generation
 
+    def are_lost(self, rows: SampleTable) -> Mask:
+        numbers, file_of_row = np.unique(rows.numbers["file"], return_inverse=True)
+        files = map(self.files.__getitem__, numbers.tolist())
+        latest = [-1 if file.condition == Condition.GONE else file.generation for file in files]
+        lost: Mask = rows.numbers["generation"] != np.array(latest, np.int64)[file_of_row]
+        return lost
+
+    def sketched(self, step: Step) -> None:
+        """The step has a new sketch. It is placed in the history as that stands so far."""
+        attempts_before = self.record.opening.attempt
+        step.attempt, step.superseded, step.cuts = place(step, self.history, attempts_before)
+        self._file(step)
+        steps = self._all[step.split]
+        at = bisect_left(steps, step.step, key=_NUMBER)
+        self._suspects.pop(step.id, None)
+        for near in range(max(at - 1, 0), min(at + 1, len(steps))):
+            if is_suspect(steps[near], steps[near + 1] if near + 1 < len(steps) else None):
+                self._suspects[steps[near].id] = steps[near]
+            else:
+                self._suspects.pop(steps[near].id, None)
+        self._is_underived = True
+
+    def rederive(self, setting: RepeatedRows) -> list[Step]:
+        """Brings the history up to date, and returns the steps whose samples it changes."""
+        if not self._is_underived:
+            return []
+        was, now = self.history, derive(self._all, self._suspects.values(), setting)
+        for resume in now.resumes(self.record.opening.attempt)[len(was.attempts) :]:
+            name = self.record.name
+            log.info("run %s resumed at step %d: attempt %d", name, resume.step, resume.attempt)
+        for text in set(now.notes).difference(was.notes):
+            log.warning("run %s: %s", self.record.name, text)
+        lowest = 0 if self._placed_for is None else now.lowest_difference(self._placed_for)
+        self.history, self._placed_for, self._is_underived = now, now, False
+        self.changed |= now != was
+        recut = []
+        for steps in self._all.values() if lowest < math.inf else ():
+            for step in steps[bisect_left(steps, lowest, key=_NUMBER) :]:
+                placed = place(step, now, self.record.opening.attempt)
+                if placed != (step.attempt, step.superseded, step.cuts):
+                    recut += [step] * (placed.cuts != step.cuts)
+                    step.attempt, step.superseded, step.cuts = placed
+                    self.save(step)
+        return recut
+
     def save(self, record: RunRecord | Step) -> None:
         self.changed = True
         self.index.save(record)
         if isinstance(record, Step):
-            self.add_step(record)
+            self._file(record)
             lowest = self._lowest_change
             lowest[record.split] = min(lowest.get(record.split, record.step), record.step)
 
     def save_file(self, file: File) -> None:
-        self.add_file(file)
         self.index.save(file)
+        if file.run == self.record.id:
+            self.add_file(file)
 
     def add_file(self, file: File) -> None:
-        self.files[file.id] = file
+        self.own_files[file.id] = file
         if file.is_troubled:
             self.troubled[file.id] = file
         else:
@@ -129,10 +218,6 @@ class Run:
                 other.recheck = True
                 self.index.set_bookmark(other, b"")
                 self.index.save(other)
-
-    def add_step(self, step: Step) -> None:
-        self._place(step)
-        self._last_dump_at[step.split] = max(self._last_dump_at[step.split], step.dumped_at)
 
     def take_lowest_change(self, split: Split) -> int | None:
         """The lowest step that was added, changed, settled or superseded since the last call."""
@@ -162,26 +247,29 @@ class Run:
         """Whether a later step has gained rows since this one did."""
         return any(step > number and at >= stamp for step, at in self._gains[split])
 
-    def _place(self, step: Step) -> None:
-        if step.withdrawn:
-            self.withdrawn[step.split, step.step] = step
-        for by_key, key, belongs in (
-            (self.steps[step.split], step.step, True),
-            (self.superseded[step.split], step.step, step.superseded),
+    def _file(self, step: Step) -> None:
+        """Puts a step into the lists that it belongs in, and takes it out of the others."""
+        split, is_shown = step.split, not step.withdrawn
+        self._last_dump_at[split] = max(self._last_dump_at[split], step.dumped_at)
+        by_keys: tuple[tuple[dict[Any, Step], object, bool], ...] = (
+            (self.steps[split], step.step, is_shown),
+            (self.superseded[split], step.step, is_shown and step.superseded),
             (self.unsettled, step.id, not step.settled),
-            (self.maybe_redone, step.id, step.may_be_redone),
-        ):
-            if belongs and not step.withdrawn:
+            (self._withdrawn, (split, step.step), step.withdrawn),
+        )
+        for by_key, key, belongs in by_keys:
+            if belongs:
                 by_key[key] = step
             else:
                 by_key.pop(key, None)
         for steps, belongs in (
-            (self._all[step.split], True),
-            (self._current[step.split], not step.superseded),
+            (self._all[split], True),
+            (self._current[split], not step.superseded),
         ):
             at = bisect_left(steps, step.step, key=_NUMBER)
-            placed = [step] if belongs and not step.withdrawn else []
-            steps[at : at + (at < len(steps) and steps[at] is step)] = placed
+            steps[at : at + (at < len(steps) and steps[at] is step)] = [step] * (
+                belongs and is_shown
+            )
 
 
 def between(steps: Sequence[Step], first: int | None, last: int | None) -> range:

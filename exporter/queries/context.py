@@ -16,9 +16,10 @@ from numpy.typing import NDArray
 from exporter.errors import Gone, Replaced
 from exporter.ingest.pool import WorkerPool
 from exporter.ledger.catalog import Catalog
+from exporter.ledger.packing import Packed, unpack, unpack_some
 from exporter.ledger.records import Condition, File, Resume, Step, StoredSummary
 from exporter.ledger.run import Run, between
-from exporter.ledger.store import Packed, decode_summary, unpack, unpack_some
+from exporter.ledger.store import decode_summary
 from exporter.queries.links import Links, label_of
 from exporter.queries.parameters import NotFound, SampleQuery, StepQuery
 from exporter.queries.pools import Pools
@@ -158,7 +159,7 @@ class QueryContext:
 
     def resumes(self, run: str) -> list[Resume]:
         with self.catalog.lock:
-            return list(self._run(run).record.resumes)
+            return self._run(run).resumes
 
     def problems(self) -> list[Problem]:
         with self.catalog.lock:
@@ -172,7 +173,7 @@ class QueryContext:
                 )
                 for file in self.catalog.troubled_files()
                 if file.root and file.condition != Condition.GONE
-                if (cause := file.note or file.loss or next(iter(file.first_bad_rows), None))
+                if (cause := file.note or self._loss(file) or next(iter(file.first_bad_rows), None))
             ]
 
     def step(self, asked: StepQuery) -> OpenStep | None:
@@ -261,6 +262,11 @@ class QueryContext:
                 return found.path, layout, self.catalog.index.bookmark(found) or b""
 
         return OpenStep(run, step, decode_summary(summary), samples, whole, file)
+
+    def _loss(self, file: File) -> str | None:
+        """A file that is being rewritten has not lost its rows, but is about to replace them."""
+        run = self.catalog.runs.get(file.run or 0)
+        return None if file.loss and run and run.parts_of(file) else file.loss
 
     def _name_of_run(self, file: File) -> str | None:
         run = self.catalog.runs[file.run] if file.run else self.catalog.run_around(file.path)

@@ -30,10 +30,14 @@ NUMBERS = np.dtype(
         ("bulk_digest", "<u4"),  # a hash of the arrays that `digest` leaves out, or 0
         ("file", "<i4"),  # the index's number for the file,
         ("generation", "<i4"),  # and the generation of the file that held the row
+        ("first_version", "<i8"),  # the file and generation in which it first turned up,
+        ("first_offset", "<i8"),  # its place there,
+        ("written_at", "<f8"),  # and that file's time
         ("steps_back", "u1"),  # how many steps the file went back to write this row
+        ("withdrawn", "?"),  # a later reading of its file has passed it over
     ]
 )
-"""The index stores these with their names, so a column can be added without a migration."""
+"""The index stores these as they are. Further values of a sample are signals."""
 
 Values = NDArray[np.floating[Any]]
 """A signal's column, with NaN where it is not known. Its type tells a flag from a number."""

@@ -261,7 +261,7 @@ class Verdicts:
             shifts = self._replay(run, steps).shifts()
             through = max((step.step for step in steps if self._counts(step)), default=-1)
             at = record.reading_changed[0]
-            self._reported = Reported(cause, through, record.attempt, shifts, at)
+            self._reported = Reported(cause, through, run.attempt, shifts, at)
             record.verdicts = {**stored, self._split: msgspec.to_builtins(self._reported)}
             run.index.save(record)
 
@@ -280,7 +280,7 @@ class Verdicts:
         last = checkpoints[-1] if checkpoints else Checkpoint(-1, 0, self._new_detector(), False)
         detector, has_adopted, previous = last.restored(), last.has_adopted, last.step
         first = bisect_right(steps, last.step, key=lambda step: step.step) if checkpoints else 0
-        reported, attempt = self._reported, run.record.attempt
+        reported, attempt = self._reported, run.attempt
         covered = filter(reported.covers, reversed(steps)) if reported and not has_adopted else ()
         through = next((step.step for step in covered), -1)
 

@@ -214,7 +214,7 @@ class _RunBuilder:
             layout=record.layout,
             roots=tuple(sorted(run.roots)),
             folder=record.folder,
-            attempt=record.attempt,
+            attempt=run.attempt,
             splits=splits,
             first_seen_at=record.first_seen_at,
             last_dump_at=last_dump_at,

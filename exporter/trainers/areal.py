@@ -3,7 +3,7 @@
 from typing import Any
 
 from exporter.formats.format import Row
-from exporter.trainers.layout import Candidate, Layout, child, items_of
+from exporter.trainers.layout import Candidate, Layout, Redo, child, items_of
 from exporter.trainers.places import locate_by, stem_of
 
 _ROLES = {"prompt": "user", "gen": "assistant"}
@@ -47,6 +47,7 @@ def _misplaced(file: Candidate) -> str | None:
 AREAL = Layout(
     name="areal",
     trainer="areal",
+    redo=Redo.ADDS_FILES,
     recognises=lambda row: {"task_id", "sample_idx", "seqlen"} <= row.keys(),
     locate=locate_by(
         r"(?P<run>.*)/((?P<split>eval)-)?rollout/(?P<step>[0-9]{1,15})/[0-9]+\.jsonl[^/]*"

@@ -10,7 +10,7 @@ import msgspec
 
 from exporter.errors import Unreadable
 from exporter.formats.registry import plain_name
-from exporter.trainers.layout import Candidate, Layout, first_present
+from exporter.trainers.layout import Candidate, Layout, Redo, first_present
 from exporter.trainers.places import Place, last_number_in_name, split_named
 from exporter.trainers.plain import PLAIN
 
@@ -81,6 +81,7 @@ class CustomLayout(
             known_by_path=True,
             has_companions=True,
             shares_steps="*" in self.path,
+            redo=Redo.ADDS_FILES if "*" in self.path else Redo.UNKNOWN,
             stop_reason_advice=f"set `stop_reason` of the layout `{self.name}` in the config",
             **named,
         )

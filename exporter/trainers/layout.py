@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from enum import Enum, auto
 from itertools import takewhile
 from pathlib import PurePath
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from exporter.errors import NotADump
 from exporter.formats.format import Format, Row
@@ -70,6 +71,16 @@ class Folders(NamedTuple):
     """Only where the parent also has a folder of this name."""
 
 
+class Redo(Enum):
+    """What a trainer does to its files when it does a step again."""
+
+    OVERWRITES = auto()
+    APPENDS = auto()
+    ADDS_FILES = auto()
+    UNKNOWN = auto()
+    """It may overwrite or append."""
+
+
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Layout:
     """Everything that is particular to one kind of dump. General code holds no trainer's rules."""
@@ -102,6 +113,9 @@ class Layout:
     """Whether a file with this first row or header is the trainer's, but holds no samples."""
     shares_steps: bool = False
     """Whether several files add up to one step."""
+    redo: Redo = Redo.UNKNOWN
+    slot: Literal["index", "task"] = "index"
+    """What a redone step has once more. Where ids are new in each launch, that is its tasks."""
     repeats_batches: bool = False
     """Whether the files of neighbouring steps can hold one batch, which then counts once."""
     has_companions: bool = False

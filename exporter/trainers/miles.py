@@ -12,7 +12,15 @@ from typing import Any
 from exporter.errors import DumpError
 from exporter.formats.format import Row
 from exporter.formats.torch.values import LazyArray, LazyList
-from exporter.trainers.layout import Candidate, Folders, Layout, LooksLikeADump, child, derived_from
+from exporter.trainers.layout import (
+    Candidate,
+    Folders,
+    Layout,
+    LooksLikeADump,
+    Redo,
+    child,
+    derived_from,
+)
 from exporter.trainers.places import Place, Split, last_number_in_name
 from exporter.trainers.verifiers import NORMAL_ENDINGS
 
@@ -121,6 +129,7 @@ def _exit_code(row: Row) -> str | None:
 MILES = Layout(
     name="miles",
     trainer="miles",
+    redo=Redo.OVERWRITES,
     recognises=lambda row: True,
     refine=_with_policy,
     other_files=r"train_data/.*\.pth?|dashboard_columns/.*",

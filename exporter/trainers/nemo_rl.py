@@ -4,7 +4,7 @@ from itertools import groupby
 from typing import Any
 
 from exporter.formats.format import Row
-from exporter.trainers.layout import Layout, assistant_messages, before_first_reply, items_of
+from exporter.trainers.layout import Layout, Redo, assistant_messages, before_first_reply, items_of
 from exporter.trainers.places import locate_by
 
 
@@ -43,6 +43,7 @@ def _replies(row: Row) -> list[Any]:
 NEMO_RL = Layout(
     name="nemo-rl",
     trainer="nemo-rl",
+    redo=Redo.OVERWRITES,
     recognises=lambda row: "idx" in row and isinstance(row.get("content"), list),
     locate=locate_by(r"(?P<run>.*)/(?P<split>train|val)_data_step(?P<step>[0-9]{1,15})\.[^/]*"),
     known_by_path=True,

@@ -10,7 +10,7 @@ from typing import Any
 
 from exporter.formats.format import Row
 from exporter.formats.lines import COMPRESSIONS
-from exporter.trainers.layout import Folders, first_present, lookup
+from exporter.trainers.layout import Folders, Redo, first_present, lookup
 from exporter.trainers.places import locate_by
 from exporter.trainers.verifiers import (
     VERIFIERS,
@@ -33,6 +33,7 @@ PRIME_RL_ROLLOUTS = replace(
     VERIFIERS,
     name="prime-rl-rollouts",
     trainer="prime-rl",
+    redo=Redo.OVERWRITES,
     recognises=lambda row: {"completion", "reward"} <= row.keys(),
     locate=locate_by(_STEP + r"_rollouts[^/]*"),
     known_by_path=True,
@@ -51,6 +52,7 @@ PRIME_RL_TRACES = replace(
     VERIFIERS_TRACES,
     name="prime-rl-traces",
     trainer="prime-rl",
+    redo=Redo.APPENDS,
     recognises=_is_trace,
     locate=locate_by(_STEP + r"/all/traces\.[^/]*"),
     known_by_path=True,

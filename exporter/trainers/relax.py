@@ -3,7 +3,7 @@
 from pathlib import Path, PurePath
 
 from exporter.formats.format import Row
-from exporter.trainers.layout import Layout
+from exporter.trainers.layout import Layout, Redo
 from exporter.trainers.miles import was_trained
 from exporter.trainers.places import SPLITS, Place, usual_place
 
@@ -34,6 +34,7 @@ def _is_observation(path: PurePath, row: Row) -> bool:
 
 RELAX = Layout(
     name="relax",
+    redo=Redo.OVERWRITES,
     trainer="relax",
     recognises=lambda row: "abort_count" in row or "decoded_tokens" in row,
     is_companion=_is_observation,
@@ -49,6 +50,7 @@ RELAX = Layout(
 
 RELAX_RESULTS = Layout(
     name="relax-results",
+    redo=Redo.OVERWRITES,
     trainer="relax",
     recognises=lambda row: {"agent_turns", "rollout_id"} <= row.keys() and "metadata" not in row,
     locate=_locate_result,

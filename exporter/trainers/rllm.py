@@ -3,7 +3,7 @@
 from typing import Any
 
 from exporter.formats.format import Row
-from exporter.trainers.layout import Layout, before_first_reply, child, items_of, lookup
+from exporter.trainers.layout import Layout, Redo, before_first_reply, child, items_of, lookup
 from exporter.trainers.places import locate_by
 
 _STEP_FOLDER = r"(?P<split>train|val)_step_(?P<step>[0-9]{1,15})_epoch_[0-9]+"
@@ -44,6 +44,8 @@ def _replies(row: Row) -> list[Any]:
 RLLM = Layout(
     name="rllm",
     trainer="rllm",
+    redo=Redo.ADDS_FILES,
+    slot="task",
     recognises=lambda row: {"episode_id", "trajectories"} <= row.keys(),
     locate=locate_by(rf"(?P<run>.*?)(/episodes)?/{_STEP_FOLDER}/episode_[^/]*"),
     known_by_path=True,

@@ -4,7 +4,7 @@ from pathlib import PurePath
 from typing import Any
 
 from exporter.formats.format import Row
-from exporter.trainers.layout import Layout
+from exporter.trainers.layout import Layout, Redo
 from exporter.trainers.places import Place, locate_by
 
 _locate_step = locate_by(
@@ -38,6 +38,7 @@ def _score(row: Row) -> Any:
 SKYRL = Layout(
     name="skyrl",
     trainer="skyrl",
+    redo=Redo.OVERWRITES,
     recognises=lambda row: "output_response" in row,
     locate=_locate,
     known_by_path=True,

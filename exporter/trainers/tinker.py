@@ -1,7 +1,7 @@
 """Tinker cookbook: `iteration_<step>/{train,eval_<label>}_rollout_summaries.jsonl`."""
 
 from exporter.formats.format import Row
-from exporter.trainers.layout import Layout, child, items_of, lookup
+from exporter.trainers.layout import Layout, Redo, child, items_of, lookup
 from exporter.trainers.places import locate_by
 
 _STATUS_OF_REASON = {
@@ -32,6 +32,7 @@ def _dataset(row: Row) -> str:
 TINKER = Layout(
     name="tinker",
     trainer="tinker",
+    redo=Redo.OVERWRITES,
     recognises=lambda row: {"traj_idx", "total_reward"} <= row.keys(),
     locate=locate_by(
         r"(?P<run>.*?)(/iteration_(?P<step>[0-9]{1,15}))?"

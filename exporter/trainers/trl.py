@@ -4,9 +4,15 @@ import os
 from pathlib import PurePath
 from typing import Any
 
-from exporter.errors import DumpError, NotADump
+from exporter.errors import DumpError, RepeatedBatch
 from exporter.formats.format import Row
-from exporter.trainers.layout import Candidate, Layout, assistant_messages, prompt_and_completion
+from exporter.trainers.layout import (
+    Candidate,
+    Layout,
+    Redo,
+    assistant_messages,
+    prompt_and_completion,
+)
 from exporter.trainers.places import Place, locate_by, stem_of
 
 _COLUMNS = frozenset(("step", "prompt", "completion"))
@@ -34,7 +40,7 @@ def _refuse_repeat(place: Place, file: Candidate) -> Place:
     except (DumpError, FileNotFoundError, PermissionError):
         return place
     if before and before == _texts(file.rows_of(file.path)):
-        raise NotADump(f"it repeats the generation batch of {earlier.name}")
+        raise RepeatedBatch(f"it repeats the generation batch of {earlier.name}")
     return place
 
 
@@ -52,6 +58,7 @@ def _texts(rows: list[Row]) -> list[tuple[Any, Any]]:
 TRL = Layout(
     name="trl",
     trainer="trl",
+    redo=Redo.OVERWRITES,
     recognises=_recognises,
     locate=locate_by(r"(?P<run>.*?)(/completions)?/completions(_(?P<step>[0-9]{5,15}))?\.[^/]*"),
     refine=_refuse_repeat,

@@ -4,7 +4,7 @@ import re
 from pathlib import PurePath
 
 from exporter.formats.format import Row
-from exporter.trainers.layout import Layout
+from exporter.trainers.layout import Layout, Redo
 from exporter.trainers.places import Place, mentions_eval, usual_place
 
 _UID = re.compile(r"(?P<episode>(?P<prompt>.+)_\d+)_\d+")
@@ -27,6 +27,7 @@ def _part_of_uid(row: Row, part: str) -> str | None:
 VERL = Layout(
     name="verl",
     trainer="verl",
+    redo=Redo.OVERWRITES,
     recognises=lambda row: {"input", "output", "score"} <= row.keys(),
     locate=_locate,
     leaves=_without_padding,

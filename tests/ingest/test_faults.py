@@ -237,7 +237,7 @@ def test_a_file_truncated_while_it_is_read_costs_that_attempt(rig, name, reads_b
 
 
 def test_the_sample_limit(rig, monkeypatch, caplog):
-    monkeypatch.setattr("exporter.ledger.merging.MOST_SAMPLES", 5)
+    monkeypatch.setattr("exporter.ledger.waiting.MOST_SAMPLES", 5)
     monkeypatch.setattr("exporter.ingest.dump.MOST_SAMPLES", 5)
     write_pt(rig.dumps / "torch" / "0.pt", samples(6))
     write_jsonl(rig.run / "0.jsonl", samples(6))

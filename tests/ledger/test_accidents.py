@@ -436,7 +436,7 @@ class TestThePath:
 def test_nothing_of_a_step_over_the_limit_is_counted_although_it_is_read_in_batches(
     rig, monkeypatch
 ):
-    monkeypatch.setattr("exporter.ledger.merging.MOST_SAMPLES", 9000)
+    monkeypatch.setattr("exporter.ledger.waiting.MOST_SAMPLES", 9000)
     monkeypatch.setattr("exporter.ingest.dump.SLICE_ROWS", 1)
     write_jsonl(rig.run / "0.jsonl", rows(0))
     write_jsonl(rig.run / "1.jsonl", rows(1, range(30_000)))

@@ -167,7 +167,8 @@ def test_a_superseded_step_is_redone_with_the_same_rows(rig):
 
 def test_a_mirror_brings_a_resume_in_alphabetical_order(rig):
     for step in range(6, 20):
-        write_pt(rig.run / f"{step}.pt", rows(step))
+        path = write_pt(rig.run / f"{step}.pt", rows(step))
+        os.utime(path, (rig.now() - 60 * (40 - step),) * 2)
     rig.settle()
     for step in sorted(range(8, 18), key=str):
         path = write_pt(rig.run / f"{step}.pt", rows(step, by="b"))

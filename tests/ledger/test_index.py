@@ -5,6 +5,7 @@ from contextlib import closing
 import pytest
 
 from exporter.errors import StartupError
+from exporter.ledger.records import Opening
 from tests.support.dumps import append, lines, sample, samples, write, write_jsonl, write_pt
 
 
@@ -89,7 +90,7 @@ def test_a_failed_change_never_shows_other_watchers_an_emptied_catalog(indexed, 
         catalog.index, "records", lambda kind: seen.append(len(catalog.files)) or records(kind)
     )
     with pytest.raises(sqlite3.OperationalError), catalog.change():  # noqa: PT012
-        catalog.run_named("run").record.attempt = 7
+        catalog.run_named("run").record.opening = Opening(attempt=7)
         raise sqlite3.OperationalError("disk I/O error")
     indexed.reads.clear()
     assert (set(seen), indexed.scan().reads, indexed.metric("rollout_attempt")) == ({1}, [], 1)

@@ -134,12 +134,13 @@ def test_a_resume_that_passed_the_old_end_unwatched_hides_nothing(rig, dump):
     assert superseded(rig) == []
 
 
-def test_a_new_step_above_a_superseded_one_is_superseded_in_a_later_scan_too(rig, dump):
-    for reason, steps in (("a", range(6)), ("b", [2]), ("b", [3, 6])):
-        for step in steps:
-            dump(step, samples(2, reason))
-        rig.settle()
-    assert superseded(rig) == [4, 5, 6]
+def test_the_end_of_an_earlier_attempt_that_a_mirror_brings_late_is_superseded(rig, dump):
+    crashed_at = [dump(step, samples(2)) for step in range(6)][-1].stat().st_mtime_ns
+    rig.settle()
+    dump(2, samples(2, "again"))
+    rig.settle()
+    os.utime(dump(6, samples(2)), ns=(crashed_at, crashed_at))
+    assert superseded(rig.settle()) == [3, 4, 5, 6]
 
 
 def test_a_rewrite_waits_for_a_lower_pt_that_is_half_written(rig):

@@ -98,8 +98,7 @@ def current(rig, **at):
 
 
 def resumes(rig):
-    (run,) = rig.service.catalog.runs.values()
-    return [resume.step for resume in run.record.resumes]
+    return [row["step"] for row in rig.rows("resumes")]
 
 
 @EACH_TRAINER

@@ -110,7 +110,8 @@ def test_changes_in_progress_are_finished(rig, untouched):
     install(rig, "v1-in-use", untouched)
     rig.start().settle()
     assert rig.counters(run="busy") == {"env_done": 20}
-    assert rig.column("attempt", run="busy") == {0: 1, 1: 1, 2: 2, 3: 2}
+    # The file of step 3 is older than the rewrite of step 2.
+    assert rig.column("attempt", run="busy") == {0: 1, 1: 1, 2: 2, 3: 1}
     assert rig.metric("rollout_exporter_bad_rows_total") == 1
 
 

@@ -1,7 +1,9 @@
 """Small dumps for tests, written without torch."""
 
 import json
+import os
 import pickle
+import time
 import zipfile
 from pathlib import Path
 
@@ -29,16 +31,23 @@ def lines(rows):
     return "".join(json.dumps(row) + "\n" for row in rows).encode()
 
 
+def stamped(path):
+    """The kernel's clock ticks too slowly to order files that a test writes one after another."""
+    os.utime(path, ns=(time.time_ns(),) * 2)
+    return path
+
+
 def write(path, content):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(content)
-    return path
+    return stamped(path)
 
 
 def append(path, content):
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("ab") as file:
         file.write(content)
+    stamped(path)
 
 
 def write_jsonl(path, rows):
@@ -51,7 +60,7 @@ def write_torch(path, value):
     with zipfile.ZipFile(path, "w") as archive:
         archive.writestr(zipfile.ZipInfo("dump/data.pkl"), pickle.dumps(value, protocol=2))
         archive.writestr(zipfile.ZipInfo("dump/version"), "3\n")
-    return path
+    return stamped(path)
 
 
 def write_pt(path, rows):

@@ -7,7 +7,7 @@ import time
 import httpx
 
 from exporter.config import Config
-from exporter.ingest.dump import read_dump
+from exporter.ingest.dump import for_ledger, read_dump
 from exporter.ingest.intake import Reader
 from exporter.ledger.roots import parse_roots
 from exporter.metrics.exposition import Exposition
@@ -124,4 +124,4 @@ class Rig:
     def _read(self, jobs):
         for job in jobs:
             self.reads.append(job.path)
-            yield from self.read(job)
+            yield from (for_ledger(job, batch) for batch in self.read(job))
