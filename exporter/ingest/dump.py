@@ -53,6 +53,7 @@ from exporter.trainers.identify import (
 from exporter.trainers.layout import Candidate, Layout
 from exporter.trainers.places import HIGHEST_STEP, Split, split_named
 from exporter.trainers.registry import Layouts, LooksLikeADump
+from exporter.transcripts.trajectory import Completer
 
 SLICE_ROWS = 16_384
 SLICE_BYTES = 64 << 20
@@ -233,6 +234,7 @@ class Samples:
     ) -> None:
         self._job, self._layout, self._origin = job, layout, origin
         self._sample_keys, self._carried, self._progress = sample_keys, carried, progress
+        self._completer = Completer(job.path, layout)
         self._note: str | None = None
         self._tables: list[SampleTable] = []
         self._segments: list[Segment] = []
@@ -262,7 +264,7 @@ class Samples:
             numbers, locations = numbers[row_of], locations[row_of]
         if not rows:
             return
-        columns = Columns(rows)
+        columns = Columns(self._completer.completed(rows))
         table = extract(columns, self._layout, self._job.settings)
         for name in LOCATION.names or ():
             table.numbers[name] = locations[name]

@@ -208,3 +208,15 @@ def test_search_finds_arguments_as_the_page_shows_them(rig, text):
     messages = [{"role": "assistant", "tool_calls": [call]}]
     write_jsonl(rig.run / "0.jsonl", [sample(0), sample(1, messages=messages), sample(2)])
     assert [row["sample_index"] for row in rig.scan().rows("search", q=text)] == [1]
+
+
+@pytest.mark.parametrize("old", [False, True], ids=["with occurrences", "without"])
+def test_a_sample_with_only_a_side_file_has_a_preview_length_and_task(rig, old):
+    leaves = [leaf("", response="", prompt=None, response_length=None) for _ in range(3)]
+    rows = [sidecar_row("x" * n, **{} if old else {"sample_occurrence": n - 1}) for n in (1, 2, 3)]
+    rows[1]["reward"] = 0
+    dump(rig, leaves, rows)
+    found = rig.rows("samples", step=0)
+    assert [(row["preview"], row["characters"]) for row in found] == [("x", 1), ("", 0), ("xxx", 3)]
+    assert [bool(row["task"]) for row in found] == [True, False, True]
+    assert shown(rig, 3) == ["x", "stale", "xxx"]
