@@ -14,7 +14,9 @@ from msgspec.structs import replace
 
 from exporter.detect.shift import Shift
 from exporter.ledger.records import Step
+from exporter.ledger.run import Run
 from exporter.status.judging import Verdict
+from exporter.trainers.places import Split
 
 MOST_STEPS_TO_WAIT = 10
 
@@ -26,10 +28,19 @@ class Announced(msgspec.Struct, frozen=True):
     attempt: int
 
 
-def carried_on(
+def through_resumes(run: Run, split: Split, verdict: Verdict, keep: bool) -> Verdict:
+    """With `keep`, what is shown is stored, since a resume may come while the exporter is down."""
+    key = f"{split} announced"
+    before = msgspec.json.decode(run.kept(key) or b"[]", type=list[Announced])
+    verdict, after = _carried_on(verdict, before, run.current_steps(split), run.attempt)
+    if keep and after != before:
+        run.keep(key, msgspec.json.encode(after))
+    return verdict
+
+
+def _carried_on(
     verdict: Verdict, announced: Sequence[Announced], steps: Sequence[Step], attempt: int
 ) -> tuple[Verdict, list[Announced]]:
-    """The verdict to show, and what to pass as `announced` the next time."""
     before: dict[Shift, Shift] = {}
     waiting = []
     for entry in announced:

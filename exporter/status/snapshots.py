@@ -22,6 +22,7 @@ from exporter.ledger.roots import PathHealth
 from exporter.ledger.run import Run
 from exporter.signals.summary import Summary, pool
 from exporter.status.judging import Verdict, Verdicts
+from exporter.status.resumes import through_resumes
 from exporter.trainers.places import SPLITS, Split
 from exporter.trainers.registry import Layouts
 
@@ -198,6 +199,7 @@ class _RunBuilder:
                 live=live,
                 final=final,
             )
+            verdict = through_resumes(run, split, verdict, keep=judge)
             self._due_at = min(self._due_at, verdict.due_at)
             # A split whose steps were all superseded still has its counters.
             if steps or run.last_dump_at(split):

@@ -114,17 +114,51 @@ def test_a_pause_neither_ends_nor_repeats_an_incident(rig, news):
     assert news() == []
 
 
-def test_a_rollback_that_does_not_help_ends_with_a_page_and_the_old_link_says_so(rig, news):
+def paging(rig):
+    """The labels by which Alertmanager knows each page."""
+    found = rig.scrape().select("rollout_finding", severity="critical", role="lead")
+    return [series.labels for series in found]
+
+
+def redo(rig, steps, **fields):
+    for step in steps:
+        dump(rig.run, step, rows(response=f"again at {rig.elapsed}", **fields), -rig.elapsed)
+        rig.wait(MINUTE)
+
+
+def test_an_incident_goes_on_through_a_stall_with_one_page(rig, news):
+    history(rig.run, [*HEALTHY, TIMEOUTS])
+    first, _ = paging(rig.scan()), news()
+    assert (paging(rig.wait(HOUR)), len(news())) == (first, 1)
+    redo(rig, [11], reason="timeout", at=range(48))
+    assert paging(rig) == first
+    assert ["dumps have resumed" in body for _, body in news()] == [True]
+
+
+@pytest.mark.parametrize("every", [2, 20], ids=["found at once", "found after three steps"])
+def test_an_incident_goes_on_through_resumes_that_do_not_help_with_one_page(rig, news, every):
+    fault = {"reason": "timeout", "at": range(0, 80, every)}
+    history(rig.run, [*HEALTHY * 2, *[rows(**fault)] * 4], silence=MINUTE)
+    first, link = paging(rig.scan()), news()[0][1].split("\n")[1]
+    for step in (18, 19, 20, 21, 22, 16, 17, 18, 19, 20):
+        redo(rig, [step], **fault)
+        assert (paging(rig), news(), rig.get("/run", run="run").status_code) == (first, [], 200)
+        rig.start().settle()
+    assert "since train step 16" in rig.rows("runs")[0]["summary"]
+    assert rig.get(link).status_code == 200
+    redo(rig, range(21, 31))
+    assert ["recovered at step 21" in body for _, body in news()] == [True]
+
+
+def test_a_resume_that_helps_ends_the_incident_and_a_relapse_pages_again(rig, news):
     history(rig.run, [*HEALTHY, TIMEOUTS], silence=MINUTE)
     rig.scan()
     link = news()[0][1].split("\n")[1]
-    assert "done again" not in rig.get(link).text
-    for step in (8, 9, 10):
-        dump(rig.run, step, rows("timeout", range(50), response=f"again {step}"))
-    rig.settle()
-    end, start = news()
-    assert end[1].startswith("run: the steps that showed it have been replaced (it was: stop")
-    assert (start[0], "since train step 8" in start[1]) == ("Critical: run", True)
+    redo(rig, [8, 9])
+    ((_, end),) = news()
+    assert end.startswith("run: the steps that showed it have been replaced (it was: stop")
+    redo(rig, [10], reason="timeout", at=range(48))
+    assert [title for title, _ in news()] == ["Critical: run"]
     assert "This step was done again in attempt 2" in rig.get(link).text
 
 
