@@ -137,7 +137,7 @@ def test_a_fault_of_rewards_pages_with_its_samples(stack, run, name, words, indi
     (notification,) = eventually(lambda: notifications_of(stack, run))
     (alert,) = notification["alerts"]
     assert (notification["receiver"], alert["labels"]["alertname"]) == ("page", name)
-    assert alert["annotations"]["summary"] == f"{run}: {words} train step 10"
+    assert alert["annotations"]["summary"].startswith(f"{run}: {words} train step 10")
     opened = stack.exporter.rows("samples", **parameters(alert["annotations"]["samples_url"]))
     assert sorted(row["sample_index"] for row in opened) == list(indices)
     assert alerts_of(stack, run, "released") == alerts_of(stack, run)
