@@ -6,12 +6,13 @@ from statistics import fmean
 from typing import Literal
 
 from bench.shift_curves import Means
-from bench.shift_model import SMALL_DATASET, Model
-from exporter.detect.shift import CRITICAL_SIGNALS, MEAN, Shift
+from bench.shift_model import FLAG, SMALL_DATASET, Model
+from exporter.detect.shift import CRITICAL_SIGNALS, Shift
+from exporter.signals.summary import MEAN, SHARE
 
 # In 10,000 steps, all signals together.
-MOST_REAL_CRITICAL, MOST_REAL_WARNINGS = 0.5, 2
-MOST_SIMULATED_CRITICAL = 1
+MOST_REAL_CRITICAL, MOST_REAL_WARNINGS = 0.5, 3
+MOST_SIMULATED_CRITICAL, MOST_DATASET_WARNINGS = 1, 5
 
 HEALTHY = {
     f"{groups} groups, {share:.0%}": Model(groups=groups, prompt_bound=share)
@@ -21,6 +22,13 @@ HEALTHY = {
 
 _MIDDLE = Model(prompt_bound=0.15)
 HEALTHY_DATASETS = {f"{n} datasets": replace(_MIDDLE, datasets=n) for n in (10, 30)}
+# With half the drift, no level moves far enough to be a true creep, so every alarm is false.
+_TEXT = Model(groups=16, text=True, drift=0.4)
+HEALTHY_TEXT = {"one dataset": _TEXT}
+HEALTHY_TEXT_DATASETS = {
+    "8 datasets": replace(_TEXT, datasets=8, even_mix=True),
+    "30 datasets": replace(_TEXT, datasets=30),
+}
 HEALTHY_VARIATIONS = {
     "128 groups of 2": replace(_MIDDLE, groups=128, group_size=2),
     "16 groups of 32": replace(_MIDDLE, groups=16, group_size=32),
@@ -52,9 +60,15 @@ class Incident:
     ramp: int = 1
     """The number of steps that the change takes."""
     dataset: str | None = None
+    signal: str | None = None
+    calm: int = 40
+    """The steps before it."""
 
     def is_shown_by(self, shift: Shift) -> bool:
-        signals = ("turns",) if self.before.turns != self.after.turns else CRITICAL_SIGNALS
+        signals: Sequence[str] = (
+            ("turns",) if self.before.turns != self.after.turns else CRITICAL_SIGNALS
+        )
+        signals = (self.signal,) if self.signal else signals
         is_ours = (shift.name, shift.dataset, shift.kind) == (self.name, self.dataset, "jump")
         return is_ours and shift.signal in signals and shift.severity != "info"
 
@@ -88,6 +102,20 @@ INCIDENTS = {
     "prompt-bound 5% to 20%": replace(_prompt_bound(Model(), 0.2), target=0.95),
     "independent 1% to 15%": replace(_independent(Model(), 0.15, within=1), target=0.99),
     "independent 1% to 8%": replace(_independent(Model(), 0.08, within=3), target=0.95),
+}
+
+_EIGHT = replace(HEALTHY_TEXT_DATASETS["8 datasets"], first_solved=0.53)
+TEXT_INCIDENTS = {
+    "a flag goes from 2% to 25%": Incident(
+        SHARE, _TEXT, replace(_TEXT, flag=0.25), 5, 0.95, signal=FLAG
+    ),
+    "a reward component falls to 0 while the sum holds": Incident(
+        MEAN, _TEXT, replace(_TEXT, accuracy=0), 10, 0.9, signal="reward.accuracy"
+    ),
+    # Of the episodes that are solved, 6% end abnormally and earn nothing.
+    "one dataset of 8 goes from 0.5 to 0.9": Incident(
+        MEAN, _EIGHT, replace(_EIGHT, first_solved=0.96), 10, 0.9, dataset="0", calm=100
+    ),
 }
 
 INCIDENT_VARIATIONS = {

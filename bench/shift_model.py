@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from bench.shift_steps import summary_of
 from exporter.signals.summarise import Floats, Integers
 from exporter.signals.summary import Summary
+from exporter.signals.table import Values
 
 NORMAL, PROMPT_BOUND, INDEPENDENT = range(3)
 REASONS = ("env_done", "max_turns", "env_error")
@@ -25,6 +26,16 @@ REWARD_CORRELATION = 0.5
 # How far datasets lie apart: on the logit of `prompt_bound` and of `solved`, and in log(turns).
 DATASET_SPREAD = (0.7, 0.7, 0.3)
 SMALL_DATASET, SMALL_SHARE = "0", 0.03
+
+FLAG = "repetition"
+FLAGS = (
+    *(FLAG, "error", "empty", "mixed_scripts", "unclosed", "duplicate", "tool_error"),
+    *("tool_error.bash", "tool_error.search", "bad_tool_call", "tool_loop", "tampering"),
+)
+FLAG_SHARES = (0.001, 0.005, 0.02, 0.05, 0.2)
+NUMBERS = {"tool_calls": 6, "staleness": 1, "logprob_gap": 0.01, "entropy": 0.4, "duration": 60}
+# What moves the logit of a share by 1 moves the logarithm of a number by this much.
+NUMBER_MOVES = 0.3
 
 
 @dataclass(frozen=True)
@@ -56,6 +67,16 @@ class Model:
     """Whether every episode of the first dataset ends in `env_error`, or just gets a 0."""
     stride: int = 1
     """Train steps from one dump to the next. Above 1, the dumps are eval steps."""
+    even_mix: bool = False
+    """Whether every dataset has the same number of groups in each step."""
+    first_solved: float | None = None
+    """`solved` for the first dataset, in place of the one that it has drawn."""
+    text: bool = False
+    """Whether the samples have every built-in signal that is read from transcripts."""
+    flag: float = 0.02
+    """The share of `FLAG`. Each run draws those of the other flags."""
+    accuracy: float = 1.0
+    """How much is left of one reward component. The other makes up for it."""
 
     @property
     def split(self) -> str:
@@ -74,6 +95,9 @@ class Run:
         self._noise = random.normal()
         self._offsets = random.normal(0, DATASET_SPREAD, (model.datasets, 3)) * (model.datasets > 1)
         others = 1 / np.arange(1, model.datasets)
+        if model.text:
+            self._shares = random.choice(FLAG_SHARES, len(FLAGS))
+            self._signs = random.choice((-1, 1), len(FLAGS) + len(NUMBERS))
         self._mix = (
             [SMALL_SHARE, *others / others.sum() * (1 - SMALL_SHARE)] if len(others) else [1]
         )
@@ -88,8 +112,12 @@ class Run:
         batch = round(model.groups * (1 + model.batch_spread * random.uniform(-1, 1)))
         groups = np.repeat(np.arange(batch), model.group_size)
         datasets = random.choice(model.datasets, batch, p=self._mix)
+        if model.even_mix:
+            datasets = np.arange(batch) % model.datasets
         hardness, ease, slowness = self._offsets[datasets].T
         endings = self._endings(groups, wave, hardness)
+        if model.first_solved is not None:
+            ease = np.where(datasets == 0, _logit(model.first_solved) - _logit(model.solved), ease)
         is_solved = self._coins(_logit(model.solved) + ease, REWARD_CORRELATION, groups)
         if model.small_dataset != "healthy":
             is_solved[datasets[groups] == 0] = False
@@ -101,16 +129,39 @@ class Run:
         episodes = np.arange(len(groups))
         leaves = np.repeat(episodes, random.geometric(1 / model.mean_leaves, len(groups)))
         indices = random.permutation(episodes) if model.identity == "none" else episodes
+        rewards = (is_solved & (endings == NORMAL)).astype(np.float64)
+        signals = self._signals(groups, wave, hardness, rewards) if model.text else {}
         return summary_of(
             groups=groups[leaves] if model.identity == "groups" else np.full(len(leaves), -1),
             indices=indices[leaves],
             stop_reasons=(endings[leaves], REASONS),
             statuses=(endings[leaves], STATUSES),
             turns=turns[leaves],
-            rewards=(is_solved & (endings == NORMAL)).astype(np.float64)[leaves],
+            rewards=rewards[leaves],
             tokens=tokens.astype(np.int64)[leaves],
             datasets=(datasets[groups][leaves], list(map(str, range(model.datasets)))),
+            signals={name: column[leaves] for name, column in signals.items()},
         )
+
+    def _signals(
+        self, groups: Integers, wave: float, offsets: Floats, rewards: Floats
+    ) -> dict[str, Values]:
+        """Each varies by prompt, by dataset and by step, and drifts, as the endings do."""
+        model, random = self.model, self._random
+        moves = self._signs * model.drift * wave + random.normal(
+            0, self._noise_size, len(self._signs)
+        )
+        found: dict[str, Values] = {}
+        for name, share, move in zip(FLAGS, self._shares, moves, strict=False):
+            logits = _logit(model.flag if name == FLAG else share) + move + offsets
+            found[name] = self._coins(logits, model.correlation, groups).astype(np.float16)
+        for (name, usual), move in zip(NUMBERS.items(), moves[len(FLAGS) :], strict=True):
+            by_prompt = random.normal((move + offsets) * NUMBER_MOVES, TURNS_BY_PROMPT)
+            found[name] = usual * random.lognormal(by_prompt[groups], TURNS_BY_EPISODE)
+        accuracy = rewards * (random.random(len(groups)) < model.accuracy)
+        found["reward.accuracy"] = accuracy
+        found["reward.format"] = rewards - accuracy + (random.random(len(groups)) < 0.9)
+        return found
 
     def _endings(self, groups: Integers, wave: float, offsets: Floats) -> Integers:
         model, random = self.model, self._random

@@ -8,6 +8,7 @@ import sys
 import zlib
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from math import inf
 from statistics import fmean
 
 import numpy as np
@@ -21,7 +22,7 @@ from bench.shift_model import Model
 from bench.shift_trials import DETECTOR, METHODS, RUN_STEPS, TRIALS_PER_RUN
 from exporter.detect.shift import Shift
 
-PARTS = ("real", "simulated", "variations")
+PARTS = ("real", "simulated", "signals", "variations")
 NOTIFICATIONS = ("critical", "warning", "creep")
 # A labelled fall of reward to under this share of what it was is a collapse, and must be found.
 COLLAPSE = 0.25
@@ -43,7 +44,7 @@ class Benchmark:
         _heading("False incidents in real healthy runs", (*columns, "shifts in them"))
         for case, chosen in (("all", everything), ("held back", held_back)):
             steps = sum(len(curves[n].steps) for n in chosen)
-            counts = sum((trials.notifications(results[n][0]) for n in chosen), Counter[str]())
+            counts = sum((trials.notifications(*results[n][:2]) for n in chosen), Counter[str]())
             found = counts["critical"], counts["warning"] + counts["creep"]
             rates = [10_000 * number / steps for number in found]
             _row(f"{case} ({len(chosen)} runs)", f"{steps:,}", *found, *rates, counts["shifts"])
@@ -55,7 +56,7 @@ class Benchmark:
             "Incidents added to them", ("within steps", "trials", "found", "in held-back runs")
         )
         for case, incident in cases.ADDED_INCIDENTS.items():
-            by_run = [found_by_case[case] for _, found_by_case in results]
+            by_run = [found_by_case[case] for *_, found_by_case in results]
             self._added(case, incident.within, by_run, held_back, incident.target)
         by_run = [
             list(trials.small_dataset_trials(curve, 10, 500, self._random(curve.name)))
@@ -67,7 +68,7 @@ class Benchmark:
         columns = ("labelled incident", "from step", "obvious by", "found at", "as")
         _heading("Real runs with an incident (one group a step)", columns)
         for curve in curves:
-            shifts, _ = trials.real_run(curve, {}, self._random(curve.name))
+            shifts, *_ = trials.real_run(curve, {}, self._random(curve.name))
             for label in curve.incidents:
                 before, after = float(label["before"]), float(label["after"])
                 shift = _matching(shifts, label, curve)
@@ -82,7 +83,13 @@ class Benchmark:
                 if not shift and label["signal"] == "reward" and after < COLLAPSE * before:
                     self.missed.append(f"{curve.name}: the collapse was not found")
 
-    def healthy(self, models: dict[str, Model], runs: int, target: float | None = None) -> None:
+    def healthy(
+        self,
+        models: dict[str, Model],
+        runs: int,
+        target: float | None = None,
+        most_warnings: float = inf,
+    ) -> None:
         runs = max(round(runs * self._scale), 1)
         steps, title = runs * RUN_STEPS, "Incidents in 10,000 simulated healthy steps"
         columns = ("critical", "warning jumps", "creeps", *BASELINES)
@@ -92,6 +99,8 @@ class Benchmark:
             counts = trials.false_alarms(model, runs, self._random(case))
             own = (10_000 * counts[kind] / steps for kind in NOTIFICATIONS)
             _row(case, *own, *(f"{10_000 * counts[method] / steps:,.0f}" for method in BASELINES))
+            warnings = counts["warning"] + counts["creep"] * model.text
+            self._at_most(f"{case}, warnings", 10_000 * warnings / steps, most_warnings)
             critical.setdefault(model.datasets, []).append(10_000 * counts["critical"] / steps)
         for datasets, rates in critical.items() if target is not None else ():
             self._at_most(f"datasets: {datasets}, critical", fmean(rates), target or 0)
@@ -186,9 +195,16 @@ def main() -> int:
         benchmark.real_incidents([curve for curve in curves if curve.label == "incident"])
     if "simulated" in parts:
         benchmark.healthy(cases.HEALTHY, 5, cases.MOST_SIMULATED_CRITICAL)
-        benchmark.healthy(cases.HEALTHY_DATASETS, 20, cases.MOST_SIMULATED_CRITICAL)
+        benchmark.healthy(
+            cases.HEALTHY_DATASETS, 20, cases.MOST_SIMULATED_CRITICAL, cases.MOST_DATASET_WARNINGS
+        )
         benchmark.incidents(cases.INCIDENTS, 1000)
         benchmark.incidents(cases.SMALL_DATASET_FAILS, 200)
+    if "signals" in parts:
+        critical = cases.MOST_REAL_CRITICAL
+        benchmark.healthy(cases.HEALTHY_TEXT, 20, critical, cases.MOST_REAL_WARNINGS)
+        benchmark.healthy(cases.HEALTHY_TEXT_DATASETS, 20, critical, cases.MOST_DATASET_WARNINGS)
+        benchmark.incidents(cases.TEXT_INCIDENTS, 300)
     if "variations" in parts:
         benchmark.healthy(cases.HEALTHY_VARIATIONS, 3)
         benchmark.incidents(cases.INCIDENT_VARIATIONS, 100)

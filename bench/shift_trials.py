@@ -11,9 +11,12 @@ import numpy as np
 from bench.shift_baselines import BASELINES, firing_steps
 from bench.shift_cases import AddedIncident, Incident
 from bench.shift_curves import Curve
-from bench.shift_model import DRIFT_PERIOD, REASONS, SMALL_SHARE, Model, Run
+from bench.shift_model import DRIFT_PERIOD, FLAGS, NUMBERS, REASONS, SMALL_SHARE, Model, Run
 from exporter.detect.detector import Detector
+from exporter.detect.levels import Level
 from exporter.detect.shift import SEVERITIES, Shift, ShiftSettings
+from exporter.signals.registry import BUILT_IN, Signals
+from exporter.signals.signal import Signal
 from exporter.signals.summary import Summary
 
 DETECTOR = "detector"
@@ -29,21 +32,43 @@ TRIALS_PER_RUN = 5
 SMALL_DATASET_CALM_STEPS = 100
 
 
+# Stand-ins for the signals that are not built in yet.
+SIGNALS = Signals(
+    [
+        *(Signal(name=name, kind="flag", subject=name, role="cause") for name in FLAGS),
+        *(
+            Signal(name=n, kind="number", subject=n, scale="relative", least_shift=0.5, floor=v)
+            for n, v in NUMBERS.items()
+        ),
+        *BUILT_IN,
+    ]
+)
+
+
 def replayed(steps: Iterable[Summary], split: str = "train") -> Detector:
-    detector = Detector(ShiftSettings(), split)
+    detector = Detector(ShiftSettings(), split, signals=SIGNALS)
     for step, summary in enumerate(steps):
         detector.observe(step, summary)
     return detector
 
 
-def notifications(shifts: Sequence[Shift]) -> Counter[str]:
-    """Each incident once, as "critical", "warning" or "creep" by its worst shift; and "shifts"."""
+def told(steps: Iterable[Summary], split: str) -> tuple[list[Shift], list[Level]]:
+    detector = replayed((), split)
+    levels: dict[tuple[str, int], Level] = {}
+    for step, summary in enumerate(steps):
+        detector.observe(step, summary)
+        levels |= {(level.key, level.start_step): level for level in detector.levels()}
+    return detector.shifts(), list(levels.values())
+
+
+def notifications(shifts: Sequence[Shift], levels: Sequence[Level]) -> Counter[str]:
+    """Each incident and bad level once, as "critical", "warning" or "creep"; and "shifts"."""
     worst: dict[int, Shift] = {}
     news = [shift for shift in shifts if shift.severity != "info"]
     for shift in sorted(news, key=lambda s: (SEVERITIES.index(s.severity), s.kind == "creep")):
         worst.setdefault(shift.incident, shift)
     kinds = ("creep" if shift.kind == "creep" else shift.severity for shift in worst.values())
-    return Counter(kinds) + Counter(shifts=len(news))
+    return Counter(kinds) + Counter(level.severity for level in levels) + Counter(shifts=len(news))
 
 
 def false_alarms(model: Model, runs: int, random: np.random.Generator) -> Counter[str]:
@@ -52,7 +77,7 @@ def false_alarms(model: Model, runs: int, random: np.random.Generator) -> Counte
     for _ in range(runs * model.stride):
         run = Run(model, random, level_at=int(random.integers(DRIFT_PERIOD)))
         steps = list(run.steps(RUN_STEPS // model.stride))
-        counts += notifications(replayed(steps, model.split).shifts())
+        counts += notifications(*told(steps, model.split))
         for (method, margin), reason in product(BASELINES.items(), REASONS):
             firing = firing_steps(margin, steps, reason)
             counts[method] += sum(step - 1 not in firing for step in firing)
@@ -64,11 +89,11 @@ def detections(incident: Incident, trials: int, random: np.random.Generator) -> 
     counts: Counter[str] = Counter()
     for calm, detector, run in _calm_runs(incident, trials, random):
         steps = list(_incident_steps(incident, run, incident.within))
-        counts[DETECTOR] += _finds(detector, CALM_STEPS, steps, incident.is_shown_by)
+        counts[DETECTOR] += _finds(detector, incident.calm, steps, incident.is_shown_by)
         if incident.name in REASONS:
             for method, margin in BASELINES.items():
                 firing = firing_steps(margin, calm + steps, incident.name)
-                counts[method] += max(firing, default=0) >= CALM_STEPS
+                counts[method] += max(firing, default=0) >= incident.calm
     return counts
 
 
@@ -94,10 +119,11 @@ def lasting(incident: Incident, trials: int, random: np.random.Generator) -> Cou
 
 def real_run(
     curve: Curve, incidents: dict[str, AddedIncident], random: np.random.Generator
-) -> tuple[list[Shift], dict[str, list[bool]]]:
-    """The run's own shifts, and for each incident added to it whether each trial found it."""
+) -> tuple[list[Shift], list[Level], dict[str, list[bool]]]:
+    """The run's own shifts and bad levels, and whether each trial found each added incident."""
     detector = Detector(ShiftSettings(), "train")
     found: dict[str, list[bool]] = {case: [] for case in incidents}
+    levels: dict[tuple[str, int], Level] = {}
     trial_random = random.spawn(1)[0]
     for place, summary in enumerate(curve.draw(curve.steps, random)):
         for case, incident in incidents.items():
@@ -110,7 +136,8 @@ def real_run(
                 steps = curve.draw(changed, trial_random)
                 found[case].append(_finds(detector.copy(), place, steps, incident.is_shown_by))
         detector.observe(place, summary)
-    return detector.shifts(), found
+        levels |= {(level.key, level.start_step): level for level in detector.levels()}
+    return detector.shifts(), list(levels.values()), found
 
 
 def small_dataset_trials(
@@ -154,8 +181,8 @@ def _calm_runs(
 ) -> Iterator[tuple[list[Summary], Detector, Run]]:
     model = incident.before
     for _ in range(trials // TRIALS_PER_RUN):
-        run = Run(model, random, level_at=CALM_STEPS * model.stride)
-        calm = list(run.steps(CALM_STEPS))
+        run = Run(model, random, level_at=incident.calm * model.stride)
+        calm = list(run.steps(incident.calm))
         detector = replayed(calm, model.split)
         for _ in range(TRIALS_PER_RUN):
             yield calm, detector.copy(), copy.copy(run)

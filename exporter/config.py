@@ -13,7 +13,7 @@ import yaml
 from exporter.detect.shift import NORMAL_ENDINGS, ShiftSettings
 from exporter.errors import UsageError
 from exporter.signals.extract import ReadingSettings
-from exporter.signals.registry import BUILT_IN
+from exporter.signals.registry import BUILT_IN, Signals
 from exporter.trainers.custom import CustomLayout, Name
 from exporter.trainers.places import Split
 
@@ -82,6 +82,10 @@ class Config(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=Tr
         names = [layout.name for layout in self.layouts]
         if len(set(names)) < len(names):
             raise ValueError("two entries of `layouts` have the same name")
+
+    @property
+    def declared(self) -> Signals:
+        return BUILT_IN
 
     @property
     def reading(self) -> ReadingSettings:

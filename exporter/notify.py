@@ -49,12 +49,13 @@ _TO_FULL_WIDTH = 0xFEE0
 
 
 class _Subject(NamedTuple):
-    """What one pair of messages is about: an incident, a stall, a PATH, or else the index."""
+    """What a pair of messages is about: an incident, a level, a stall, a PATH, or the index."""
 
     run: str | None = None
     split: Split | None = None
     incident: int | None = None
     path: str | None = None
+    level: str | None = None
 
 
 class _Announced(msgspec.Struct):
@@ -156,6 +157,9 @@ class Notifier:
         # The run may have been judged only a moment ago, after its findings were collected.
         if subject in _pages(run.name, state):
             return None
+        if subject.level:
+            holds = any(f.levels and f.levels[0].key == subject.level for f in state.findings)
+            return None if holds else f"{describe(state.worst, now)} (it was: {entry.summary})"
         if subject.incident is None and not run.is_retired(now):
             is_silent = any(finding.state is State.SILENT for finding in state.findings)
             return None if is_silent else f"train dumps have resumed, at step {split.current_step}"
@@ -258,12 +262,16 @@ def notifying(
 
 
 def _pages(run: str, state: RunState) -> dict[_Subject, Finding]:
-    """A run's critical incidents and its stall."""
-    return {
-        _Subject(run, finding.split, finding.shift.incident if finding.shift else None): finding
-        for finding in state.findings
-        if finding.severity == "critical" and (finding.leads or finding.state is State.SILENT)
-    }
+    """A run's critical incidents and levels, and its stall."""
+    pages = {}
+    for finding in state.findings:
+        is_level = bool(finding.levels and finding.alert) and finding.follows is None
+        is_page = finding.leads or is_level or finding.state is State.SILENT
+        if finding.severity == "critical" and is_page:
+            incident = finding.shift.incident if finding.shift else None
+            level = finding.levels[0].key if finding.levels else None
+            pages[_Subject(run, finding.split, incident, level=level)] = finding
+    return pages
 
 
 def _load(path: Path) -> _Ledger:

@@ -133,6 +133,15 @@ groups:
           samples_url: *samples_url
           dashboard_url: *dashboard_url
 
+      - alert: RolloutSignalShift
+        expr: max without (alert) (rollout:run_finding{alert="RolloutSignalShift"})
+        keep_firing_for: *restart
+        annotations:
+          summary: *summary
+          runbook_url: "{{ $labels.url }}/runbook#rolloutsignalshift"
+          samples_url: *samples_url
+          dashboard_url: *dashboard_url
+
       - alert: RolloutCreep
         expr: max without (alert) (rollout:run_finding{alert="RolloutCreep"})
         keep_firing_for: *restart
@@ -161,6 +170,24 @@ groups:
           dashboard_url: *dashboard_url
 
       # ---- Levels, and the pace of training ----
+
+      - alert: RolloutRunBroken
+        expr: max without (alert) (rollout:run_finding{alert="RolloutRunBroken"})
+        keep_firing_for: *restart
+        annotations:
+          summary: *summary
+          runbook_url: "{{ $labels.url }}/runbook#rolloutrunbroken"
+          samples_url: *samples_url
+          dashboard_url: *dashboard_url
+
+      - alert: RolloutRewardSaturated
+        expr: max without (alert) (rollout:run_finding{alert="RolloutRewardSaturated"})
+        keep_firing_for: *restart
+        annotations:
+          summary: *summary
+          runbook_url: "{{ $labels.url }}/runbook#rolloutrewardsaturated"
+          samples_url: *samples_url
+          dashboard_url: *dashboard_url
 
       - alert: RolloutAbnormalEndingHigh
         expr: max without (alert) (rollout:run_finding{alert="RolloutAbnormalEndingHigh"})

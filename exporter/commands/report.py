@@ -6,6 +6,7 @@ import re
 import sys
 import time
 from argparse import ArgumentParser, Namespace
+from dataclasses import replace
 from logging.handlers import BufferingHandler
 
 import msgspec
@@ -19,7 +20,7 @@ from exporter.queries import runs
 from exporter.queries.context import Problem, QueryContext
 from exporter.queries.parameters import StepsQuery
 from exporter.queries.wording import describe
-from exporter.status.state import State, state_of
+from exporter.status.state import State, level_findings, state_of
 from exporter.text import encodable, printable
 
 SHIFT_STATUS = 3
@@ -32,7 +33,7 @@ def add_flags(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--fail-on-shift",
         action="store_true",
-        help=f"exit with {SHIFT_STATUS} if a run has an active critical shift and no FINISHED file",
+        help=f"exit with {SHIFT_STATUS} if a run with no FINISHED file has a critical finding",
     )
 
 
@@ -76,8 +77,12 @@ def _reports(context: QueryContext, now: float) -> list[RunReport]:
             findings = [
                 FindingReport(f.state, f.level, describe(f, now))
                 for f in state.findings
-                if f is state.worst or (f.level in ("critical", "warning") and not f.shift)
+                if f is state.worst
+                or (f.level in ("critical", "warning") and (f.is_quiet or not f.shift))
             ]
+            if state.state is State.RETIRED:
+                own = (replace(f, split=split) for f in level_findings(run.splits[split]))
+                findings += (FindingReport(f.state, f.level, describe(f, now)) for f in own)
             report = RunReport(
                 run=run.name,
                 split=split,
@@ -96,9 +101,9 @@ def _reports(context: QueryContext, now: float) -> list[RunReport]:
 
 def _has_critical_shift(report: RunReport) -> bool:
     """Silence is no excuse here: the file times of a copied run say nothing about its age."""
-    return report.state is not State.FINISHED and any(
-        shift.severity == "critical" and shift.end_step is None for shift in report.shifts
-    )
+    shifts = (shift.severity for shift in report.shifts if shift.end_step is None)
+    levels = (f.severity for f in report.findings if f.state in (State.BROKEN, State.DEGRADED))
+    return report.state is not State.FINISHED and "critical" in (*shifts, *levels)
 
 
 def _print_json(reports: list[RunReport], problems: list[Problem]) -> None:

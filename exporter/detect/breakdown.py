@@ -1,10 +1,13 @@
 """Some steps' samples by dataset and ending, for asking where a move comes from."""
 
 from collections.abc import Callable, Iterable
-from typing import NamedTuple, cast
+from typing import NamedTuple, Self, cast
 
-from exporter.detect.measures import Reading, read
-from exporter.detect.shift import FAILURE_SIGNALS, MEAN, Shift
+import msgspec
+
+from exporter.detect.criteria import Criteria
+from exporter.detect.measures import Reading, reading_of
+from exporter.detect.shift import CORE_SIGNALS, FAILURE_SIGNALS, Shift
 from exporter.signals.summary import Summary
 
 Observed = tuple[int, Summary]
@@ -46,18 +49,33 @@ class Part(NamedTuple):
         return self.total / self.samples
 
 
-class Breakdown:
-    """The cells of several steps, added up. Empty for summary that has no cells."""
+class Breakdown(msgspec.Struct, frozen=True):
+    """The cells of several steps, added up."""
 
-    def __init__(self, steps: Iterable[Observed], dataset: str | None = None) -> None:
-        self.cells: dict[Key, list[float]] = {}
-        self.rewards: list[Reading] = []
+    cells: dict[Key, list[float]] = {}
+    rewards: list[Reading] = []
+    own: dict[Key, list[float]] = {}
+    """A signal that cells do not hold, by dataset alone."""
+
+    @classmethod
+    def of(
+        cls, steps: Iterable[Observed], dataset: str | None, criteria: Criteria, name: str
+    ) -> Self:
+        whole = cls()
         for step, summary in steps:
-            self._add(dataset or summary.dataset, summary)
-            for name, part in summary.parts.items():
-                self._add(name, part)
-            if reading := read("reward", MEAN, step, summary):
-                self.rewards.append(reading)
+            for part_name, part in ((dataset or summary.dataset, summary), *summary.parts.items()):
+                whole._add(part_name, part)
+                is_own = criteria.signal not in CORE_SIGNALS and not part.parts
+                if is_own and (reading := criteria.read(name, step, part)):
+                    sums = whole.own.setdefault(Key(part_name, "", "", True), [0.0, 0.0])
+                    sums[0] += reading.samples
+                    sums[1] += reading.total
+            if reading := reading_of("reward", summary.of("reward"), step, summary):
+                whole.rewards.append(reading)
+        return whole
+
+    def __or__(self, other: "Breakdown") -> "Breakdown":
+        return Breakdown(self.cells | other.cells, self.rewards, self.own | other.own)
 
     def datasets(self) -> set[str | None]:
         return {key.dataset for key in self.cells}
@@ -66,18 +84,25 @@ class Breakdown:
         counted = sum(sums[0] for key, sums in self.cells.items() if is_counted(key))
         return counted / max(sum(sums[0] for sums in self.cells.values()), 1)
 
-    def parts(self, shift: Shift, is_selected: Selector = bool) -> dict[str | None, Part]:
-        """What the shift watches, over the selected samples of each dataset that it covers."""
-        parts: dict[str | None, Part] = {}
-        for key, sums in self.cells.items():
+    def by_cell(self, shift: Shift, is_selected: Selector = bool) -> dict[Key, Part]:
+        """What the shift watches, over the selected samples of the datasets that it covers."""
+        is_core, found = shift.signal in CORE_SIGNALS, {}
+        for key, sums in (self.cells if is_core else self.own).items():
             has_value = key.scored or shift.signal != "reward"
             if has_value and shift.dataset in (None, key.dataset) and is_selected(key):
-                if shift.signal in FAILURE_SIGNALS:
-                    total = sums[0] * key.is_in(shift)
-                else:
-                    total = sums[_COLUMNS[shift.signal]]
-                samples, earlier = parts.get(key.dataset, (0, 0))
-                parts[key.dataset] = Part(samples + sums[0], earlier + total)
+                is_failure = shift.signal in FAILURE_SIGNALS
+                column = _COLUMNS.get(shift.signal, 1)
+                found[key] = Part(
+                    sums[0], sums[0] * key.is_in(shift) if is_failure else sums[column]
+                )
+        return found
+
+    def parts(self, shift: Shift, is_selected: Selector = bool) -> dict[str | None, Part]:
+        """The same by dataset."""
+        parts: dict[str | None, Part] = {}
+        for key, part in self.by_cell(shift, is_selected).items():
+            samples, total = parts.get(key.dataset, (0, 0))
+            parts[key.dataset] = Part(samples + part.samples, total + part.total)
         return parts
 
     def whole(self, shift: Shift, is_selected: Selector = bool) -> Part | None:
@@ -89,7 +114,7 @@ class Breakdown:
             key = dataset, cell.stop_reason, cell.status, cell.scored
             sums = self.cells.get(cast(Key, key))  # A plain tuple is equal, and quicker to make.
             if sums is None:
-                sums = self.cells[Key(*key)] = [0] * 5
+                sums = self.cells[Key(*key)] = [0.0] * 5
             sums[0] += cell.samples
             sums[1] += cell.in_flat_groups
             sums[2] += cell.turns

@@ -2,64 +2,82 @@
 
 import copy
 from bisect import bisect_left
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import count
 from math import inf, log, sqrt
 from typing import Self
 
+import msgspec
 from msgspec.structs import replace
 
-from exporter.detect import incidents
-from exporter.detect.breakdown import Breakdown, Observed
-from exporter.detect.measures import Measure, RewardMeasure, ShareMeasure, SizeMeasure
+from exporter.detect import incidents, severity
+from exporter.detect.breakdown import Breakdown
+from exporter.detect.criteria import RISE, Criteria, Spans, criteria_of, key_of
+from exporter.detect.levels import Level, Levels
 from exporter.detect.shift import (
     CRITICAL_SIGNALS,
     ENDING_SIGNALS,
     NORMAL_ENDINGS,
-    Severity,
     Shift,
     ShiftSettings,
-    Signal,
 )
 from exporter.detect.tracker import ShiftTracker
-from exporter.detect.watch import MOST_STRETCH, Criteria, Spans, Watch
+from exporter.detect.watch import Past, Watch
+from exporter.signals.registry import BUILT_IN, Signals
 from exporter.signals.summarise import MOST_DATASETS
 from exporter.signals.summary import Summary
-
-SIGNALS: tuple[Signal, ...] = (
-    *ENDING_SIGNALS,
-    "unscored",
-    "reward",
-    "turns",
-    "length",
-    "flat_groups",
-)
-"""Causes come before their symptoms."""
 
 RECENT_STEPS = 30
 # A shift began together with another if it started at most so many steps after that was detected.
 TOGETHER_STEPS = 2
+# Where cells cannot tell, an effect is put down to what was found this shortly before.
+FOLLOWING_STEPS = 15
 MOST_ACTIVE_IN_DATASETS = 64
 SOLE_DATASET_SCORE = 2.0
+# A dataset's reward has little room to rise, and a rise is only a warning, so it needs less proof.
+RISE_SCORE = 0.8
 # A dataset that has been absent for so many steps loses its baselines.
 DATASET_MEMORY = 500
 
-Watches = dict[Signal, Watch]
+
+class Scope(msgspec.Struct):
+    """The whole run, or one dataset."""
+
+    past: Past = Past()
+    watches: dict[str, Watch] = {}
+    last_seen: int = 0
+
+
+class State(msgspec.Struct):
+    """All that the detector remembers, as plain data."""
+
+    reading: str = ""
+    scopes: dict[str | None, Scope] = {}
+    """By dataset; None is the whole run, and comes first."""
+    numbers: tuple[int, ...] = ()
+    """Of the latest steps."""
+    ended: tuple[Shift, ...] = ()
+    lasting: tuple[ShiftTracker, ...] = ()
+    """The harmful shifts that became the new normal, until they go away."""
+    levels: Levels = Levels()
+    last_incident: int = -1
 
 
 class Detector:
     """Counts in steps and never looks at a clock, so a replay gives the same verdicts."""
 
     def __init__(
-        self, settings: ShiftSettings, split: str, normal_endings: Container[str] = NORMAL_ENDINGS
+        self,
+        settings: ShiftSettings,
+        split: str,
+        normal_endings: Iterable[str] = NORMAL_ENDINGS,
+        signals: Signals = BUILT_IN,
     ) -> None:
-        self._settings, self._split, self._normal_endings = settings, split, normal_endings
-        self._scopes: dict[str | None, Watches] = {}
-        """By dataset; None is the whole run, and comes first."""
-        self._ended: tuple[Shift, ...] = ()
-        self._last_incident = -1
-        self._recent: tuple[Observed, ...] = ()
-        self._start_over("")
+        self._settings, self._split, self._signals = settings, split, signals
+        self._normal_endings, self._spans = frozenset(normal_endings), Spans.of(split, settings)
+        self._known: dict[str, dict[str, Criteria]] = {}
+        self._order: tuple[tuple[str, ...], list[str]] = (), []
+        self._state = State(scopes={None: Scope()})
 
     def observe(self, step: int, summary: Summary, reading: str = "") -> None:
         """Take the next step. Steps come in ascending order, and may have gaps.
@@ -68,65 +86,85 @@ class Detector:
         """
         if summary.samples == 0:
             return
-        if reading != self._reading:
+        state, spans = self._state, self._spans
+        if reading != state.reading:
             self._start_over(reading)
         parts: dict[str | None, Summary] = {None: summary}
         parts.update(self._datasets_in(summary).items())
-        self._recent = (*self._recent[1 - RECENT_STEPS :], (step, summary))
-        self._breakdowns: dict[int, Breakdown] = {}
-        self._steps += 1
-        self._forget_unrecorded(parts)
+        farthest = (spans.baseline + spans.most_pooled) * spans.most_stretch
+        state.numbers = (*state.numbers[-farthest:], step)
+        self._forget_unrecorded(step, parts)
 
-        disturbances = {name: self._disturbances(name) for name in parts}
-        for name, watches in self._scopes.items():
-            part = parts.get(name)
-            for watch in watches.values():
-                if part or watch.active:
-                    for tracker in watch.advance(step, part, disturbances.get(name, ())):
-                        self._end(tracker)
-
-        # Together, the datasets may raise about as many false alarms as the run does.
-        least_score = self._settings.least_score
-        in_dataset = sqrt(least_score**2 + 2 * log(max(len(self._scopes) - 1, 1)))
-        for signal in SIGNALS:
-            for name in parts:
-                watch = self._scopes[name][signal]
-                score = least_score if name is None else in_dataset
-                for tracker in watch.onsets(step, score):
-                    self._consider(watch, tracker, score)
-                for tracker in list(watch.active.values()) if watch.active else ():
-                    if tracker.repeats and tracker.exceeds(tracker.repeats):
-                        self._begin(replace(tracker, repeats=None), is_news=True)
-                    elif self._can_hide_news(tracker):
-                        self._consider_worsening(watch, tracker, score)
+        disturbances = self._disturbances(None)
+        pasts = {}
+        for name, part in parts.items():
+            own = disturbances if name is None else self._disturbances(name)
+            pasts[name] = state.scopes[name].past.after((step, part), spans, own, state.numbers[0])
+            self._renew_watches(name, part, pasts[name])
+        if state.lasting:
+            state.lasting = tuple(filter(None, (self._last(t, step, parts) for t in state.lasting)))
+        for name, scope in state.scopes.items():
+            past = pasts.get(name)
+            scope.past = past or scope.past
+            for watch in scope.watches.values():
+                for tracker in watch.advance(step, past) if past or watch.active else ():
+                    self._end(tracker)
+        self._look(list(parts))
+        normal = self._normal_endings if self._split == "train" else None
+        steps = state.scopes[None].past.steps
+        state.levels = state.levels.after(steps, self._signals, normal, self._is_cheated)
 
     def shifts(self) -> list[Shift]:
         """Every shift so far, ended or active, in order of detection."""
         active = [tracker.shift for tracker in self._active() if tracker.repeats is None]
         return sorted(
-            (*self._ended, *active),
-            key=lambda s: (s.detected_step, SIGNALS.index(s.signal), s.name, s.dataset or ""),
+            (*self._state.ended, *active),
+            key=lambda s: (s.detected_step, self._signals.order(s.signal), s.name, s.dataset or ""),
         )
+
+    def lasting(self) -> list[Shift]:
+        """Those that became the new normal and are no better, each with its level now."""
+        return [tracker.shift for tracker in self._state.lasting]
+
+    def levels(self) -> tuple[Level, ...]:
+        return self._state.levels.found
+
+    @property
+    def has_steps(self) -> bool:
+        return bool(self._state.numbers)
 
     def steps_needed(self) -> int:
         """How many more steps it takes until a shift of ordinary size can be found."""
-        return max(self._criteria["reward"].spans.least_baseline + 1 - self._steps, 0)
+        return max(self._spans.least_baseline + 1 - self._state.scopes[None].past.count, 0)
 
     def copy(self) -> Self:
         twin = copy.copy(self)
-        twin._last_seen = dict(self._last_seen)
-        twin._scopes = {
-            name: {signal: watch.copy() for signal, watch in watches.items()}
-            for name, watches in self._scopes.items()
-        }
+        scopes = {name: _copied(scope) for name, scope in self._state.scopes.items()}
+        twin._state = replace(self._state, scopes=scopes)
         return twin
 
-    def adopt(self, reported: Sequence[Shift]) -> None:
+    def dump(self) -> bytes:
+        state = self.copy()._state
+        for scope in state.scopes.values():
+            for watch in scope.watches.values():
+                watch.past = Past()
+        return msgspec.msgpack.encode(state)
+
+    def load(self, dumped: bytes) -> Self:
+        """Go on where a detector with the same settings was."""
+        self._state = msgspec.msgpack.decode(dumped, type=State)
+        for scope in self._state.scopes.values():
+            for watch in scope.watches.values():
+                watch.past = scope.past
+        return self
+
+    def adopt(self, reported: Sequence[Shift], *, confirm: bool = False) -> None:
         """Say what was reported of the steps so far, when they were read in another way.
 
-        Those shifts stay as they were, and whatever else has been found becomes retroactive.
+        Those shifts stay as they were, and whatever else has been found becomes retroactive: for
+        good, or with `confirm` until a later step shows it too.
         """
-        found = self.shifts()
+        state, found = self._state, self.shifts()
         twins = {s: twin for s in found for twin in reported if _is_same_event(s, twin)}
         numbers = {shift.incident: twin.incident for shift, twin in twins.items()}
         taken = {shift.incident for shift in reported}
@@ -140,104 +178,191 @@ class Detector:
                 shift, severity="info", retroactive=True, incident=numbers[shift.incident]
             )
 
-        self._last_incident = max(taken, default=-1)
-        self._ended = (
+        state.last_incident = max(taken, default=-1)
+        state.ended = (
             *(shift for shift in reported if shift.end_step is not None),
-            *(retroactive(shift) for shift in self._ended if shift not in twins),
+            *(retroactive(shift) for shift in state.ended if shift not in twins),
         )
         for tracker in list(self._active()):
             if tracker.repeats is None:
-                self._keep(replace(tracker, shift=retroactive(tracker.shift)))
+                pending = tracker.shift.severity if confirm else None
+                self._keep(replace(tracker, shift=retroactive(tracker.shift), pending=pending))
         for shift in reported:
             if shift.end_step is None:
                 self._resume(shift)
 
     def _resume(self, shift: Shift) -> None:
-        if shift.dataset not in self._scopes:
-            self._scopes[shift.dataset] = self._watches(shift.dataset)
-        watch = self._scopes[shift.dataset][shift.signal]
-        own, spans = watch.active.get((shift.name, shift.kind)), watch.criteria.spans
+        """It ends here if its signal is no longer judged."""
+        criteria = self._criteria(shift.signal).get(key_of(shift))
+        if criteria is None:
+            last = max((shift.detected_step, *self._state.numbers[-1:]))
+            self._state.ended += (replace(shift, end_step=last + 1, outcome="new_normal"),)
+            return
+        scope = self._state.scopes.setdefault(shift.dataset, Scope())
+        watch = scope.watches.setdefault(key_of(shift), Watch(criteria, shift.dataset, scope.past))
+        own = watch.active.get((shift.name, shift.kind))
         if (
             own
             and own.shift.direction == shift.direction
             # A jump's recovery is judged against its steps up to the detection.
             and (shift.kind == "creep" or own.readings[0].step <= shift.detected_step)
         ):
-            self._keep(replace(own, shift=shift, repeats=None))
+            self._keep(replace(own, shift=shift, repeats=None, pending=None))
         else:
-            lifetime, measure = spans.new_normal_after, watch.criteria.measure
-            self._keep(ShiftTracker.resumed(shift, measure, spans.least_recovery, lifetime))
+            self._keep(ShiftTracker.resumed(shift, criteria))
+
+    def _criteria(self, name: str) -> dict[str, Criteria]:
+        if name not in self._known:
+            self._known[name] = criteria_of(
+                name, self._signals.get(name), self._settings, self._split, self._normal_endings
+            )
+        return self._known[name]
+
+    def _watch_of(self, shift: Shift, dataset: str | None) -> Watch | None:
+        scope = self._state.scopes.get(dataset)
+        return scope.watches.get(key_of(shift)) if scope else None
 
     def _keep(self, tracker: ShiftTracker) -> None:
         shift = tracker.shift
-        self._scopes[shift.dataset][shift.signal].active[shift.name, shift.kind] = tracker
+        watch = self._state.scopes[shift.dataset].watches[key_of(shift)]
+        watch.active[shift.name, shift.kind] = tracker
 
     def _start_over(self, reading: str) -> None:
         """Forget all baselines. Active shifts go on."""
-        self._reading, self._steps = reading, 0
-        self._criteria = _criteria(self._settings, self._split, self._normal_endings)
-        self._recent = ()
-        self._last_seen: dict[str, int] = {}
-        active = list(self._active())
-        names = dict.fromkeys((None, *(tracker.shift.dataset for tracker in active)))
-        self._scopes = {name: self._watches(name) for name in names}
-        for tracker in active:
-            self._keep(tracker)
-
-    def _watches(self, dataset: str | None) -> Watches:
-        return {signal: Watch(signal, dataset, self._criteria[signal]) for signal in SIGNALS}
+        self._state.reading, self._state.numbers = reading, ()
+        self._state.scopes = {
+            name: Scope(watches=watches)
+            for name, scope in self._state.scopes.items()
+            if (
+                watches := {
+                    key: Watch(watch.criteria, name, active=watch.active)
+                    for key, watch in scope.watches.items()
+                    if watch.active
+                }
+            )
+            or name is None
+        }
 
     def _active(self) -> Iterator[ShiftTracker]:
-        for watches in self._scopes.values():
-            for watch in watches.values():
+        for scope in self._state.scopes.values():
+            for watch in scope.watches.values():
                 yield from watch.active.values()
 
     def _datasets_in(self, summary: Summary) -> dict[str, Summary]:
-        """A run of one dataset is not watched twice. Each other dataset gets its watches here."""
-        parts = summary.datasets
-        if len(self._scopes) == 1:
-            only = self._recent[-1][1].dataset if self._recent else summary.dataset
+        """A run of one dataset is not watched twice. Each other dataset gets its scope here."""
+        scopes, parts = self._state.scopes, summary.datasets
+        whole, now = scopes[None], scopes[None].past.count
+        if len(scopes) == 1:
+            only = whole.past.steps[-1][1].dataset if now else summary.dataset
             if not summary.parts and summary.dataset == only:
                 return {}
-            if only is not None and self._recent:
-                whole = self._scopes[None].items()
-                self._scopes[only] = {signal: watch.copy_for(only) for signal, watch in whole}
-                self._last_seen[only] = self._steps
+            if only is not None and now:
+                # It was the whole run until now. Its shifts stay the run's.
+                scopes[only] = replace(_copied(whole), last_seen=now)
+                for watch in scopes[only].watches.values():
+                    watch.dataset, watch.active = only, {}
         for name in parts:
-            self._last_seen.pop(name, None)
-            self._last_seen[name] = self._steps
-            if name not in self._scopes:
-                self._scopes[name] = self._watches(name)
-        for name, seen in list(self._last_seen.items()):
-            if len(self._last_seen) <= 2 * MOST_DATASETS and self._steps - seen < DATASET_MEMORY:
+            scopes[name] = scopes.pop(name, Scope())
+            scopes[name].last_seen = now
+        for old, scope in list(scopes.items())[1:]:
+            if len(scopes) <= 2 * MOST_DATASETS and now - scope.last_seen < DATASET_MEMORY:
                 break
-            if not any(watch.active for watch in self._scopes[name].values()):
-                del self._scopes[name], self._last_seen[name]
+            if not any(watch.active for watch in scope.watches.values()):
+                del scopes[old]
         return parts
 
-    def _forget_unrecorded(self, parts: dict[str | None, Summary]) -> None:
+    def _renew_watches(self, dataset: str | None, summary: Summary, past: Past) -> None:
+        """A signal is watched from when it is first recorded until no remembered step has it."""
+        watches = self._state.scopes[dataset].watches
+        for name in summary.sums:
+            if name not in watches:
+                for key, criteria in self._criteria(name).items():
+                    watches.setdefault(key, Watch(criteria, dataset, first_step=past.steps[0][0]))
+        if not past.count % DATASET_MEMORY:
+            recorded = {name for _, each in past.steps for name in each.sums}
+            self._known = {}
+            for key, watch in list(watches.items()):
+                if not (watch.active or watch.criteria.signal in recorded):
+                    del watches[key]
+
+    def _forget_unrecorded(self, step: int, parts: dict[str | None, Summary]) -> None:
         """Steps from before a field was recorded are no baseline, in a dataset or in the run."""
+        scopes = self._state.scopes
         for signal in ENDING_SIGNALS:
-            begun = [n for n, p in parts.items() if self._scopes[n][signal].begins_recording(p)]
-            for name in (None, *begun) if begun else ():
-                self._scopes[name][signal].forget()
+            watches = {n: w for n in parts if (w := scopes[n].watches.get(signal))}
+            begun = [n for n, watch in watches.items() if watch.begins_recording(parts[n])]
+            for name in watches.keys() & {None, *begun} if begun else ():
+                old = watches[name]
+                scopes[name].watches[signal] = Watch(old.criteria, name, old.past, step, old.active)
 
     def _disturbances(self, dataset: str | None) -> list[ShiftTracker]:
         """The dataset's own, and the whole run's."""
         trackers = []
         for name in (None,) if dataset is None else (None, dataset):
-            for watch in self._scopes[name].values():
+            for watch in self._state.scopes[name].watches.values():
                 if watch.active or watch.aftermaths:
                     trackers += watch.disturbances()
         return trackers
 
-    def _end(self, tracker: ShiftTracker) -> None:
-        shift = tracker.shift
+    def _end(self, tracker: ShiftTracker, lasts: bool = True) -> None:
+        state, shift = self._state, tracker.shift
         if tracker.repeats is None:
-            self._ended = (*self._ended, shift)
-        if shift.dataset is None and shift.outcome == "new_normal" and shift.severity != "info":
-            for watches in self._scopes.values():
-                watches[shift.signal].best.pop(shift.name, None)
+            state.ended += (shift,)
+        if shift.outcome != "new_normal" or (shift.severity == "info" and not shift.retroactive):
+            return
+        if lasts and severity.stays_bad(shift, self._signals):
+            state.lasting += (tracker.lasting(),)
+        for name in state.scopes if shift.dataset is None else ():
+            if watch := self._watch_of(shift, name):
+                watch.best.pop(shift.name, None)
+
+    def _last(
+        self, tracker: ShiftTracker, step: int, parts: dict[str | None, Summary]
+    ) -> ShiftTracker | None:
+        shift = tracker.shift
+        criteria, part = self._criteria(shift.signal)[key_of(shift)], parts.get(shift.dataset)
+        return tracker.still_lasting(criteria.read(shift.name, step, part) if part else None)
+
+    def _is_cheated(self) -> bool:
+        """Whether the whole run's groups became flat together with a jump of reward."""
+        shifts = (tracker.shift for tracker in (*self._active(), *self._state.lasting))
+        return any(s.with_rising_reward and s.severity == "critical" for s in shifts)
+
+    def _look(self, datasets: list[str | None]) -> None:
+        """Causes come before their symptoms, and the run before its datasets."""
+        scopes = self._state.scopes
+        whole = scopes[None].watches
+        # The datasets together may raise about as many false alarms as the run does, and the
+        # signals beyond the core together as many as one of those.
+        for_dataset = 2 * log(max(len(scopes) - 1, 1))
+        sharing = sum([watch.criteria.shares_budget for watch in whole.values()])
+        for_signal = 2 * log(max(sharing, 1))
+        for key in self._in_order(tuple(whole)):
+            for name in datasets:
+                if (watch := scopes[name].watches.get(key)) is None:
+                    continue
+                least = self._settings.least_score * (RISE_SCORE if name and key == RISE else 1)
+                shared = (
+                    for_dataset * (name is not None) + for_signal * watch.criteria.shares_budget
+                )
+                score = sqrt(least**2 + shared)
+                for tracker in watch.onsets(score):
+                    self._consider(watch, tracker, score)
+                for tracker in list(watch.active.values()) if watch.active else ():
+                    if tracker.repeats and tracker.exceeds(tracker.repeats):
+                        self._begin(replace(tracker, repeats=None), is_news=True)
+                    elif self._can_hide_news(tracker):
+                        self._consider_worsening(watch, tracker, score)
+
+    def _in_order(self, keys: tuple[str, ...]) -> list[str]:
+        """A rise of reward comes last, since it is judged by what rose with it."""
+        if self._order[0] != keys:
+            watches, order = self._state.scopes[None].watches, self._signals.order
+            self._order = (
+                keys,
+                sorted(keys, key=lambda k: (k == RISE, order(watches[k].criteria.signal), k)),
+            )
+        return self._order[1]
 
     def _consider(self, watch: Watch, new: ShiftTracker, least_score: float) -> None:
         shift = new.shift
@@ -249,28 +374,31 @@ class Detector:
         ]
         if watch.is_rebound(new, disturbances, least_score):
             return
+        if shift.is_reward_rise and not new.follows_plateau():
+            return
         if shift.dataset is not None and not self._is_worth_naming(new):
             return
-        after = watch.breakdown(new.readings)
-        severity = self._severity_of(new, after)
-        new = new.with_shift(severity=severity)
-        if severity == "info" and shift.name not in self._normal_endings:
+        after = watch.breakdown(shift.name, new.readings)
+        new = self._judged(watch, new, after)
+        is_harmless = new.shift.severity == "info"
+        if is_harmless and shift.is_reward_rise:
+            return
+        if is_harmless and shift.name not in self._normal_endings:
             # While it lasts it would hide a harmful move of the same number.
-            new = replace(new, lifetime=new.age + watch.criteria.spans.most_pooled)
+            new = replace(new, lifetime=new.age + self._spans.most_pooled)
         self._begin(new, is_news=False)
-        if shift.dataset is None and shift.kind == "jump" and severity != "info":
+        if shift.dataset is None and shift.kind == "jump" and not is_harmless:
             self._name_dataset(new, after)
 
-    def _severity_of(self, new: ShiftTracker, after: Breakdown) -> Severity:
-        """A dataset that the baseline lacks may be known from earlier steps."""
-        shift, usual = new.shift, Breakdown(())
-        usual.cells |= new.before.cells
-        returned = after.datasets() - new.before.datasets() - {None}
-        for name in (name for name in self._scopes if name in returned):
-            history = self._scopes[name][shift.signal].history
-            usual.cells |= Breakdown((s for s in history if s[0] < shift.start_step), name).cells
-        rewards = self._criteria["reward"].measure
-        return incidents.severity_of(new, after, usual, rewards, self._normal_endings)
+    def _judged(self, watch: Watch, new: ShiftTracker, after: Breakdown) -> ShiftTracker:
+        """With its severity. A dataset that the baseline lacks may be known from earlier steps."""
+        shift, usual = new.shift, new.before
+        for name in after.datasets() - new.before.datasets() - {None}:
+            if own := self._watch_of(shift, name):
+                earlier = (each for each in own.history if each[0] < shift.start_step)
+                usual |= Breakdown.of(earlier, name, watch.criteria, shift.name)
+        setting = self._settings, self._signals, self._normal_endings
+        return severity.judged(new, after, usual, self.shifts(), *setting)
 
     def _can_hide_news(self, tracker: ShiftTracker) -> bool:
         """Whether it was found harmless, or taken for the symptom of a failure."""
@@ -280,36 +408,35 @@ class Detector:
         if shift.severity == "info":
             return shift.name not in self._normal_endings
         fellows = (t.shift for t in self._active() if t.shift.incident == shift.incident)
-        return shift.signal == "reward" and any(map(incidents.is_failure, fellows))
+        return key_of(shift) == "reward" and any(map(incidents.is_failure, fellows))
 
     def _consider_worsening(self, watch: Watch, old: ShiftTracker, least_score: float) -> None:
         """A further jump that has another cause takes the place of the first."""
         if (new := watch.find_worsening(old, least_score)) is None:
             return
-        after = watch.breakdown(new.readings)
-        severity = self._severity_of(new, after)
+        after = watch.breakdown(new.shift.name, new.readings)
         failures = [t.shift for t in self._active() if incidents.is_failure(t.shift)]
         is_symptom = old.shift.severity != "info" and incidents.is_explained(new, failures, after)
-        if severity == "info" or is_symptom:
+        if is_symptom or self._judged(watch, new, after).shift.severity == "info":
             self._keep(replace(old, level_since=new.shift.start_step))
             return
         del watch.active[old.shift.name, "jump"]
-        self._end(old.with_shift(end_step=new.shift.start_step, outcome="new_normal"))
+        self._end(old.with_shift(end_step=new.shift.start_step, outcome="new_normal"), lasts=False)
         self._consider(watch, new, least_score)
 
     def _name_dataset(self, new: ShiftTracker, after: Breakdown) -> None:
         """A jump of the run that comes from one dataset is proof enough for that dataset too."""
-        shift = new.shift
-        if (dataset := incidents.sole_dataset(new, after)) and dataset in self._scopes:
-            watch = self._scopes[dataset][shift.signal]
-            is_present = watch.history and watch.history[-1][0] == shift.detected_step
+        shift, dataset = new.shift, incidents.sole_dataset(new, after)
+        if dataset and (watch := self._watch_of(shift, dataset)):
+            is_present = watch.past.steps and watch.past.steps[-1][0] == shift.detected_step
             if is_present and (own := watch.find_jump(shift.name, SOLE_DATASET_SCORE)):
                 self._consider(watch, own, SOLE_DATASET_SCORE)
 
     def _is_worth_naming(self, new: ShiftTracker) -> bool:
         """Whether a dataset's shift says more than that the whole run has moved."""
-        shift, whole = new.shift, self._scopes[None][new.shift.signal]
-        if sum(t.shift.dataset is not None for t in self._active()) >= MOST_ACTIVE_IN_DATASETS:
+        shift, active = new.shift, [tracker.shift for tracker in self._active()]
+        whole = self._state.scopes[None].watches[key_of(shift)]
+        if sum(other.dataset is not None for other in active) >= MOST_ACTIVE_IN_DATASETS:
             return False
         # The only harmless fall of reward is a change of mix, which says nothing about a dataset.
         baselines = [
@@ -320,13 +447,13 @@ class Detector:
         if shift.kind == "creep" and shift.name in whole.best:
             baselines.append(whole.best[shift.name].samples)
         # A jump that would page is dropped only in favour of the run's own.
-        if shift.signal not in CRITICAL_SIGNALS:
-            baselines.append(whole.breakdown(new.baseline.readings))
-        after = self._since(new.readings[0].step)
+        if whole.criteria.drifts:
+            baselines.append(whole.breakdown(shift.name, new.baseline.readings))
+        after = self._since(new)
         named = {
             other.dataset
-            for other in (tracker.shift for tracker in self._active())
-            if (other.signal, other.name) == (shift.signal, shift.name)
+            for other in active
+            if (key_of(other), other.name) == (key_of(shift), shift.name)
             and other.dataset is not None
             and other.detected_step + TOGETHER_STEPS < shift.start_step
         }
@@ -334,15 +461,20 @@ class Detector:
 
     def _begin(self, new: ShiftTracker, is_news: bool) -> None:
         """Give it an incident. `is_news` rules out that it is a side effect of repeated spikes."""
-        steps, first = [step for step, _ in self._recent], new.first_sign()
-        earliest = bisect_left(steps, first) - TOGETHER_STEPS
-        since = steps[earliest] if earliest >= 0 else first - TOGETHER_STEPS
+        state, first, after = self._state, new.first_sign(), self._since(new)
+        steps = state.numbers[-RECENT_STEPS:]
+
+        def before_it(by: int) -> int:
+            place = bisect_left(steps, first) - by
+            return steps[place] if place >= 0 else first - by
+
+        is_effect = (declared := self._signals.get(new.shift.signal)) and declared.role != "cause"
+        timing = incidents.Timing(
+            before_it(TOGETHER_STEPS), before_it(FOLLOWING_STEPS if is_effect else TOGETHER_STEPS)
+        )
 
         def closest(trackers: Iterable[ShiftTracker]) -> ShiftTracker | None:
-            after = self._since(new.readings[0].step)
-            return incidents.same_incident(
-                new, list(trackers), after, lambda other: other.detected_step >= since
-            )
+            return incidents.same_incident(new, list(trackers), after, timing)
 
         if not is_news and new.repeats is None and new.shift.kind == "jump":
             # A dataset that fails by itself repeats only its own spikes, not the run's.
@@ -356,16 +488,19 @@ class Detector:
             if fellow := closest(t for t in self._active() if t.repeats is None):
                 incident = fellow.shift.incident
             else:
-                incident = self._last_incident = max(steps[-1], self._last_incident + 1)
+                incident = state.last_incident = max(steps[-1], state.last_incident + 1)
             new = new.with_shift(incident=incident, detected_step=steps[-1])
         self._keep(new)
 
-    def _since(self, first_step: int) -> Breakdown:
-        """The whole run's samples from that step on, or in the recent steps if those are fewer."""
-        if first_step not in self._breakdowns:
-            steps = (each for each in self._recent if each[0] >= first_step)
-            self._breakdowns[first_step] = Breakdown(steps)
-        return self._breakdowns[first_step]
+    def _since(self, new: ShiftTracker) -> Breakdown:
+        """The whole run's samples in the shift's steps, as far as those are recent."""
+        recent, shift = self._state.scopes[None].past.steps[-RECENT_STEPS:], new.shift
+        steps = (each for each in recent if each[0] >= new.readings[0].step)
+        return Breakdown.of(steps, None, self._criteria(shift.signal)[key_of(shift)], shift.name)
+
+
+def _copied(scope: Scope) -> Scope:
+    return replace(scope, watches={key: watch.copy() for key, watch in scope.watches.items()})
 
 
 def _is_same_event(one: Shift, other: Shift) -> bool:
@@ -374,31 +509,3 @@ def _is_same_event(one: Shift, other: Shift) -> bool:
 
     first_end = min(inf if s.end_step is None else s.end_step for s in (one, other))
     return identity(one) == identity(other) and max(one.start_step, other.start_step) < first_end
-
-
-def _criteria(
-    settings: ShiftSettings, split: str, normal_endings: Container[str]
-) -> dict[Signal, Criteria]:
-    if split == "eval":
-        # Eval steps are few and far apart: over a longer span, ordinary learning would be a shift.
-        spans = Spans(2, 4, 2, 1, settings.eval_new_normal_after)
-        full = spans._replace(earliest_baseline=1, review=1)
-    else:
-        spans = Spans(5, 30, 10, 3, settings.new_normal_after)
-        full = spans._replace(
-            earliest_baseline=1, review=10, longest_spike=3, most_stretch=MOST_STRETCH
-        )
-    shares = ShareMeasure(settings.least_shift)
-    measures: dict[Signal, Measure] = {
-        "stop_reason": shares,
-        "status": shares,
-        "unscored": shares,
-        "reward": RewardMeasure(settings.least_reward_shift),
-        "turns": SizeMeasure(settings.least_turns_shift),
-        "length": SizeMeasure(settings.least_length_shift),
-        "flat_groups": ShareMeasure(settings.least_flat_shift),
-    }
-    return {
-        signal: Criteria(measure, full, settings.least_shift, normal_endings)
-        for signal, measure in measures.items()
-    }

@@ -1,111 +1,40 @@
-"""What a new shift means: how severe it is, and which incident it belongs to."""
+"""Which incident a new shift belongs to, and which dataset it comes from."""
 
-from collections.abc import Callable, Container, Sequence, Set
-from statistics import median
+from collections.abc import Sequence, Set
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from exporter.detect.breakdown import Breakdown, Key, Selector
-from exporter.detect.measures import Measure, Pool, level
-from exporter.detect.shift import (
-    CRITICAL_SIGNALS,
-    ENDING_SIGNALS,
-    FAILURE_SIGNALS,
-    Severity,
-    Shift,
-)
+from exporter.detect.shift import CORE_SIGNALS, CRITICAL_SIGNALS, FAILURE_SIGNALS, STEP_TIME, Shift
 from exporter.detect.tracker import ShiftTracker
 
 # Something explains a move if less than this much of the move is left without it.
 MOST_LEFT = 0.5
 # What is left of a fall of reward is noisy, and a failure in the same steps is its likely cause.
 DOUBT_WHEN_TOGETHER = 2 / 3
-# An ending "only replaces" others if normal endings lost less than this much of what it gained.
-MOST_TAKEN_FROM_NORMAL = 0.25
-REWARD_RISE_SCORE = 2.0
-LEAST_NEWLY_SCORED = 0.1
 # A dataset is not named if the others have moved by this much of its own move.
 RUN_WIDE = 1 / 3
-# With less of the samples in datasets that the baseline has, they show nothing of the run.
-LEAST_KNOWN = 0.2
 
 
-def severity_of(
-    new: ShiftTracker,
-    after: Breakdown,
-    usual: Breakdown,
-    rewards: Measure,
-    normal_endings: Container[str],
-) -> Severity:
-    """`after` holds the shifted steps, and `usual` what is known of each dataset from before."""
-    shift, before = new.shift, new.before
-    is_ending = shift.signal in ENDING_SIGNALS
-    if (is_ending and shift.name in normal_endings) or _is_change_of_mix(new, after, usual):
-        return "info"
-    gain = _reward_gain(before, after, rewards)
-    if shift.signal not in CRITICAL_SIGNALS:
-        return "info" if gain >= REWARD_RISE_SCORE else "warning"
-    if is_ending and (known := before.rewards or after.rewards) and gain > -REWARD_RISE_SCORE:
+class Timing(NamedTuple):
+    """The earliest steps at which another shift can have been found."""
 
-        def is_abnormal(key: Key) -> bool:
-            return getattr(key, shift.signal) not in normal_endings
-
-        # One step's mean reward is noisy. That this ending earns more than those that it
-        # replaces shows much sooner.
-        reward = replace(shift, signal="reward")
-        ours = after.whole(reward, lambda key: key.is_in(shift))
-        theirs = before.whole(reward, lambda key: is_abnormal(key) and not key.is_in(shift))
-        least = rewards.least(known)
-        low = median(reading.low for reading in known)
-        earns_more = ours is not None and ours.level >= (theirs.level if theirs else low) + least
-        added = after.share(is_abnormal) - before.share(is_abnormal)
-        only_replaces = added < MOST_TAKEN_FROM_NORMAL * (shift.current - shift.baseline)
-        if only_replaces and (earns_more or gain >= REWARD_RISE_SCORE):
-            return "info"
-    return "critical" if shift.kind == "jump" else "warning"
-
-
-def _reward_gain(before: Breakdown, after: Breakdown, rewards: Measure) -> float:
-    """In standard errors. Samples that had no reward, and now earn one, are a rise too."""
-    if not after.rewards:
-        return 0.0
-    was, now = (each.share(lambda key: key.scored) for each in (before, after))
-    if now - was >= LEAST_NEWLY_SCORED:
-        low = min(reading.low for reading in after.rewards)
-        earned = was * max(level(before.rewards) - low, 0) if before.rewards else 0
-        if now * (level(after.rewards) - low) - earned >= rewards.least(after.rewards):
-            return REWARD_RISE_SCORE
-    return rewards.score(Pool(before.rewards), Pool(after.rewards)) if before.rewards else 0.0
-
-
-def _is_change_of_mix(new: ShiftTracker, after: Breakdown, usual: Breakdown) -> bool:
-    """Whether the run moved while its datasets stayed as they were."""
-    shift, sign = new.shift, new.baseline.sign
-    was, now = new.before.whole(shift), after.whole(shift)
-    if was is None or now is None or sign * now.level <= sign * was.level:
-        return False
-    known = usual.parts(shift)
-    if after.share(lambda key: key.dataset in known) < LEAST_KNOWN:
-        return shift.signal not in FAILURE_SIGNALS and _is_next_stage(new, after)
-    # A new dataset may be harder or longer than the rest, but it should not fail.
-    if_new = was.level if shift.signal in FAILURE_SIGNALS else None
-    within = _move(shift, usual, after, bool, if_new)
-    return sign * within < MOST_LEFT * sign * (now.level - was.level)
-
-
-def _is_next_stage(new: ShiftTracker, after: Breakdown) -> bool:
-    """Whether datasets that had lasted have given way to others, whose grader is alive."""
-    was, now = new.before.datasets(), after.datasets()
-    have_lasted = 2 * len(was) <= len(new.baseline.readings)
-    is_alive = not after.rewards or any(each.low < each.high for each in after.rewards)
-    return have_lasted and is_alive and None not in was | now
+    together: int
+    """To have begun together with the new one."""
+    following: int
+    """To be taken for its cause, where cells cannot tell."""
 
 
 def is_run_wide(shift: Shift, before: Breakdown, after: Breakdown, named: Set[str | None]) -> bool:
     """Whether the other datasets have moved much as this shift's has, but for those `named`."""
     sign, of_run = 1 if shift.direction == "up" else -1, replace(shift, dataset=None)
-    others = _move(of_run, before, after, lambda key: key.dataset not in {shift.dataset, *named})
-    own = max(sign * _move(shift, before, after), abs(shift.current - shift.baseline))
+    others = move_within_datasets(
+        of_run, before, after, lambda key: key.dataset not in {shift.dataset, *named}
+    )
+    own = max(
+        sign * move_within_datasets(shift, before, after), abs(shift.current - shift.baseline)
+    )
     return sign * others >= RUN_WIDE * own
 
 
@@ -120,7 +49,7 @@ def sole_dataset(new: ShiftTracker, after: Breakdown) -> str | None:
     name = max(excess, key=excess.__getitem__, default=None)
     if name is None:
         return None
-    others = _move(shift, new.before, after, lambda key: key.dataset != name)
+    others = move_within_datasets(shift, new.before, after, lambda key: key.dataset != name)
     return name if others / (shift.current - shift.baseline) < MOST_LEFT else None
 
 
@@ -128,13 +57,17 @@ def same_incident(
     new: ShiftTracker,
     active: Sequence[ShiftTracker],
     after: Breakdown,
-    began_together: Callable[[Shift], bool],
+    timing: Timing,
 ) -> ShiftTracker | None:
     """The active shift that is most nearly of the same samples, if any is largely so."""
     shift = new.shift
     left: list[tuple[float, ShiftTracker]] = []
     for other in active:
-        together = began_together(other.shift)
+        together = other.shift.detected_step >= timing.together
+        if not (_is_in_cells(shift) and _is_in_cells(other.shift)):
+            if _follows(shift, other.shift, timing):
+                left.append((0.95 * MOST_LEFT, other))
+            continue
         fellows = [t.shift for t in active if t.shift.incident == other.shift.incident]
         if not _is_apart(shift, other.shift, fellows, together):
             left.append((_left_by(new, other, fellows, after, together), other))
@@ -149,6 +82,24 @@ def same_incident(
     return closest if shared else None
 
 
+def _is_in_cells(shift: Shift) -> bool:
+    return shift.signal in CORE_SIGNALS and not shift.is_reward_rise
+
+
+def _follows(shift: Shift, other: Shift, timing: Timing) -> bool:
+    """Whether timing alone makes the two one incident."""
+    if STEP_TIME in (shift.signal, other.signal):
+        return False
+    is_alike = (shift.signal, shift.name) == (other.signal, other.name)
+    if is_alike and shift.direction != other.direction:
+        return False
+    is_close = other.severity != "info" and (
+        is_alike or shift.severity != "critical" or other.severity != "critical"
+    )
+    since = timing.following if is_close else timing.together
+    return other.detected_step >= since and (is_alike or may_overlap(shift, other))
+
+
 def is_explained(new: ShiftTracker, causes: Sequence[Shift], after: Breakdown) -> bool:
     return _left(new, causes, after) < MOST_LEFT
 
@@ -156,17 +107,17 @@ def is_explained(new: ShiftTracker, causes: Sequence[Shift], after: Breakdown) -
 def _is_apart(shift: Shift, other: Shift, fellows: Sequence[Shift], together: bool) -> bool:
     """Whether the shift's samples cannot be those of the incident that `other` is in."""
     if not together and (
-        other.severity == "info" or any(not _may_overlap(shift, each) for each in fellows)
+        other.severity == "info" or any(not may_overlap(shift, each) for each in fellows)
     ):
         return True
-    if not _may_overlap(shift, other):
+    if not may_overlap(shift, other):
         return (shift.signal, shift.name) != (other.signal, other.name)
     # A sample has one reason and one status, though one reason may come with several statuses.
     if shift.signal == "stop_reason" or (
         shift.signal == "status" and other.signal != "stop_reason"
     ):
         rivals = [each for each in fellows if each.signal == shift.signal and is_failure(each)]
-        return any(each.name != shift.name and _may_overlap(shift, each) for each in rivals)
+        return any(each.name != shift.name and may_overlap(shift, each) for each in rivals)
     return False
 
 
@@ -180,7 +131,7 @@ def _left_by(
     """How much of one shift is left without the samples of the other; 1 if they are unrelated."""
     ours, theirs = new.shift, other.shift
     by_timing = 0.9 * MOST_LEFT if together else 1.0
-    if not after.cells or not _may_overlap(ours, theirs):
+    if not after.cells or not may_overlap(ours, theirs):
         return by_timing
     forward, backward = _left(new, [theirs], after), _left(other, [ours], after)
     if is_failure(ours):
@@ -213,15 +164,19 @@ def _left(tracker: ShiftTracker, causes: Sequence[Shift], after: Breakdown) -> f
     everything, outside = after.whole(shift), after.whole(shift, is_outside)
     if everything is None or outside is None:
         return 0.0 if everything else 1.0
-    move = _move(shift, tracker.before, after, bool, shift.baseline)
+    move = move_within_datasets(shift, tracker.before, after, bool, shift.baseline)
     if tracker.baseline.sign * move <= 0:
         return 1.0
     # The few samples outside a broad cause are noisy, so they count for less.
     weight = min(2 * outside.samples / everything.samples, 1)
-    return weight * _move(shift, tracker.before, after, is_outside, shift.baseline) / move
+    return (
+        weight
+        * move_within_datasets(shift, tracker.before, after, is_outside, shift.baseline)
+        / move
+    )
 
 
-def _move(
+def move_within_datasets(
     shift: Shift,
     before: Breakdown,
     after: Breakdown,
@@ -245,5 +200,5 @@ def is_failure(shift: Shift) -> bool:
     return shift.signal in FAILURE_SIGNALS and shift.severity != "info"
 
 
-def _may_overlap(one: Shift, other: Shift) -> bool:
+def may_overlap(one: Shift, other: Shift) -> bool:
     return one.dataset is None or other.dataset in (None, one.dataset)

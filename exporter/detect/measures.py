@@ -1,14 +1,12 @@
 """How large and how sure a move is. Every signal becomes `Reading`s, and has a `Measure`."""
 
 from collections.abc import Sequence
-from math import copysign, log, log1p, sqrt
+from math import copysign, inf, log, log1p, sqrt
 from statistics import median
-from typing import Protocol
 
 import msgspec
 
-from exporter.detect.shift import Signal
-from exporter.signals.summary import Summary
+from exporter.signals.summary import Summary, Sums
 
 # A healthy run wanders as the model learns, which pooling more steps does not average out. A short
 # baseline may also hide noise: the second figure allows for that, and fades as the baseline grows.
@@ -20,9 +18,10 @@ REWARD_WANDER, UNSEEN_REWARD_NOISE = 0.15, 0.8
 # What counts as a break in a run's first steps: of a share, of a size relative to its baseline,
 # and of reward in least shifts.
 OVERWHELMING_SHARE, OVERWHELMING_SIZE, OVERWHELMING_REWARD = 0.5, 0.9, 4
+TINY = 1e-100
 
 
-class Reading(msgspec.Struct, frozen=True, gc=False):
+class Reading(msgspec.Struct, frozen=True, array_like=True, gc=False):
     """One name of one signal at one step."""
 
     step: int
@@ -44,26 +43,14 @@ class Reading(msgspec.Struct, frozen=True, gc=False):
 Readings = Sequence[Reading]
 
 
-def read(signal: Signal, name: str, step: int, summary: Summary) -> Reading | None:
-    """None if the step did not record this."""
-    sums, size = summary.of(signal, name), summary.group_size
-    if sums is None and signal in ("stop_reason", "status"):
-        return Reading(step, summary.samples, size, 0, 0, 0)
+def reading_of(signal: str, sums: Sums | None, step: int, summary: Summary) -> Reading | None:
     if sums is None or sums.variance is None:
         return None
+    size = 1 if signal == "flat_groups" else min(summary.group_size, sums.samples)
     tested = sums.total if sums.logs is None else sums.logs
-    size, flat = 1 if signal == "flat_groups" else size, summary.flat_group_ratio
-    return Reading(
-        step,
-        sums.samples,
-        size,
-        sums.total,
-        tested,
-        sums.variance,
-        sums.low,
-        sums.high,
-        1.0 if flat is None else flat,
-    )
+    flat = summary.of("flat_groups") if signal == "reward" else None
+    spread = sums.variance, sums.low, sums.high, flat.mean if flat else 1.0
+    return Reading(step, sums.samples, size, sums.total, tested, *spread)
 
 
 def level(readings: Readings) -> float:
@@ -97,38 +84,36 @@ class Pool:
         return max([r.group_size for r in self.readings])
 
 
-class Measure(Protocol):
-    """The part of the test that depends on what kind of number a signal is."""
+class _Measure(msgspec.Struct, frozen=True, array_like=True, tag=True):
+    """The part of the test that depends on what kind of number a signal is.
 
+    `least` is the smallest move from a baseline that counts, and `overwhelming` is in multiples of
+    it. `score` is a move in standard errors, negative for a fall. Below `least_variance` for each
+    sample, a quieter baseline makes no move surer.
+    """
+
+    least_shift: float
     signs: tuple[int, ...]
     """Which ways a move is a shift."""
-    overwhelming: float
-    """In least shifts."""
-    least_variance: float
-    """Below this variance per sample, a quieter baseline makes no move surer."""
-
-    def least(self, baseline: Readings) -> float:
-        """The smallest move from this baseline that counts."""
-
-    def score(self, before: Pool, after: Pool) -> float:
-        """The move in standard errors; negative for a fall."""
 
     def tested(self, value: float) -> float:
         """One sample's value on the scale of the test."""
+        return value
 
 
-class ShareMeasure:
+class ShareMeasure(_Measure, frozen=True):
     """A binomial likelihood ratio, divided by how much noisier than coin flips the run is."""
 
-    signs: tuple[int, ...] = (1,)  # One ending's fall is another's rise.
+    @property
+    def overwhelming(self) -> float:
+        return OVERWHELMING_SHARE / self.least_shift
 
-    def __init__(self, least_shift: float) -> None:
-        self._least_shift = least_shift
-        self.overwhelming = OVERWHELMING_SHARE / least_shift
-        self.least_variance = min(least_shift, 0.05) / 2
+    @property
+    def least_variance(self) -> float:
+        return min(self.least_shift, 0.05) / 2
 
     def least(self, baseline: Readings) -> float:
-        return self._least_shift
+        return self.least_shift
 
     def score(self, before: Pool, after: Pool) -> float:
         hits = before.mean * before.samples + after.mean * after.samples
@@ -138,30 +123,24 @@ class ShareMeasure:
         deviance = max(_deviance(before, common) + _deviance(after, common), 0)
         return copysign(sqrt(deviance / _dispersion(before, after)), after.mean - before.mean)
 
-    def tested(self, value: float) -> float:
-        return value
 
-
-class SizeMeasure:
+class SizeMeasure(_Measure, frozen=True):
     """A difference of mean log(1 + size), since turns and lengths have long tails."""
 
-    signs: tuple[int, ...] = (1, -1)
+    floor: float
     least_variance = SIZE_WANDER**2
 
-    def __init__(self, least_shift: float, *, cautious: bool = True) -> None:
-        self._least_shift, self._cautious = least_shift, cautious
-        self.overwhelming = OVERWHELMING_SIZE / least_shift
+    @property
+    def overwhelming(self) -> float:
+        return OVERWHELMING_SIZE / self.least_shift
 
     def least(self, baseline: Readings) -> float:
-        return self._least_shift * max(level(baseline), 1)
+        return max(self.least_shift * max(level(baseline), self.floor), TINY)
 
     def score(self, before: Pool, after: Pool) -> float:
         # The later steps' own spread counts, or one odd group in a uniform run would be a shift.
         between_groups = max(before.variance / before.samples, after.variance / after.samples)
-        if self._cautious:
-            steps, least = before.most_variance_between_steps(), _noise_of_few_groups(before, after)
-        else:
-            steps, least = before.variance_between_steps(), 0
+        steps, least = before.most_variance_between_steps(), _noise_of_few_groups(before, after)
         noise = max(_with_step_noise(between_groups, steps, before, after), least)
         wander = SIZE_WANDER**2 + UNSEEN_SIZE_NOISE**2 / before.steps
         return (after.mean - before.mean) / sqrt(noise / _compared_samples(before, after) + wander)
@@ -170,25 +149,26 @@ class SizeMeasure:
         return log1p(value)
 
 
-class RewardMeasure:
-    """A difference of means that is the same on any scale and from any origin."""
+class MeanMeasure(_Measure, frozen=True):
+    """A difference of means that is the same on any scale."""
 
-    signs: tuple[int, ...] = (-1,)
-    overwhelming: float = OVERWHELMING_REWARD
+    floor: float | None = None
+    """With one, a move is relative to the mean. Without, to the range, and the origin is free."""
+    is_cautious: bool = True
+    overwhelming = OVERWHELMING_REWARD
     least_variance = 1e-300
 
-    def __init__(self, least_shift: float) -> None:
-        self._least_shift = least_shift
-
     def least(self, baseline: Readings) -> float:
+        if self.floor is not None:
+            return max(self.least_shift * max(abs(level(baseline)), self.floor), TINY)
         # Medians, so that one huge penalty hides nothing. A step of one group is often flat, and
         # then the steps' means show the range.
         means, mean = [r.total / r.samples for r in baseline], level(baseline)
         low = min(median([r.low for r in baseline]), *means)
         high = max(median([r.high for r in baseline]), *means)
         # Sparse rewards have less room to fall, and losing them all is still a collapse.
-        least = min(self._least_shift * (high - low), (mean - low) / OVERWHELMING_REWARD)
-        return max(least, 1e-6 * abs(mean), 1e-100)
+        room = (mean - low) / OVERWHELMING_REWARD if self.signs == (-1,) else inf
+        return max(min(self.least_shift * (high - low), room), 1e-6 * abs(mean), TINY)
 
     def score(self, before: Pool, after: Pool) -> float:
         groups, steps = before.variance / before.samples, before.most_variance_between_steps()
@@ -202,14 +182,18 @@ class RewardMeasure:
             earlier * min(later_groups / groups, 1) if groups else 0,
         )
         # These weights give what a likelihood ratio gives for rewards of 0 and 1.
-        noise = (2 * earlier + later) / 3 + _noise_of_few_groups(before, after)
-        least = self.least(before.readings)
+        noise, few = (2 * earlier + later) / 3, _noise_of_few_groups(before, after)
+        if not self.is_cautious:
+            return (after.mean - before.mean) / sqrt(
+                max(noise, few, TINY) / _compared_samples(before, after)
+            )
+        noise, least = noise + few, self.least(before.readings)
         wander = least**2 * (REWARD_WANDER**2 + UNSEEN_REWARD_NOISE**2 / before.steps)
         score = (after.mean - before.mean) / sqrt(noise / _compared_samples(before, after) + wander)
         return min(score, -dead) if (dead := _dead_grader_score(before, after)) else score
 
-    def tested(self, value: float) -> float:
-        return value
+
+Measure = ShareMeasure | SizeMeasure | MeanMeasure
 
 
 def _dead_grader_score(before: Pool, after: Pool) -> float:
@@ -264,14 +248,18 @@ def _compared_samples(before: Pool, after: Pool) -> float:
     return 1 / (1 / before.samples + 1 / after.samples)
 
 
-class Baseline:
+class Baseline(msgspec.Struct, frozen=True):
     """Some steps, and the way in which later steps may move away from them."""
 
-    __slots__ = ("least", "level", "measure", "readings", "sign")
+    measure: Measure
+    sign: int
+    readings: Readings
+    level: float
+    least: float
 
-    def __init__(self, measure: Measure, sign: int, readings: Readings) -> None:
-        self.measure, self.sign, self.readings = measure, sign, readings
-        self.level, self.least = level(readings), measure.least(readings)
+    @classmethod
+    def of(cls, measure: Measure, sign: int, readings: Readings) -> "Baseline":
+        return cls(measure, sign, readings, level(readings), measure.least(readings))
 
     def size(self, later: Readings) -> float:
         """The move in least shifts; negative if it goes the other way."""

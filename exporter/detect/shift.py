@@ -4,23 +4,24 @@ from typing import Annotated, Literal
 
 import msgspec
 
-Signal = Literal["stop_reason", "status", "turns", "reward", "unscored", "flat_groups", "length"]
+from exporter.signals.signal import Severity, Signal
+from exporter.signals.summary import MEAN
+
 Kind = Literal["jump", "creep"]
 Direction = Literal["up", "down"]
-Severity = Literal["critical", "warning", "info"]
 Outcome = Literal["recovered", "new_normal"]
-Unit = Literal["ratio", "turns", "reward", "tokens", "characters"]
+Unit = Literal["ratio", "turns", "reward", "tokens", "characters", "number"]
 
 SEVERITIES: tuple[Severity, ...] = ("critical", "warning", "info")
 """The worst comes first."""
 
-ENDING_SIGNALS: tuple[Signal, ...] = ("stop_reason", "status")
-BASIC_SIGNALS: tuple[Signal, ...] = (*ENDING_SIGNALS, "turns")
-FAILURE_SIGNALS: tuple[Signal, ...] = (*ENDING_SIGNALS, "unscored")
+ENDING_SIGNALS = ("stop_reason", "status")
+FAILURE_SIGNALS = (*ENDING_SIGNALS, "unscored")
 """Those that single out samples: each sample has the ending, or lacks a reward, or does not."""
-CRITICAL_SIGNALS: tuple[Signal, ...] = (*FAILURE_SIGNALS, "reward")
-
-MEAN, SHARE = "mean", "share"
+CRITICAL_SIGNALS = (*FAILURE_SIGNALS, "reward")
+CORE_SIGNALS = (*CRITICAL_SIGNALS, "turns", "length", "flat_groups")
+"""Those that a summary's cells hold, so that it is known which of their shifts share samples."""
+STEP_TIME = "step_time"
 
 NORMAL_ENDINGS = ("env_done", "completed", "stop", "Submitted", "agent_completed")
 
@@ -43,6 +44,9 @@ class ShiftSettings(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_
     least_reward_shift: Share = 0.1
     """The smallest fall of mean reward, relative to the range of the rewards in a step."""
 
+    least_reward_rise: Share = 0.25
+    """The same for a rise after a plateau."""
+
     least_flat_shift: Share = 0.2
     """The smallest rise of flat groups, as a share of all groups."""
 
@@ -55,14 +59,28 @@ class ShiftSettings(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_
     eval_new_normal_after: Steps = 10
     """The same for eval steps, which are far fewer."""
 
+    def least_shift_of(self, signal: Signal) -> float:
+        """The declaration's own, unless a setting has been changed."""
+        key = _SETTINGS.get(signal.name)
+        is_set = key and getattr(self, key) != getattr(ShiftSettings(), key)
+        return float(getattr(self, key)) if key and is_set else signal.least_shift
+
+
+_SETTINGS = dict.fromkeys(FAILURE_SIGNALS, "least_shift") | {
+    "turns": "least_turns_shift",
+    "length": "least_length_shift",
+    "reward": "least_reward_shift",
+    "flat_groups": "least_flat_shift",
+}
+
 
 class Shift(msgspec.Struct, frozen=True, kw_only=True):
     """One change in one signal. Only its end and its current level change as it goes on."""
 
-    signal: Signal
+    signal: str
     name: str
-    """The stop reason or status; `mean` for turns and reward; `share` for unscored and flat_groups;
-    `tokens` or `characters` for length."""
+    """A category's value; `mean` for a number; `share` for a flag; `missing` for the samples that
+    lack a reward component; `tokens` or `characters` for length."""
     direction: Direction
     start_step: int
     detected_step: int
@@ -86,6 +104,7 @@ class Shift(msgspec.Struct, frozen=True, kw_only=True):
     """Shared by the shifts of one event, and by no others in the run and split."""
     retroactive: bool = False
     """Found by an upgrade or by new settings in steps that were judged before, so it is no news."""
+    with_rising_reward: bool = False
     announced_as: tuple[int, int] | None = None
     """Its `start_step` and `detected_step` before a resume, by which its alert is still known."""
 
@@ -94,11 +113,11 @@ class Shift(msgspec.Struct, frozen=True, kw_only=True):
         """Of `baseline` and `current`. A ratio is of samples, but for flat_groups of groups."""
         if self.signal == "length":
             return "characters" if self.name == "characters" else "tokens"
-        if self.signal == "turns" or self.signal == "reward":
-            return self.signal
-        return "ratio"
+        if self.name != MEAN or self.signal in ENDING_SIGNALS:
+            return "ratio"
+        family = self.signal.partition(".")[0]
+        return "turns" if self.signal == "turns" else "reward" if family == "reward" else "number"
 
     @property
-    def is_basic(self) -> bool:
-        """A whole-run jump of an ending or of turns."""
-        return self.kind == "jump" and self.dataset is None and self.signal in BASIC_SIGNALS
+    def is_reward_rise(self) -> bool:
+        return self.signal == "reward" and self.direction == "up"

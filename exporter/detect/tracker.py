@@ -1,14 +1,17 @@
 """Follows a shift from its detection to its end, against a baseline that holds still."""
 
 from itertools import groupby, takewhile
+from math import isclose
 from typing import NamedTuple, Self
 
 import msgspec
 from msgspec.structs import replace
 
 from exporter.detect.breakdown import Breakdown
-from exporter.detect.measures import Baseline, Measure, Reading, Readings, level
+from exporter.detect.criteria import Criteria
+from exporter.detect.measures import Baseline, Reading, Readings, level
 from exporter.detect.shift import Shift
+from exporter.signals.signal import Severity
 
 CURRENT_STEPS = 3
 MOST_RECOVERY_STEPS = 10
@@ -23,6 +26,12 @@ STILL_SHIFTED_SCORE = 2.0
 # A spike is news again if it is clearly this many times as high as the earlier ones.
 HIGHER_SPIKE, HIGHER_SPIKE_SCORE = 1.5, 3.0
 REMEMBERED_SPIKES = 10
+
+# A lasting shift has gone away when so many steps have less than this much of it left.
+LASTING_STEPS, STILL_LASTING = 10, 1 / 3
+SUDDEN_STEPS = 2
+# As shares of the move: how far the baseline's last steps lie out, and its halves apart.
+STILL, PLATEAU = 0.15, 0.5
 
 
 class Spikes(NamedTuple):
@@ -52,10 +61,13 @@ class ShiftTracker(msgspec.Struct, frozen=True, kw_only=True):
     """The step at which a jump last became worse, for the same cause."""
     repeats: Spikes | None = None
     """Set while this only repeats earlier spikes. It is then not reported."""
+    pending: Severity | None = None
+    """What a retroactive shift becomes once a new step shows it too."""
 
     @classmethod
-    def resumed(cls, shift: Shift, measure: Measure, least_recovery: int, lifetime: int) -> Self:
+    def resumed(cls, shift: Shift, criteria: Criteria) -> Self:
         """For a shift of which only the report is left, not the steps that showed it."""
+        measure, spans = criteria.measure, criteria.spans
 
         def reading(step: int, value: float) -> Reading:
             samples, (low, high) = 1000, sorted((shift.baseline, shift.current))
@@ -65,11 +77,11 @@ class ShiftTracker(msgspec.Struct, frozen=True, kw_only=True):
         sign = 1 if shift.direction == "up" else -1
         return cls(
             shift=shift,
-            baseline=Baseline(measure, sign, [reading(shift.baseline_to, shift.baseline)]),
+            baseline=Baseline.of(measure, sign, [reading(shift.baseline_to, shift.baseline)]),
             readings=[reading(shift.detected_step, shift.current)] * MOST_RECOVERY_STEPS,
-            before=Breakdown(()),
-            least_recovery=least_recovery,
-            lifetime=lifetime,
+            before=Breakdown(),
+            least_recovery=spans.least_recovery,
+            lifetime=spans.new_normal_after,
             age=1,
         )
 
@@ -77,7 +89,11 @@ class ShiftTracker(msgspec.Struct, frozen=True, kw_only=True):
         return replace(self, shift=replace(self.shift, **changes))
 
     def with_level(self, latest: Readings) -> Self:
-        is_whole = self.shift.kind == "jump" and len(latest) == len(self.readings)
+        is_whole = (
+            self.shift.kind == "jump"
+            and not self.shift.outcome
+            and isclose(level(latest), level(self.readings))
+        )
         steps = () if is_whole else tuple(dict.fromkeys(reading.step for reading in latest))
         return self.with_shift(current=level(latest), current_steps=steps)
 
@@ -88,9 +104,42 @@ class ShiftTracker(msgspec.Struct, frozen=True, kw_only=True):
             is_creep = self.shift.kind == "creep"
             tracker = replace(tracker, readings=(*self.readings[is_creep:], reading))
             tracker = tracker._follow_creep() if is_creep else tracker._follow_jump()
+            if (
+                self.pending
+                and tracker.shift.outcome is None
+                and self.baseline.size([reading]) >= 1
+            ):
+                news = {"severity": self.pending, "retroactive": False, "detected_step": step}
+                tracker = replace(tracker.with_shift(**news), pending=None)
         if tracker.shift.outcome is None and tracker.age > self.lifetime:
             return tracker.with_shift(end_step=step, outcome="new_normal")
         return tracker
+
+    def lasting(self) -> Self:
+        """Once it is the new normal, it is followed only to learn when it goes away."""
+        readings = self.readings[-LASTING_STEPS:]
+        return replace(
+            self, readings=readings, before=Breakdown(), age=0, worst=self.baseline.size(readings)
+        )
+
+    def still_lasting(self, reading: Reading | None) -> Self | None:
+        """One step later. None if it has gone away, or has long not been recorded."""
+        if reading is None:
+            return replace(self, age=self.age + 1) if self.age < self.lifetime else None
+        readings = (*self.readings[1 - LASTING_STEPS :], reading)
+        if self.baseline.size(readings) < max(self.worst * STILL_LASTING, 1):
+            return None
+        return replace(self, readings=readings, age=0).with_level(readings)
+
+    def is_sudden(self) -> bool:
+        """Whether it came within two steps, out of a baseline that showed nothing of it."""
+        size, earlier = self.baseline.size, self.baseline.readings[-CURRENT_STEPS:]
+        return len(self.readings) <= SUDDEN_STEPS and size(earlier) < size(self.readings) * STILL
+
+    def follows_plateau(self) -> bool:
+        readings, size = self.baseline.readings, self.baseline.size
+        half = len(readings) // 2
+        return abs(size(readings[half:]) - size(readings[:half])) < size(self.readings) * PLATEAU
 
     def first_sign(self) -> int:
         """Its start, or an earlier step if it was found so late that its baseline ends shifted."""

@@ -338,10 +338,6 @@ class Catalog:
         if run.record.reading != self.reading:
             run.record.reading = self.reading
             run.record.reading_changed = self.clock(), max(map(run.last_dump_at, SPLITS))
-            run.record.reread_through = {
-                split: steps[-1].step if (steps := run.current_steps(split)) else -1
-                for split in SPLITS
-            }
             run.save(run.record)
 
 

@@ -161,14 +161,12 @@ class RunRecord(msgspec.Struct, kw_only=True):
     """Names the reading settings that the exporter last watched the run with."""
     reading_changed: tuple[float, float] = (0.0, 0.0)
     """When those settings took over from others, and the time of the last dump until then."""
-    reread_through: dict[Split, int] = {}
-    """The highest step that was indexed at the last upgrade or change of the reading settings."""
     quiet_before: float = 0.0
     """When the reading that found it took over. Older dumps alone raise no alert."""
     withdrawn_at: float = 0.0
     """When a new reading last took a file from it."""
     verdicts: dict[str, Any] = {}
-    """JSON data that `status.judging` keeps across restarts."""
+    """What format 2 kept of the shifts that had been reported."""
     held_shifts: dict[str, float] = {}
     """Until when each shift that was detected live stays in the metrics."""
 

@@ -58,6 +58,16 @@ FAMILIES = {
     ),
     "rollout_dataset_recent_reward_mean": Family("gauge", "Mean reward of those samples."),
     "rollout_dataset_recent_turns_mean": Family("gauge", "Mean turns of those samples."),
+    "rollout_dataset_recent_signal_mean": Family("gauge", "A signal's mean over those samples."),
+    "rollout_dataset_recent_signal_ratio": Family(
+        "gauge", "Share of those samples, by the value of a category."
+    ),
+    "rollout_latest_signal_mean": Family("gauge", "A signal's mean in the latest step."),
+    "rollout_latest_signal_ratio": Family(
+        "gauge", "Share of the latest step, by the value of a category."
+    ),
+    "rollout_step_signal_mean": Family("gauge", "A number's mean or a flag's share in the step."),
+    "rollout_step_signal_ratio": Family("gauge", "Share of the step, by the value of a category."),
     "rollout_step_samples": Family("gauge", "Samples in the step."),
     "rollout_step_attempt": Family("gauge", "The attempt of the run that wrote the step."),
     "rollout_step_stop_reason": Family(

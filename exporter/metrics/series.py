@@ -10,6 +10,7 @@ from exporter import __version__
 from exporter.ledger.records import Counts
 from exporter.ledger.roots import PathFault
 from exporter.metrics.families import Fragments, Series
+from exporter.metrics.signals import SignalKey, add_signals, most_telling
 from exporter.queries.links import Links
 from exporter.queries.wording import describe, link_to
 from exporter.signals.summary import Spread
@@ -26,20 +27,30 @@ from exporter.trainers.places import Split
 
 _ENDING_LABELS = {"stop_reason": "reason", "status": "status"}
 
+# Signals may add so many series for each other series of a step. The latest step has more.
+SIGNAL_SERIES, LATEST_SIGNALS = 0.4, 100
+_SERIES_OF_A_STEP, _SERIES_OF_TOKENS = 18, 5
+
 
 class Seen(NamedTuple):
     """The labels within a window. A step that lacks one has an explicit 0 for it."""
 
     reasons: tuple[str, ...]
     statuses: tuple[str, ...]
+    signals: tuple[SignalKey, ...]
+    """Those that have a series for each step and dataset."""
 
     @classmethod
     def within(cls, split: SplitSnapshot) -> "Seen":
         steps = [step.stats for step in (*split.window, split.latest) if step]
-        return cls(
-            tuple(sorted({name for stats in steps for name in stats.stop_reasons})),
-            tuple(sorted({name for stats in steps for name in stats.statuses})),
+        reasons = sorted({name for stats in steps for name in stats.stop_reasons})
+        statuses = sorted({name for stats in steps for name in stats.statuses})
+        has_tokens = any(stats.response_tokens for stats in steps)
+        others = (
+            _SERIES_OF_A_STEP + 2 * len(reasons) + len(statuses) + _SERIES_OF_TOKENS * has_tokens
         )
+        signals = most_telling(steps)[: int(others * SIGNAL_SERIES)]
+        return cls(tuple(reasons), tuple(statuses), tuple(sorted(signals)))
 
 
 def step_series(run: str, split: Split, step: StepSnapshot, seen: Seen) -> Fragments:
@@ -62,6 +73,7 @@ def step_series(run: str, split: Split, step: StepSnapshot, seen: Seen) -> Fragm
     series.add("rollout_step_flat_group_ratio", stats.flat_group_ratio)
     for field, ratio in stats.recorded.items():
         series.add("rollout_step_recorded_ratio", ratio, field=field)
+    add_signals(series, "rollout_step", stats, seen.signals)
     return series.encode()
 
 
@@ -87,12 +99,14 @@ def run_series(run: RunSnapshot, url: str) -> Fragments:
                 series.add("rollout_ending_normal", 1, signal=signal, name=ending)
         if split.latest:
             _add_ratios(series, "rollout_latest", split.latest, seen)
+            latest = split.latest.stats
+            add_signals(series, "rollout_latest", latest, most_telling([latest])[:LATEST_SIGNALS])
         series.add("rollout_current_step", split.current_step)
         series.add("rollout_last_dump_timestamp_seconds", split.last_dump_at)
         series.add("rollout_last_step_duration_seconds", split.pace.last)
         series.add("rollout_recent_step_duration_seconds", split.pace.recent)
         series.add("rollout_usual_step_duration_seconds", split.pace.usual)
-        _add_datasets(series, split)
+        _add_datasets(series, split, seen)
     return series.encode()
 
 
@@ -189,6 +203,8 @@ def _add_finding(series: Series, statement: Statement) -> None:
             "incident": str(shift.incident),
             "role": "lead" if finding.leads else "follower",
         }
+    elif finding.follows is not None:
+        identity |= {"incident": str(finding.follows), "role": "follower"}
     # A shift keeps its key when it recovers, so that its alert does not start anew.
     unique = (series.common, identity, None if shift else finding.state.value)
     key = xxhash.xxh3_64_hexdigest(msgspec.json.encode(unique))
@@ -208,13 +224,14 @@ def _add_counters(series: Series, prefix: str, counters: Counts, **labels: str) 
             series.add(f"{prefix}_{signal}", count, "", **labels, **{label: ending})
 
 
-def _add_datasets(series: Series, split: SplitSnapshot) -> None:
+def _add_datasets(series: Series, split: SplitSnapshot, seen: Seen) -> None:
     for dataset, counters in sorted(split.dataset_counters.items()):
         _add_counters(series, "rollout_dataset", counters, dataset=dataset)
     for dataset, recent in split.datasets.items():
         series.add("rollout_dataset_recent_samples", recent.samples, dataset=dataset)
         series.add("rollout_dataset_recent_reward_mean", recent.reward_mean, dataset=dataset)
         series.add("rollout_dataset_recent_turns_mean", recent.mean("turns"), dataset=dataset)
+        add_signals(series, "rollout_dataset_recent", recent, seen.signals, dataset=dataset)
         for signal, label in _ENDING_LABELS.items():
             counts, ever = endings_of(recent)[signal], split.dataset_counters.get(dataset, {})
             for ending in sorted({*counts, *ever.get(signal, ())}):

@@ -8,27 +8,27 @@ import numpy as np
 from msgspec import UNSET
 from msgspec.structs import replace
 
-from exporter.detect.shift import ENDING_SIGNALS, MEAN, SEVERITIES, SHARE, Shift
+from exporter.detect.shift import ENDING_SIGNALS, SEVERITIES, Shift
 from exporter.ledger.records import Step
 from exporter.queries import wording
 from exporter.queries.causes import causes_of, error_texts
 from exporter.queries.context import OpenStep, QueryContext
-from exporter.queries.filters import Mask, Positions, has_ending, in_flat_group, open_if_kept
+from exporter.queries.filters import Mask, Positions, has_ending, open_if_kept
 from exporter.queries.leads import Codes, Field, Floats, Sampling, find_leads
 from exporter.queries.links import filters_of
-from exporter.queries.parameters import ExplainQuery
+from exporter.queries.parameters import BadParameter, ExplainQuery
 from exporter.queries.rows import Explanation, ExplanationRow, Filters, LeftOut
 from exporter.queries.runs import covers, normal_endings, shifts_of
 from exporter.queries.samples import finite, sample_link
 from exporter.signals.extract import left_out_keys
-from exporter.signals.groups import groups_of
+from exporter.signals.registry import BUILT_IN
 from exporter.signals.step import UNKNOWN
-from exporter.signals.table import MISSING, Coded
+from exporter.signals.summary import MEAN, MISSING_SHARE, SHARE
+from exporter.signals.table import CATEGORY, MISSING, Coded
 
 MOST_SHIFTS = 12
 POOLED_STEPS = 20
 POOLED_SAMPLES = 50_000
-BASELINE_SAMPLES_OF_A_STEP = 20_000
 MOST_CAUSES = 8
 MOST_VALUES = 20
 
@@ -102,11 +102,16 @@ def _subjects(context: QueryContext, step: OpenStep, asked: ExplainQuery) -> lis
     if covering or signal is None or (signal in ENDING_SIGNALS and name is None):
         return [Subject(shift, True) for shift in covering.values()][:MOST_SHIFTS]
     length = "tokens" if step.summary.stats.response_tokens else "characters"
+    if not (signal in step.summary.stats.sums or BUILT_IN.get(signal)):
+        raise BadParameter(f"step {step.record.step} has no signal named {signal}")
     number = step.record.step
+    own = (
+        MEAN if step.summary.stats.of(signal, MEAN) or BUILT_IN[signal].kind == "number" else SHARE
+    )
     described = Shift(
         signal=signal,
-        name=name or {"length": length, "turns": MEAN, "reward": MEAN}.get(signal, SHARE),
-        direction="down" if signal == "reward" else "up",
+        name=name or (length if signal == "length" else own),
+        direction="down" if BUILT_IN[signal].bad == "down" else "up",
         start_step=number,
         detected_step=number,
         baseline=0,
@@ -152,22 +157,23 @@ def _measure(step: OpenStep, shift: Shift) -> Floats:
     match shift.signal:
         case "stop_reason" | "status":
             return has_ending(step, shift.signal, shift.name).astype(float)
-        case "unscored":
-            return np.isnan(samples.rewards).astype(float)
-        case "flat_groups":
-            comparable = (groups_of(samples).scored > 1)[samples.groups.codes]
-            return np.where(comparable & (samples.group_codes >= 0), in_flat_group(samples), np.nan)
-        case "reward":
-            return samples.rewards
-    numbers = samples.table.numbers["response_length" if shift.unit == "tokens" else shift.unit]
-    return np.where(numbers == MISSING, np.nan, numbers)
+        case "length":
+            numbers = samples.table.numbers[
+                "response_length" if shift.unit == "tokens" else shift.unit
+            ]
+            return np.where(numbers == MISSING, np.nan, numbers)
+    values = samples.table.coded.get(CATEGORY + shift.signal) or BUILT_IN.values(
+        shift.signal, samples
+    )
+    if isinstance(values, Coded):
+        return np.where(values.is_in({None}), np.nan, values.is_in({shift.name}))
+    return (np.isnan(values) if shift.name == MISSING_SHARE else values).astype(float)
 
 
 class Pool:
     """The samples of several steps that have the signal and are in the shift's dataset."""
 
-    def __init__(self, shift: Shift, steps: list[OpenStep], most: int | None = None) -> None:
-        """Of a step with more than `most` such samples, that many are drawn at random."""
+    def __init__(self, shift: Shift, steps: list[OpenStep]) -> None:
         self.parts: list[tuple[OpenStep, Positions]] = []
         values = [np.zeros(0)]
         for step in steps:
@@ -176,8 +182,6 @@ class Pool:
             if shift.dataset is not None:
                 wanted &= step.samples.table.column("dataset").is_in({shift.dataset})
             at = np.flatnonzero(wanted)
-            if most is not None and len(at) > most:
-                at = np.sort(np.random.default_rng(0).choice(at, most, replace=False))
             self.parts.append((step, at))
             values.append(measured[at])
         self.values = np.concatenate(values)
@@ -256,7 +260,7 @@ class Comparison:
     ) -> None:
         self.context, self.subject = context, subject
         self.now = Pool(subject.shift, now)
-        self.before = Pool(subject.shift, before, BASELINE_SAMPLES_OF_A_STEP)
+        self.before = Pool(subject.shift, before)
         shift, values = subject.shift, self.now.values
         self.left_out: list[LeftOut] = []
         self.filters = filters_of(shift)

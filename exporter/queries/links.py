@@ -5,7 +5,7 @@ from urllib.parse import quote, urlencode
 
 from msgspec.structs import asdict
 
-from exporter.detect.shift import Shift
+from exporter.detect.shift import CORE_SIGNALS, Shift
 from exporter.queries.rows import Filters
 
 
@@ -53,6 +53,8 @@ def filters_of(shift: Shift) -> Filters:
             return Filters(dataset=dataset, scored="false")
         case "flat_groups":
             return Filters(dataset=dataset, flat="true")
+    if shift.signal not in CORE_SIGNALS:
+        return Filters(dataset=dataset)
     column = {"tokens": "response_length"}.get(shift.unit, shift.unit)
     return Filters(dataset=dataset, sort=sign + column)
 

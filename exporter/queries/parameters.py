@@ -10,7 +10,6 @@ from typing import Annotated, Any, ClassVar, Literal, TypeVar, get_type_hints
 import msgspec
 from msgspec import Meta, inspect
 
-from exporter.detect.shift import Signal
 from exporter.text import shortened
 from exporter.trainers.places import Split
 
@@ -134,7 +133,7 @@ class StepQuery(RunQuery, frozen=True):
 class ExplainQuery(StepQuery, frozen=True):
     """Names what to explain in a step. By default that is every shift that covers the step."""
 
-    signal: Signal | None = None
+    signal: str | None = None
     name: str | None = None
     dataset: str | None = None
 

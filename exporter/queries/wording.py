@@ -2,10 +2,13 @@
 
 from collections.abc import Sequence
 
-from exporter.detect.shift import Shift
+from exporter.detect.levels import ENDINGS, Level
+from exporter.detect.shift import CORE_SIGNALS, Shift
 from exporter.ledger.roots import PathFault
 from exporter.queries.links import Links
 from exporter.queries.rows import ShiftRow, StepRow
+from exporter.signals.registry import BUILT_IN
+from exporter.signals.summary import MEAN, MISSING_SHARE, SHARE
 from exporter.status.state import Finding, State
 from exporter.text import counted, printable, shortened
 
@@ -17,13 +20,7 @@ FIELD_NAMES = {
     "turns": "turns",
     "reward": "reward",
 }
-_SUBJECTS = {
-    "turns": "mean turns",
-    "reward": "mean reward",
-    "length": "mean response length",
-    "unscored": "the share of samples without a reward",
-    "flat_groups": "the share of groups with equal rewards",
-}
+MOST_FOLLOWERS = 2
 _FAULTS = {
     PathFault.MISSING: "does not exist",
     PathFault.EMPTIED: "is empty, though it had dumps",
@@ -75,7 +72,8 @@ def describe_move(shift: Shift | ShiftRow) -> str:
         verb = "crept up" if up else "crept down"
     else:
         verb = "rose" if up else "fell"
-    unit = f" {shift.name}" if shift.signal == "length" else ""
+    unit = shift.name if shift.signal == "length" else BUILT_IN[shift.signal].unit
+    unit = unit and f" {unit}"
     return f"{verb} from {_level(shift, shift.baseline)} to {_level(shift, shift.current)}{unit}"
 
 
@@ -112,15 +110,62 @@ def describe(finding: Finding, now: float) -> str:
     """What happened, as one line with no capital or full stop, to follow a run's name or state."""
     if finding.shift:
         text = describe_shift(finding.shift, finding.split)
-        if finding.shift.retroactive:
+        if finding.state is State.DEGRADED:
+            text += "; it has not recovered"
+        elif finding.shift.retroactive:
             text += "; it was found on reading old steps again, so nobody is paged"
         elif finding.severity == "info":
             text += "; this looks harmless"
         elif finding.followers and finding.shift.end_step is not None:
             text += f"; but {describe_shift(finding.followers[0])}"
+        else:
+            text += _describe_company(finding.shift, finding.followers)
+    elif finding.levels:
+        text = _describe_levels(finding)
     else:
         text = _describe_state(finding, duration(now - (finding.since or 0)))
     return printable(text)
+
+
+def _describe_company(shift: Shift, followers: Sequence[Shift]) -> str:
+    """What else the alert should name: what was read in the transcripts, and other datasets."""
+    told = [
+        f"{describe_subject(other)} {describe_move(other)}"
+        for other in followers
+        if other.severity != "info"
+        and (
+            other.signal not in CORE_SIGNALS
+            or other.with_rising_reward
+            or (other.signal == shift.signal and other.dataset)
+        )
+    ]
+    text = "".join(f"; {each}" for each in told[:MOST_FOLLOWERS])
+    if shift.with_rising_reward and (shift.is_reward_rise or shift.severity == "critical"):
+        text += "; check that the grader is not being cheated"
+    return text
+
+
+def _describe_levels(finding: Finding) -> str:
+    first = finding.levels[0]
+    since = f"since {finding.split} step {first.start_step}"
+    if first.kind == "broken":
+        text = f"nothing can be learned {since}: " + "; ".join(map(_describe_ruin, finding.levels))
+    elif first.kind == "saturated":
+        text = f"{_describe_ruin(first)} {since}; the tasks are used up, or the grader is"
+    else:
+        level = f"{number(first.current)}, {first.kind} its limit of {number(first.limit)}"
+        text = f"the mean of {first.signal} is {level}, {since}"
+    return text + "; it was found in old steps, so nobody is paged yet" * finding.is_quiet
+
+
+def _describe_ruin(level: Level) -> str:
+    share = percent(level.current)
+    if level.signal == "flat_groups":
+        return f"{share} of groups have equal rewards (mean reward {number(level.limit)})"
+    if level.signal == ENDINGS:
+        mostly = f", mostly as {shortened(level.name, LONGEST_NAME)}" if level.name else ""
+        return f"{share} of samples end abnormally{mostly}"
+    return f"{BUILT_IN.subject(level.signal)} is {share}"
 
 
 def link_to(finding: Finding, run: str, links: Links) -> str | None:
@@ -129,6 +174,8 @@ def link_to(finding: Finding, run: str, links: Links) -> str | None:
         return links.to("")
     if finding.shift:
         return links.shift(run, finding.split, finding.shift)
+    if finding.levels:
+        return links.to("step", run=run, split=finding.split, step=finding.step)
     ending = {"reason" if finding.signal == "stop_reason" else "status": finding.name}
     return links.to(
         "step", run=run, split=finding.split, step=finding.step, dataset=finding.dataset, **ending
@@ -136,7 +183,13 @@ def link_to(finding: Finding, run: str, links: Links) -> str | None:
 
 
 def _subject(signal: str, name: str, dataset: str | None) -> str:
-    subject = _SUBJECTS.get(signal) or f"{FIELD_NAMES[signal]} {shortened(name, LONGEST_NAME)}"
+    declared, subject = BUILT_IN.get(signal), BUILT_IN.subject(signal)
+    if declared.kind == "category" if declared else name not in (MEAN, SHARE):
+        subject = f"{subject} {shortened(name, LONGEST_NAME)}"
+    elif name == MISSING_SHARE:
+        subject = f"the share of samples that lack {subject}"
+    elif declared is None:
+        subject = f"mean {subject}" if name == MEAN else f"the share of samples with {subject}"
     return f"{subject} in dataset {shortened(dataset, LONGEST_NAME)}" if dataset else subject
 
 

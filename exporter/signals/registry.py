@@ -5,9 +5,12 @@ from collections.abc import Iterable, Iterator
 from importlib import import_module
 from typing import get_args
 
+import numpy as np
+
 from exporter.signals import builtin
 from exporter.signals.signal import Role, Rows, Signal
-from exporter.signals.table import CATEGORY, Coded
+from exporter.signals.step import StepSamples
+from exporter.signals.table import CATEGORY, Coded, Values
 
 
 class Signals:
@@ -16,9 +19,20 @@ class Signals:
     def __init__(self, declared: Iterable[Signal]) -> None:
         named = {signal.name: signal for signal in declared}
         self._named = {signal.name: signal for signal in sorted(named.values(), key=_order)}
+        self.with_levels = [s for s in self if s.above is not None or s.below is not None]
+        self.ruining = [s.name for s in self if s.ruins and s.bad != "never"]
 
     def __iter__(self) -> Iterator[Signal]:
         return iter(self._named.values())
+
+    @property
+    def definitions(self) -> list[list[object]]:
+        """What changes if any declaration does, and is the same in every process."""
+        return [[each for each in vars(signal).values() if not callable(each)] for signal in self]
+
+    def __getitem__(self, name: str) -> Signal:
+        """A name that is no longer declared is taken for a flag that is not judged."""
+        return self.get(name) or Signal(name=name, kind="flag", subject=name, bad="never")
 
     def get(self, name: str) -> Signal | None:
         """Its own declaration, or else that of its family."""
@@ -26,12 +40,20 @@ class Signals:
 
     def order(self, name: str) -> tuple[int, int, bool, str]:
         """Sorts names so that the most telling comes first."""
-        signal = self.get(name) or Signal(name=name, kind="flag", subject=name)
-        return (*_order(signal)[:3], name)
+        return (*_order(self[name])[:3], name)
 
     def subject(self, name: str) -> str:
-        signal = self.get(name)
-        return signal.subject.replace("{}", name.partition(".")[2]) if signal else name
+        return self[name].subject.replace("{}", name.partition(".")[2])
+
+    def values(self, name: str, step: StepSamples) -> Values | Coded:
+        """Each sample's, whether the signal is stored or derived."""
+        signal, table = self[name], step.table
+        if signal.derive:
+            return signal.derive(step)
+        if signal.kind == "category":
+            return table.column(CATEGORY + name)
+        is_recorded = signal.sparse and name in table.signals
+        return np.nan_to_num(table.signal(name)) if is_recorded else table.signal(name)
 
     def read(self, rows: Rows) -> None:
         """Adds the columns to `rows.table`."""

@@ -120,11 +120,15 @@ def _columns(
     for (signal, name), counts in sizes.items():
         yield _Column(signal, name, "size", np.where(counts < 0, np.nan, counts))
     for signal, values in step.table.signals.items():
+        declared = BUILT_IN.get(signal)
         if values.dtype == FLAG:
-            yield _Column(signal, SHARE, "share", values)
+            is_sparse = declared and declared.sparse
+            yield _Column(signal, SHARE, "share", values == 1 if is_sparse else values)
+        elif declared and declared.scale == "size":
+            yield _Column(signal, MEAN, "size", values.clip(0, LARGEST))
         else:
             yield _Column(signal, MEAN, "number", values.clip(-LARGEST, LARGEST))
-        if (declared := BUILT_IN.get(signal)) and declared.expected:
+        if declared and declared.expected:
             yield _Column(signal, MISSING_SHARE, "value", np.isnan(values))
 
 

@@ -2,24 +2,30 @@
 
 import logging
 import math
-import pickle
-import zlib
 from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, cast
+from itertools import pairwise
+from statistics import median
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
+import zstandard
 from msgspec.structs import replace
+from xxhash import xxh3_64_hexdigest
 
+from exporter import __version__
 from exporter.config import Config
 from exporter.detect.detector import Detector
-from exporter.detect.shift import FAILURE_SIGNALS, Shift
+from exporter.detect.levels import Level
+from exporter.detect.shift import FAILURE_SIGNALS, STEP_TIME, Shift
 from exporter.ledger.records import Step
 from exporter.ledger.run import Run
 from exporter.signals.step import StepSamples
 from exporter.signals.summarise import summarise
+from exporter.signals.summary import MEAN, Summary, Sums
+from exporter.status.reported import Reported, Told, known_before_format_3
 from exporter.trainers.places import Split
 from exporter.trainers.registry import Layouts
 
@@ -38,11 +44,16 @@ OVERSIZE, OVERTIME = 1.5, 2
 LEAST_WAIT_IN_SETTLES = 6
 
 # A checkpoint is made every so many steps, and the latest so many of each kind are kept.
+# The latest of the rarest kind is stored, and a restart goes on from it.
 CHECKPOINTS = ((1, 2), (8, 3), (256, 2))
 # Those that lie further back are seldom needed, and are packed.
 NEAR_STEPS = 24
 # Reading old steps again gives no news, so a long replay for that waits until the reading pauses.
 LONG_REPLAY, REREAD_PAUSE = 500, 30
+
+# The time of a step is a median, which a checkpoint or an eval does not move. Under a second, file
+# times are more likely those of a copy.
+TIMED_STEPS, LEAST_SECONDS = 3, 1
 
 # An eval's only step is cut into slices, and the later ones are compared with the earlier ones.
 LEAST_SLICE, MOST_SLICES = 32, 64
@@ -67,6 +78,11 @@ class Verdict:
     """Those of the config and those of the run's trainer."""
     is_quiet: bool = False
     """Only a new reading has found the run, and no step has been dumped since."""
+    lasting: tuple[Shift, ...] = ()
+    """The harmful shifts that became the new normal, and have not gone away."""
+    levels: tuple[Level, ...] = ()
+    unconfirmed: frozenset[str] = frozenset()
+    """The keys of the levels that only a new reading of old steps has found."""
 
     @property
     def judged(self) -> bool:
@@ -77,32 +93,6 @@ class Verdict:
         return [shift for shift, until in self.recent if now < until]
 
 
-class Reported(msgspec.Struct, frozen=True):
-    """The shifts as they stood just before an upgrade or new settings had the dumps read again."""
-
-    cause: tuple[str, int]
-    """The new reading, and the run's `reread_through`."""
-    through: int
-    attempt: int
-    shifts: list[Shift]
-    at: float
-
-    def covers(self, step: Step) -> bool:
-        """The new reading can number the old steps otherwise, and so leave room for new ones."""
-        was_there = step.step <= self.through and step.found_at <= self.at
-        return (was_there or step.is_history) and step.attempt <= self.attempt
-
-    def as_of(self, step: int, attempt: int) -> list[Shift]:
-        """A resume takes back whatever was found in the steps that it replaces."""
-        if attempt <= self.attempt:
-            return self.shifts
-        return [
-            replace(shift, end_step=None, outcome=None) if (shift.end_step or 0) > step else shift
-            for shift in self.shifts
-            if shift.detected_step <= step
-        ]
-
-
 class Checkpoint(NamedTuple):
     """The detector after `step`, which is the split's `number`th."""
 
@@ -111,16 +101,15 @@ class Checkpoint(NamedTuple):
     state: Detector | bytes
     has_adopted: bool
 
-    def restored(self) -> Detector:
-        if isinstance(self.state, Detector):
-            return self.state.copy()
-        return cast(Detector, pickle.loads(zlib.decompress(self.state)))
-
     def packed(self) -> "Checkpoint":
-        """A twentieth of the size. The bytes never leave this process."""
+        """A twentieth of the size."""
         if isinstance(self.state, Detector):
-            return self._replace(state=zlib.compress(pickle.dumps(self.state), 1))
+            return self._replace(state=zstandard.compress(self.state.dump(), 1))
         return self
+
+
+_STORED = msgspec.msgpack.Decoder(tuple[str, tuple[int, int, bytes, bool]])
+"""A checkpoint, after a hash of all that it follows from."""
 
 
 class Verdicts:
@@ -130,7 +119,11 @@ class Verdicts:
         self._config, self._split, self._reading = config, split, reading
         self._layouts = Layouts(config.layouts)
         self._normal_endings: frozenset[str] = frozenset()
+        self._signals = config.declared
+        self._definitions = xxh3_64_hexdigest(repr((reading, self._signals.definitions)).encode())
+        self._told: Told | None = None
         self._reported: Reported | None = None
+        self._stored: Checkpoint | None = None
         self._checkpoints: list[Checkpoint] = []
         self._changed_from: float = -math.inf
         self._postponed: tuple[float, float] = (math.inf, math.inf)
@@ -138,7 +131,7 @@ class Verdicts:
         self._exceptions: set[int] = set()
         """The open steps that count although they have not settled, or the reverse."""
         self._shifts: tuple[Shift, ...] = ()
-        self._steps_needed = self._new_detector().steps_needed()
+        self._judged = self._new_detector()
 
     def decide(
         self,
@@ -158,12 +151,13 @@ class Verdicts:
         steps = run.current_steps(self._split)
         exceptions, due_at = (set(), math.inf) if final else self._open(steps, usual_seconds, now)
         self._note_changes(run, steps, exceptions, lowest_change, now, final)
-        self._keep_reported(run, steps)
+        if self._told is None:
+            self._recall(run, steps, now)
         if judge and self._changed_from < math.inf:
             known = set(map(self._key, self._shifts))
-            is_first = not self._checkpoints
+            is_first = not self._judged.has_steps
             self._judge(run, steps)
-            if is_first and steps and now - steps[-1].dumped_at >= LIVE_SECONDS:
+            if is_first and self._checkpoints and now - steps[-1].dumped_at >= LIVE_SECONDS:
                 # Most runs that are found at a start are over, and will never need them.
                 far = [each for each in self._checkpoints[:-1] if isinstance(each.state, bytes)]
                 self._checkpoints = [*far, self._checkpoints[-1].packed()]
@@ -182,14 +176,23 @@ class Verdicts:
             for shift in shifts
             if not shift.retroactive
         )
+        levels, reported = self._judged.levels(), self._reported
+        unconfirmed = {level.key for level in levels} if is_quiet else set()
+        if reported and latest and reported.covers(latest):
+            unconfirmed |= {level.key for level in levels}.difference(reported.levels)
+        if judge and steps:
+            self._tell(run, [level.key for level in levels if level.key not in unconfirmed])
         return Verdict(
             shifts=shifts,
             recent=tuple((shift, until) for shift, until in recent if now < until),
-            steps_needed=self._steps_needed,
+            steps_needed=self._judged.steps_needed(),
             latest=latest,
             due_at=min(due_at, self._postponed[1]) if judge else now,
             normal_endings=self._normal_endings,
             is_quiet=is_quiet,
+            lasting=tuple(self._judged.lasting()),
+            levels=levels,
+            unconfirmed=frozenset(unconfirmed),
         )
 
     def _open(
@@ -248,26 +251,62 @@ class Verdicts:
             self._postponed = math.inf, math.inf
         self._changed_from = min(changes)
 
-    def _keep_reported(self, run: Run, steps: Sequence[Step]) -> None:
-        record = run.record
-        if self._split not in record.reread_through:
+    def _recall(self, run: Run, steps: Sequence[Step], now: float) -> None:
+        """At a start: what was said before it, and the checkpoint to go on from."""
+        kept = run.kept(f"{self._split} told")
+        told = self._told = Told("", "", [], [], None)
+        if kept:
+            told = self._told = msgspec.msgpack.decode(kept, type=Told)
+        elif any(step.reading != self._reading for step in steps):
+            self._reported = msgspec.convert(run.record.verdicts.get(self._split), Reported | None)
+            told = replace(told, shifts=known_before_format_3(self._replay(run, steps).shifts()))
+            self._checkpoints = []
+        else:
             return
-        cause, stored = (self._reading, record.reread_through[self._split]), record.verdicts
-        if self._reported and self._reported.cause == cause and self._split in stored:
-            return
-        self._changed_from = -math.inf
-        self._reported = msgspec.convert(stored.get(self._split), Reported | None)
-        if self._reported is None or self._reported.cause != cause:
-            shifts = self._replay(run, steps).shifts()
-            through = max((step.step for step in steps if self._counts(step)), default=-1)
-            at = record.reading_changed[0]
-            self._reported = Reported(cause, through, run.attempt, shifts, at)
-            record.verdicts = {**stored, self._split: msgspec.to_builtins(self._reported)}
-            run.index.save(record)
+        self._reported = told.reported
+        if (told.version, told.definitions) != (__version__, self._definitions):
+            self._reported = Reported(
+                through=max((step.step for step in steps if self._counts(step)), default=-1),
+                attempt=run.attempt,
+                at=now,
+                shifts=told.shifts,
+                levels=told.levels,
+                is_upgrade=told.version != __version__,
+            )
+            self._tell(run, told.levels, told.shifts)
+        elif stored := run.kept(self._split):
+            origin, fields = _STORED.decode(stored)
+            checkpoint = Checkpoint(*fields)
+            if origin == self._origin(steps[: checkpoint.number]):
+                self._checkpoints, self._stored = [checkpoint], checkpoint
+                self._changed_from, self._postponed = checkpoint.step + 1, (math.inf, math.inf)
+
+    def _tell(self, run: Run, levels: list[str], shifts: list[Shift] | None = None) -> None:
+        shifts = list(self._shifts) if shifts is None else shifts
+        told = Told(__version__, self._definitions, shifts, levels, self._reported)
+        if told != self._told:
+            run.keep(f"{self._split} told", msgspec.msgpack.encode(told))
+            self._told = told
+
+    def _store(self, run: Run, steps: Sequence[Step]) -> None:
+        rarest = (
+            each for each in reversed(self._checkpoints) if not each.number % CHECKPOINTS[-1][0]
+        )
+        if (checkpoint := next(rarest, None)) and checkpoint is not self._stored:
+            place = self._checkpoints.index(checkpoint)
+            self._stored = self._checkpoints[place] = checkpoint.packed()
+            stored = self._origin(steps[: checkpoint.number]), self._stored
+            run.keep(self._split, msgspec.msgpack.encode(stored))
+
+    def _origin(self, steps: Sequence[Step]) -> str:
+        seen = [(s.id, s.step, s.version, s.attempt, s.dumped_at, self._counts(s)) for s in steps]
+        settings = __version__, self._definitions, self._config.shifts, sorted(self._normal_endings)
+        return xxh3_64_hexdigest(msgspec.msgpack.encode((settings, self._reported, seen)))
 
     def _judge(self, run: Run, steps: Sequence[Step]) -> None:
-        detector = self._replay(run, steps)
-        self._changed_from, self._steps_needed = math.inf, detector.steps_needed()
+        detector = self._judged = self._replay(run, steps)
+        self._changed_from = math.inf
+        self._store(run, steps)
         self._shifts = tuple(detector.shifts())
         if self._split == "eval" and len(steps) == 1 and self._was_seen_to_grow(steps[0]):
             self._shifts = _outages(
@@ -278,7 +317,7 @@ class Verdicts:
         """From the latest checkpoint below the lowest change."""
         checkpoints = [each for each in self._checkpoints if each.step < self._changed_from]
         last = checkpoints[-1] if checkpoints else Checkpoint(-1, 0, self._new_detector(), False)
-        detector, has_adopted, previous = last.restored(), last.has_adopted, last.step
+        detector, has_adopted, previous = self._restored(last), last.has_adopted, last.step
         first = bisect_right(steps, last.step, key=lambda step: step.step) if checkpoints else 0
         reported, attempt = self._reported, run.attempt
         covered = filter(reported.covers, reversed(steps)) if reported and not has_adopted else ()
@@ -287,22 +326,29 @@ class Verdicts:
         for number, step in enumerate(steps[first:], first + 1):
             is_new = reported and (step.step > through or step.attempt > reported.attempt)
             if reported and is_new and not has_adopted:
-                detector.adopt(reported.as_of(previous, attempt))
+                detector.adopt(reported.as_of(previous, attempt), confirm=reported.is_upgrade)
                 has_adopted = True
             if self._counts(step):
                 summary = run.index.summary(step).stats
+                if self._split == "train":
+                    summary = timed(summary, steps[max(number - TIMED_STEPS - 1, 0) : number])
                 detector.observe(step.step, summary, step.reading or self._reading)
             previous = step.step
             if _is_kept(number, len(steps)):
                 checkpoints.append(Checkpoint(step.step, number, detector.copy(), has_adopted))
         if reported and not has_adopted:
-            detector.adopt(reported.as_of(previous, attempt))
+            detector.adopt(reported.as_of(previous, attempt), confirm=reported.is_upgrade)
         self._checkpoints = [
             each if len(steps) - each.number < NEAR_STEPS else each.packed()
             for each in checkpoints
             if _is_kept(each.number, len(steps))
         ]
         return detector
+
+    def _restored(self, checkpoint: Checkpoint) -> Detector:
+        if isinstance(checkpoint.state, Detector):
+            return checkpoint.state.copy()
+        return self._new_detector().load(zstandard.decompress(checkpoint.state))
 
     def _counts(self, step: Step) -> bool:
         return step.settled != (step.step in self._exceptions)
@@ -312,7 +358,7 @@ class Verdicts:
         return 0 < step.started_at < step.gained_at - self._config.settle
 
     def _new_detector(self) -> Detector:
-        return Detector(self._config.shifts, self._split, self._normal_endings)
+        return Detector(self._config.shifts, self._split, self._normal_endings, self._signals)
 
     def _hold(self, run: Run, shift: Shift, now: float) -> None:
         """A shift that is over between two scrapes must still reach Prometheus."""
@@ -335,7 +381,19 @@ class Verdicts:
         """Stored in `RunRecord.held_shifts`."""
         steps = f"{shift.start_step} {shift.detected_step}"
         key = f"{self._split} {shift.signal} {shift.direction} {steps} {shift.name}"
-        return key if shift.is_basic else f"{shift.kind} {shift.dataset!r} {key}"
+        is_plain = shift.kind == "jump" and shift.dataset is None
+        return key if is_plain else f"{shift.kind} {shift.dataset!r} {key}"
+
+
+def timed(summary: Summary, steps: Sequence[Step]) -> Summary:
+    """With the time of the last of these steps. The gap across a resume is downtime, not a step."""
+    if len(steps) <= TIMED_STEPS or steps[0].attempt != steps[-1].attempt:
+        return summary
+    if steps[-1].dumped_at - steps[0].dumped_at < LEAST_SECONDS:
+        return summary
+    seconds = median(later.dumped_at - earlier.dumped_at for earlier, later in pairwise(steps))
+    own = {MEAN: Sums(1, seconds, 0.0, 0, seconds, seconds)}
+    return replace(summary, sums=summary.sums | {STEP_TIME: own})
 
 
 def _is_kept(number: int, steps: int) -> bool:

@@ -3,16 +3,18 @@
 It is a list of findings, the worst first. Each alert about a run is one of them.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from statistics import fmean
 from typing import Literal
 
 from exporter.config import AlertSettings
-from exporter.detect.shift import ENDING_SIGNALS, Shift
+from exporter.detect.levels import Level as BadLevel
+from exporter.detect.shift import ENDING_SIGNALS, STEP_TIME, Shift
 from exporter.ledger.labels import OTHER
 from exporter.ledger.roots import PathFault
+from exporter.signals.registry import BUILT_IN
 from exporter.signals.step import UNKNOWN
 from exporter.status.snapshots import RunSnapshot, SnapshotStore, SplitSnapshot, endings_of
 from exporter.trainers.places import Split
@@ -26,7 +28,7 @@ SILENT_SECONDS_WITHOUT_PACE = 3600
 BROKEN_DATASET_RATIO = 0.9
 BROKEN_DATASET_SAMPLES = 64
 
-# The most telling come first, and lead an incident whose shifts are found together.
+# Any other signal's is RolloutSignalShift.
 _ALERT_OF_JUMP = {
     "stop_reason": "RolloutStopReasonShift",
     "status": "RolloutStatusShift",
@@ -53,9 +55,11 @@ class State(StrEnum):
     """Train dumps have stopped."""
     UNREAD = "unread"
     """A backlog of its dumps is still being read."""
+    BROKEN = "broken"
+    """Nothing can be learned from its newest steps."""
     SHIFTED = "shifted"
     DEGRADED = "degraded"
-    """An abnormal ending is common, whether or not it ever rose."""
+    """Something is at a bad level, whether or not it ever moved there."""
     SLOWED = "slowed"
     UNREADABLE = "unreadable"
     """Some of its dumps cannot be read."""
@@ -75,6 +79,7 @@ _ALERT_OF_STATE: dict[tuple[State, Level], str] = {
     (State.UNREACHABLE, "warning"): "RolloutPathFault",
     (State.STALE, "critical"): "RolloutIndexUnwritable",
     (State.SILENT, "critical"): "RolloutRunStalled",
+    (State.BROKEN, "critical"): "RolloutRunBroken",
     (State.DEGRADED, "warning"): "RolloutAbnormalEndingHigh",
     (State.SLOWED, "warning"): "RolloutRunSlowed",
     (State.UNREADABLE, "warning"): "RolloutDumpUnreadable",
@@ -110,6 +115,12 @@ class Finding:
     """Its shift speaks for its incident, and the incident's other shifts are muted."""
     followers: tuple[Shift, ...] = ()
     """The other active shifts of the incident that it leads."""
+    levels: tuple[BadLevel, ...] = ()
+    """The ways in which the run is broken, or one other bad level."""
+    follows: int | None = None
+    """The incident that has paged already for a broken run."""
+    is_quiet: bool = False
+    """It is shown, but raises no alert."""
     history: tuple[Shift, ...] = ()
     """For the finding that nothing is wrong: all the shifts that the split has had."""
 
@@ -121,8 +132,13 @@ class Finding:
     @property
     def alert(self) -> str | None:
         """The alert that it raises, which is also the heading of its section in the runbook."""
+        if self.is_quiet:
+            return None
         if self.shift:
             return alert_of(self.shift)
+        if self.levels and self.state is State.DEGRADED:
+            is_saturated = self.levels[0].kind == "saturated"
+            return "RolloutRewardSaturated" if is_saturated else "RolloutSignalShift"
         return _ALERT_OF_STATE.get((self.state, self.severity))
 
 
@@ -194,15 +210,17 @@ def alert_of(shift: Shift) -> str:
     if shift.severity == "info":
         is_ending = shift.signal in ENDING_SIGNALS and not shift.retroactive
         return "RolloutNormalEndingShift" if is_ending else "RolloutHarmlessShift"
+    if shift.signal not in _ALERT_OF_JUMP:
+        return "RolloutSignalShift"
     return "RolloutCreep" if shift.kind == "creep" else _ALERT_OF_JUMP[shift.signal]
 
 
-def precedence(shift: Shift) -> tuple[int, int, int, bool, str, str]:
+def precedence(shift: Shift) -> tuple[int, int, object, bool, str, str]:
     """Sorts the shifts of one incident so that the one which speaks for it comes first."""
     return (
         LEVELS.index(shift.severity),
         shift.detected_step,
-        list(_ALERT_OF_JUMP).index(shift.signal),
+        BUILT_IN.order(shift.signal),
         shift.dataset is None,
         shift.name,
         shift.dataset or "",
@@ -226,10 +244,11 @@ def _split_findings(
     findings = [silence] if silence and can_see else []
     if not (silence and _is_of_the_past(settings, run, name, silence)):
         findings += _shift_findings(split, now)
+        findings += level_findings(split, findings)
         if not split.verdict.is_quiet:
             findings += _high_levels(settings, split)
         if name == "train":
-            findings += _slowdown(settings, split)
+            findings += _slowdown(settings, split, now)
         findings.append(_coverage(split))
     return [replace(f, split=name, step=_step_to_open(f, split)) for f in findings]
 
@@ -275,7 +294,7 @@ def _silence(settings: AlertSettings, run: RunSnapshot, name: Split, now: float)
 
 
 def _shift_findings(split: SplitSnapshot, now: float) -> Iterator[Finding]:
-    firing = split.verdict.firing(now)
+    firing = [shift for shift in split.verdict.firing(now) if shift.signal != STEP_TIME]
     for incident in dict.fromkeys(shift.incident for shift in firing):
         members = [
             s for s in (*split.shifts, *firing) if s.incident == incident and not s.retroactive
@@ -290,6 +309,30 @@ def _shift_findings(split: SplitSnapshot, now: float) -> Iterator[Finding]:
         yield replace(_shift_finding(lead), leads=True, followers=followers)
         yield from map(_shift_finding, others)
     yield from (_shift_finding(s) for s in split.shifts if s.retroactive and s.end_step is None)
+    for shift in split.verdict.lasting:
+        yield replace(
+            _shift_finding(shift), state=State.DEGRADED, severity="warning", is_quiet=True
+        )
+
+
+def level_findings(split: SplitSnapshot, others: Sequence[Finding] = ()) -> list[Finding]:
+    verdict, findings = split.verdict, []
+    if broken := tuple(level for level in verdict.levels if level.kind == "broken"):
+        paged = (
+            f.shift.incident for f in others if f.shift and f.leads and f.severity == "critical"
+        )
+        findings.append(
+            Finding(State.BROKEN, "critical", levels=broken, follows=max(paged, default=None))
+        )
+    findings += (
+        Finding(State.DEGRADED, level.severity, signal=level.signal, levels=(level,))
+        for level in verdict.levels
+        if level.kind != "broken"
+    )
+    return [
+        replace(f, current=f.levels[0].current, is_quiet=f.levels[0].key in verdict.unconfirmed)
+        for f in findings
+    ]
 
 
 def _shift_finding(shift: Shift) -> Finding:
@@ -334,8 +377,13 @@ def _high_levels(settings: AlertSettings, split: SplitSnapshot) -> Iterator[Find
                     yield replace(high, current=ratio, dataset=dataset)
 
 
-def _slowdown(settings: AlertSettings, split: SplitSnapshot) -> Iterator[Finding]:
+def _slowdown(settings: AlertSettings, split: SplitSnapshot, now: float) -> Iterator[Finding]:
+    """One finding, whether the steps became slow at once or by degrees."""
     recent, usual = split.pace.recent, split.pace.usual
+    for shift in split.verdict.firing(now):
+        if shift.signal == STEP_TIME and shift.severity != "info" and shift.end_step is None:
+            yield Finding(State.SLOWED, "warning", baseline=shift.baseline, current=shift.current)
+            return
     if recent and usual and recent > max(settings.slow_factor * usual, settings.slow_seconds):
         yield Finding(State.SLOWED, "warning", baseline=usual, current=recent)
 

@@ -63,6 +63,12 @@ tests:
         values: _x11 1x15
       - series: rollout_finding{job="j",instance="a",run="r",key="k",alert="RolloutRunSlowed",severity="warning"}
         values: _x12 1x15
+      - series: rollout_finding{job="j",instance="a",run="r",key="k",alert="RolloutSignalShift",severity="warning"}
+        values: _x13 1x15
+      - series: rollout_finding{job="j",instance="a",run="r",key="k",alert="RolloutRunBroken",severity="critical"}
+        values: _x14 1x15
+      - series: rollout_finding{job="j",instance="a",run="r",key="k",alert="RolloutRewardSaturated",severity="warning"}
+        values: _x15 1x15
     alert_rule_test:
       - {eval_time: 0m, alertname: RolloutStatusShift}
       - eval_time: 1m
@@ -141,6 +147,24 @@ tests:
         exp_alerts:
           - exp_labels: {<<: *labels, severity: warning}
             exp_annotations: {<<: *annotations, runbook_url: "http://a/runbook#rolloutrunslowed"}
+      - {eval_time: 12m, alertname: RolloutSignalShift}
+      - eval_time: 13m
+        alertname: RolloutSignalShift
+        exp_alerts:
+          - exp_labels: {<<: *labels, severity: warning}
+            exp_annotations: {<<: *annotations, runbook_url: "http://a/runbook#rolloutsignalshift"}
+      - {eval_time: 13m, alertname: RolloutRunBroken}
+      - eval_time: 14m
+        alertname: RolloutRunBroken
+        exp_alerts:
+          - exp_labels: {<<: *labels, severity: critical}
+            exp_annotations: {<<: *annotations, runbook_url: "http://a/runbook#rolloutrunbroken"}
+      - {eval_time: 14m, alertname: RolloutRewardSaturated}
+      - eval_time: 15m
+        alertname: RolloutRewardSaturated
+        exp_alerts:
+          - exp_labels: {<<: *labels, severity: warning}
+            exp_annotations: {<<: *annotations, runbook_url: "http://a/runbook#rolloutrewardsaturated"}
 
   - name: neither a short restart nor a recovery makes a second alert, and the alert ends
     interval: 1m

@@ -49,11 +49,12 @@ def test_a_shift_keeps_its_labels_and_once_ended_never_changes(run, split):
 
 @settings(max_examples=20)
 @given(RUNS, RUNS, RUNS)
-def test_a_copy_and_its_original_go_their_own_ways(shared, left, right):
+def test_a_copy_a_stored_detector_and_their_original_go_their_own_ways(shared, left, right):
     original = Detector(SETTINGS, "train")
     for number, summary in enumerate(shared):
         original.observe(number, summary)
-    for detector, rest in ((original.copy(), left), (original, right)):
+    loaded = Detector(SETTINGS, "train").load(original.dump())
+    for detector, rest in ((original.copy(), left), (loaded, left), (original, right)):
         for number, summary in enumerate(rest, len(shared)):
             detector.observe(number, summary)
         assert detector.shifts() == replay(shared + rest, new_normal_after=15)
@@ -104,4 +105,6 @@ def test_severity_and_incident_never_change_and_every_level_is_finite(seed, spli
         assert now.items() >= known.items()
         assert np.isfinite([(s.baseline, s.current) for s in shifts]).all()
         known = now
+        if number % 20 == 0:
+            detector = Detector(SETTINGS, split).load(detector.dump())
     assert msgspec.json.decode(msgspec.json.encode(shifts), type=list[Shift]) == shifts

@@ -185,22 +185,56 @@ def test_looping_or_vanishing_responses_are_a_length_shift(change, direction):
     assert shift.direction == direction
 
 
-def test_longer_episodes_and_flat_groups_are_information_while_reward_rises():
-    def learn(batch):
-        batch.tokens *= 3
-        batch.reward[:] = 1
+def learning(batch, first=20, steps=8):
+    progress = np.clip((batch.number - first) / steps, 0, 1)
+    batch.tokens = (batch.tokens * (1 + 2 * progress)).astype(int)
+    batch.reward[batch.samples(0.2 * progress)] = 1
 
-    shifts = shifts_of(24, since(20, learn), **ONE)
-    assert {(s.signal, s.severity) for s in shifts} == {("length", "info"), ("flat_groups", "info")}
+
+def test_answers_that_grow_by_degrees_while_reward_rises_are_information():
+    shifts = shifts_of(35, learning, groups=128, **ONE)
+    assert {(s.signal, s.severity) for s in shifts} == {("length", "info")}
+
+
+def test_rising_reward_does_not_excuse_a_sudden_change_of_length():
+    shifts = shifts_of(24, lambda batch: learning(batch, steps=1), groups=128, **ONE)
+    assert told(shifts) == [("warning", "jump", "length", "tokens", None)]
 
 
 def test_information_does_not_hide_a_later_harmful_move_for_long():
     def change(batch):
-        batch.tokens *= 1 + 2 * (batch.number >= 20) + 6 * (batch.number >= 40)
-        batch.reward[batch.samples(0.5 * (batch.number >= 20))] = 1
+        learning(batch)
+        batch.tokens *= 1 + 2 * (batch.number >= 60)
 
-    lengths = [s for s in shifts_of(42, change, **ONE) if s.signal == "length"]
-    assert [(s.start_step, s.severity) for s in lengths] == [(20, "info"), (40, "warning")]
+    lengths = [s for s in shifts_of(62, change, groups=128, **ONE) if s.signal == "length"]
+    assert (lengths[0].severity, lengths[-1].severity, lengths[-1].start_step) == (
+        "info",
+        "warning",
+        60,
+    )
+
+
+def test_a_jump_of_reward_after_a_plateau_is_a_warning():
+    def change(batch):
+        batch.reward[batch.samples(0.5)] = 1
+
+    assert told(shifts_of(45, since(40, change), **ONE)) == [
+        ("warning", "jump", "reward", "mean", None)
+    ]
+    assert told(shifts_of(20, since(10, change), **ONE)) == []
+
+
+def test_a_grader_that_passes_everything_in_one_dataset_is_critical():
+    def change(batch):
+        batch.reward[batch.dataset == "small"] = 1
+
+    shifts = shifts_of(50, since(40, change), mix=lambda number: [0.2, 0.4, 0.4])
+    assert [(s.severity, s.dataset) for s in leads(shifts)] == [("critical", "small")]
+
+
+def test_reward_that_comes_back_after_a_long_fall_is_no_jump():
+    shifts = shifts_of(190, since(30, no_reward, until=175), mix=lambda n: [0] * 8 + [1.0])
+    assert told(shifts) == [("critical", "jump", "reward", "mean", None)]
 
 
 @pytest.mark.parametrize("groups", [8, 32])

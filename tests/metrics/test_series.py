@@ -60,7 +60,10 @@ def golden_rig(rig):
             rig.run / f"{step}.pt",
             samples(32, "env_done" if step < 6 else 'a "b"\\\nc', turns=2 if step < 6 else 9),
         )
-    write_jsonl(rig.dumps / "text" / "0.jsonl", samples(2, response_length=None))
+    parts = {"score": 1, "format": 0.5}
+    write_jsonl(
+        rig.dumps / "text" / "0.jsonl", samples(2, response_length=None, reward=parts, dataset="a")
+    )
     rig.elapsed = 1_700_000_300 - rig.now()
     for age, path in enumerate(sorted(rig.dumps.rglob("*.*"))):
         os.utime(path, (1_700_000_000 + 10 * age,) * 2)
@@ -74,7 +77,10 @@ def test_the_golden_scrape(golden_rig):
     if os.environ.get("UPDATE_GOLDEN"):
         GOLDEN.write_text(text)
     assert text == GOLDEN.read_text()
-    assert len(re.findall("^# TYPE", text, re.MULTILINE)) == len(FAMILIES)
+    of_categories = {name for name in FAMILIES if name.endswith("_signal_ratio")}
+    assert (
+        set(re.findall(r"(?m)^# TYPE (\w+?)(?:_total)? ", text)) == FAMILIES.keys() - of_categories
+    )
     check = subprocess.run(
         [require("promtool"), "check", "metrics"], input=text, text=True, capture_output=True
     )

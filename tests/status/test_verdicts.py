@@ -126,7 +126,7 @@ def graded(step):
     """Timeouts in steps 10-13 and from 30. From 20, a 0 under a key that is not read at first."""
     rows = healthy()
     for row in rows:
-        row["reward"] = {"score": row["reward"], "judge": row["reward"] * (step < 20)}
+        row["metadata"]["judge"] = row["reward"] * (step < 20)
         if row["index"] % 8 < 3 and (10 <= step < 14 or step >= 30):
             row["metadata"]["stop_reason"] = "timeout"
     return rows
@@ -140,7 +140,7 @@ def test_new_settings_page_nobody_and_lose_nothing(rig, deleted):
     for step in range(deleted):
         (rig.run / f"{step}.pt").unlink()
     for _ in range(2):
-        rig.start(reward_keys=("judge",)).settle()
+        rig.start(reward_columns=("metadata.judge",)).settle()
         assert [s for s in verdict(rig).shifts if not s.retroactive] == list(before)
         assert any(s.signal == "reward" for s in verdict(rig).shifts) == (deleted < 20)
         assert verdict(rig).firing(rig.now() + 301) == [before[1]]
@@ -153,8 +153,11 @@ def test_new_settings_page_nobody_and_lose_nothing(rig, deleted):
 
 def test_a_resume_into_steps_that_were_read_again_is_judged_afresh(rig):
     dump(rig, range(33), graded)
-    rig.scan().start(reward_keys=("judge",)).settle()
-    dump(rig, [26], failed(range(64)))
+    rig.scan().start(reward_columns=("metadata.judge",)).settle()
+    rows = failed(range(64))
+    for row in rows:
+        row["metadata"]["judge"] = 0
+    dump(rig, [26], rows)
     assert {name for _, name, _ in firing(rig.scan())} == {"env_error", "failed"}
 
 
@@ -187,7 +190,9 @@ def test_a_change_replays_only_the_steps_near_it(rig, observed):
 def test_a_long_replay_for_old_steps_waits_until_their_reading_pauses(rig, observed, monkeypatch):
     monkeypatch.setattr(verdicts, "LONG_REPLAY", 10)
     dump(rig, range(33), graded)
-    (run,) = rig.scan().start(reward_keys=("judge",)).scan().service.catalog.runs.values()
+    (run,) = (
+        rig.scan().start(reward_columns=("metadata.judge",)).scan().service.catalog.runs.values()
+    )
     observed.clear()
     with rig.service.catalog.change():
         run.save(run.steps["train"][0])

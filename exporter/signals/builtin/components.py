@@ -36,6 +36,9 @@ def _read(rows: Rows) -> dict[str, Values]:
         found = {name: parts.under(name) for name in names if name not in rows.reward_keys}
     for path in rows.reward_columns:
         found[path.rpartition(".")[2]] = columns.raw(path) or []
+    # A lone term of the sum would only repeat the reward.
+    if len(found) == 1 and (own or rows.reward_columns):
+        return {}
     scores: dict[str, Values] = {}
     for name, column in found.items():
         if len(scores) == MOST_COMPONENTS:
@@ -54,7 +57,7 @@ COMPONENTS = Signal(
     reads=lambda layout: _PLACES,
     expected=True,
     scale="range",
-    least_shift=0.1,
+    least_shift=0.2,
     bad="down",
     severity="critical",
     role="outcome",

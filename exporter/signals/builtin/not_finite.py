@@ -55,14 +55,13 @@ NAN_ADVANTAGE = Signal(
     ruins=True,
 )
 
-# Its shifts are those of `unscored`. But a run may well write no reward, while NaN is never meant.
+# A run may well write no reward, while NaN is never meant.
 NAN_REWARD = Signal(
     name="nan_reward",
     kind="flag",
     subject="the share of samples whose reward is NaN",
     read=_rewards,
     sparse=True,
-    bad="never",
     role="cause",
     ruins=True,
 )

@@ -44,6 +44,5 @@ FLAT_GROUPS = Signal(
     derive=_in_flat_group,
     least_shift=0.2,
     rank=8,
-    ruins=True,
     betrays_hack=True,
 )
