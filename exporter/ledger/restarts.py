@@ -84,11 +84,10 @@ class Written:
         for writer, own in self._writers(standing).items():
             size = max(size, len(own))
             if facts.redo != Redo.OVERWRITES and (self._is_train or facts.is_log):
-                breaks = self._breaks(own, facts)
-                cuts, tangle = self._repetitions(own, breaks, facts)
+                cuts, tangle = self._repetitions(own, facts)
                 repeats = max(repeats, tangle)
                 restarts += (self._restart(Sign.REPEATED_INDICES, writer, own, c) for c in cuts)
-                restarts += self._returns(writer, own, breaks, facts)
+                restarts += self._returns(writer, own, cuts, facts)
         versions = self.versions[order].tolist()
         firsts = dict(zip(reversed(versions), reversed(order.tolist()), strict=True))
         lasts = dict(zip(versions, order.tolist(), strict=True))
@@ -188,13 +187,11 @@ class Written:
         is_later_leaf[1:] = slots[1:] == slots[:-1]
         return np.where(is_numbered(self.rows)[own] & ~is_later_leaf, slots, -1)
 
-    def _repetitions(
-        self, own: Positions, breaks: Mask, facts: FileFacts
-    ) -> tuple[list[int], Repeats]:
+    def _repetitions(self, own: Positions, facts: FileFacts) -> tuple[list[int], Repeats]:
         indices = self.rows.numbers["index"][own].tolist()
         if len(set(indices)) == len(indices) and not facts.slot_is_task:
             return [], Repeats.NONE
-        slots = self._slots(own, facts)
+        slots, breaks = self._slots(own, facts), self._breaks(own, facts)
         cuts = [cut for cut in _cuts(slots, breaks) if facts.can_grow or breaks[cut]]
         takes = np.searchsorted(cuts, np.arange(len(own)), side="right")
         taken = slots >= 0
@@ -208,18 +205,22 @@ class Written:
         return cuts, Repeats.NONE
 
     def _returns(
-        self, writer: str, own: Positions, breaks: Mask, facts: FileFacts
+        self, writer: str, own: Positions, cuts: list[int], facts: FileFacts
     ) -> Iterator[Restart]:
         """Where the writer came back and wrote many rows in one go, whatever their slots."""
-        if not breaks.any() or (not self._is_train and is_numbered(self.rows).any()):
-            return
         numbers = self.rows.numbers
+        is_in_one_go = len(self._distinct) == 1 and self.times[own[0]] == self.times[own[-1]]
+        if is_in_one_go and not numbers["steps_back"][own[1:]].any():
+            return
+        if not self._is_train and is_numbered(self.rows).any():
+            return
         if facts.is_log:
-            turned = numbers["steps_back"][own] > 0
-            turned[1:] |= np.diff(self.versions[own]) != 0
-            lengths, offsets = numbers["length"][own], self.offsets[own]
-            gaps = np.diff(offsets) - lengths[:-1]
-            for row in np.flatnonzero(turned & breaks)[:MOST_RESTARTS].tolist():
+            next_file = np.diff(self.versions[own]) != 0
+            turns = np.flatnonzero(next_file | (numbers["steps_back"][own[1:]] > 0)) + 1
+            lengths = numbers["length"][own]
+            gaps = np.where(next_file, np.inf, np.diff(self.offsets[own]) - lengths[:-1])
+            gaps[[cut - 1 for cut in cuts]] = np.inf
+            for row in turns[:MOST_RESTARTS].tolist():
                 # It has turned to other steps once it writes half a step's worth of theirs.
                 ends = np.flatnonzero(gaps[row:] > lengths[:row].sum() / 2)
                 rows = int(ends[0]) + 1 if len(ends) else len(own) - row
