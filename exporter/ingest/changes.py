@@ -7,6 +7,7 @@ import os
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import takewhile
 from pathlib import PurePath
 
 from exporter.formats.registry import format_of
@@ -51,6 +52,8 @@ class ReadQueue:
     def __init__(self) -> None:
         self.tasks: dict[str, Task] = {}
         self.failing: dict[str, Task] = {}
+        self.puts_off_background = False
+        """While rows that have been read still wait to be admitted."""
         self._untried: Counter[tuple[float, str]] = Counter()
         self._last_first: list[Task] = []
 
@@ -77,7 +80,8 @@ class ReadQueue:
         order = self._last_first
         while order and self.tasks.get(order[-1].key) is not order[-1]:
             order.pop()
-        return (t for t in reversed(order) if self.tasks.get(t.key) is t and t.not_before <= now)
+        due = (t for t in reversed(order) if self.tasks.get(t.key) is t and t.not_before <= now)
+        return takewhile(lambda task: not (task.is_background and self.puts_off_background), due)
 
     def awaits(self, key: str) -> bool:
         return key in self.tasks and not self.tasks[key].is_background

@@ -17,7 +17,7 @@ from exporter.ledger.catalog import Catalog
 from exporter.ledger.records import Condition, File
 from exporter.ledger.roots import PathFault, Root
 from exporter.ledger.run import Run
-from exporter.ledger.waiting import ScanState
+from exporter.ledger.waiting import ScanState, has_new_rows_waiting
 from exporter.status.snapshots import SnapshotStore
 from exporter.trainers.discovery import FINISHED
 
@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 # A backlog is read in spells, between which new steps are noticed and the metrics updated.
 READING_SPELL = 0.5
-MERGING_SPELL = 0.1
+ADMITTING_SPELL = 0.1
 # Appends through a handle that stays open raise no event that we listen to, so a file that has
 # changed is checked on every turn for this long.
 WARM_SECONDS = 60
@@ -50,7 +50,7 @@ class Watcher:
         self._report()
 
     def turn(self, *, scan: bool = True, hints: Iterable[str] = (), final: bool = False) -> bool:
-        """Look, read for a while, merge, settle and publish. True if there is more to do now."""
+        """Look, read for a while, admit, settle and publish. True if there is more to do now."""
         now, changes = self._clock(), self.changes
         has_backlog = self._has_due_task()
         scan = scan or not changes.first_scan_at
@@ -60,14 +60,16 @@ class Watcher:
         gave_up = self._review_troubled_files(now, final)
         tried = self._read(now, final)
         if scan or tried or gave_up:
-            self._note_finished_runs()
+            self._note_finished_runs(now)
             self._note_unreadable_files()
         more = self._has_due_task()
         final = final and not more
-        merging = self._merge(self._scan_state(now, final))
-        more |= bool(merging)
-        ready = (final and not more) or self._is_ready(now, more)
-        self._publish(ready, final, merging)
+        behind = self._admit(self._scan_state(now, final))
+        self.queue.puts_off_background = bool(behind)
+        backlog = list(filter(has_new_rows_waiting, behind))
+        more |= bool(behind)
+        ready = (final and not more) or self._is_ready(now, bool(backlog))
+        self._publish(ready, final, backlog)
         self._report(ready=ready)
         if scan and self._storage_is_well(now):
             self._report(last_scan_at=now)
@@ -156,15 +158,19 @@ class Watcher:
             if len(self._warm_until) > MOST_WARM_FILES:
                 del self._warm_until[min(self._warm_until, key=self._warm_until.__getitem__)]
 
-    def _note_finished_runs(self) -> None:
+    def _note_finished_runs(self, now: float) -> None:
         for run in self._catalog.runs_under(self.root):
             finished_at: float | None
             try:
                 finished_at = os.stat(f"{run.record.folder}/{FINISHED}").st_mtime
             except OSError:
                 finished_at = run.record.withdrawn_at if run.is_abandoned else None
-            if finished_at != run.finished_at:
-                run.finished_at, run.changed = finished_at, True
+            is_missing = not (self.changes.fault or _may_exist(run.record.folder))
+            missing_since = (run.missing_since or now) if is_missing else None
+            if is_missing and not run.missing_since:
+                log.warning("run %s: its folder %s has gone", run.record.name, run.record.folder)
+            if (finished_at, missing_since) != (run.finished_at, run.missing_since):
+                run.finished_at, run.missing_since, run.changed = finished_at, missing_since, True
 
     def _note_unreadable_files(self) -> None:
         """A dump that could never be read is of no run, but its run must not look healthy."""
@@ -175,17 +181,20 @@ class Watcher:
             for run in self._catalog.runs_under(self.root):
                 run.unreadable_nearby[self.root.path] = counts[run]
 
-    def _merge(self, scan: ScanState) -> list[Run]:
+    def _admit(self, scan: ScanState) -> list[Run]:
         """In short transactions, so that queries get their turn. Returns the unfinished runs."""
         until, advance = time.monotonic() + READING_SPELL, self.intake.gatekeeper.advance
         while True:
             with self._catalog.change():
-                spell, runs = time.monotonic() + MERGING_SPELL, self._catalog.runs_under(self.root)
-                merging = [run for run in runs if advance(run, scan, spell)]
-            if not merging or time.monotonic() > until:
-                return merging
+                spell, runs = (
+                    time.monotonic() + ADMITTING_SPELL,
+                    self._catalog.runs_under(self.root),
+                )
+                behind = [run for run in runs if advance(run, scan, spell)]
+            if not behind or time.monotonic() > until:
+                return behind
 
-    def _is_ready(self, now: float, more: bool) -> bool:
+    def _is_ready(self, now: float, has_backlog: bool) -> bool:
         """Whether what was on disk at the start has been read and settled."""
         if self._snapshots.health[self.root.path].ready:
             return True
@@ -193,9 +202,7 @@ class Watcher:
         if first_scan_at is None or self.queue.unread_since() <= first_scan_at:
             return False
         retried = (t for t in self.queue.failing.values() if t.found_at == first_scan_at)
-        if any(task.failures <= FEW_FAILURES for task in retried) or (
-            more and not self.queue.tasks
-        ):
+        if any(task.failures <= FEW_FAILURES for task in retried) or has_backlog:
             return False
         self._backlog_read_at = self._backlog_read_at or self._clock()
         # A step that is still being written must not keep the exporter unready.
@@ -204,12 +211,12 @@ class Watcher:
             or any(r.unsettled or r.awaited_rewrites for r in self._catalog.runs_under(self.root))
         )
 
-    def _publish(self, ready: bool, final: bool, merging: list[Run]) -> None:
+    def _publish(self, ready: bool, final: bool, behind: list[Run]) -> None:
         catalog, unread = self._catalog, {folder + "/" for folder in self.queue.unread_folders()}
 
         def has_no_backlog(run: Run) -> bool:
             others = (self._snapshots.health[path] for path in run.roots - {self.root.path})
-            if not ready or run in merging or not (final or all(health.ready for health in others)):
+            if not ready or run in behind or not (final or all(health.ready for health in others)):
                 return False
             return not any(folder.startswith(run.record.folder + "/") for folder in unread)
 
@@ -268,3 +275,12 @@ class Watcher:
             return bool(seen and now - (seen.retires_at or run.finished_at or now) > retention)
 
         self._catalog.drop_old_samples(is_long_retired)
+
+
+def _may_exist(folder: str) -> bool:
+    """Storage that fails says nothing, and is reported by the scan."""
+    try:
+        os.stat(folder)
+    except OSError as error:
+        return not isinstance(error, FileNotFoundError)
+    return True

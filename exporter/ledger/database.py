@@ -17,6 +17,7 @@ FILE_NAME = "index.sqlite"
 
 # A check reads every page. In a larger index damage is noticed when a query meets it.
 LARGEST_CHECKED = 128 << 20
+_WAS_USED = b"an index has been made here\n"
 
 
 class Database:
@@ -25,9 +26,13 @@ class Database:
     def __init__(self, folder: Path) -> None:
         self.path = folder / FILE_NAME
         self._damage_marker = folder / "damaged"
+        self.loss: str | None = None
+        """Why this start has had to begin a new index, if it has."""
         self._lock = _lock(folder)
         try:
             self.connection = self._open()
+            with contextlib.suppress(OSError):  # A full disk must not keep it from serving.
+                os.pwrite(self._lock, _WAS_USED, 0)
         except BaseException:
             os.close(self._lock)
             raise
@@ -59,6 +64,8 @@ class Database:
         try:
             if self._damage_marker.exists():
                 self._set_aside("found while running")
+            elif self._has_vanished():
+                self._note_loss("is empty or missing, although this state folder has been used")
             try:
                 return _connect(self.path)
             except sqlite3.DatabaseError as error:
@@ -77,12 +84,18 @@ class Database:
             if os.path.exists(f"{self.path}{suffix}"):
                 os.rename(f"{self.path}{suffix}", aside + suffix)
         self._damage_marker.unlink(missing_ok=True)
-        log.warning(
-            "the index is damaged (%s) and is kept as %s; the dumps will be read again, "
-            "and counters and attempts start over",
-            cause,
-            aside,
+        self._note_loss(f"is damaged ({cause}) and is kept as {aside}")
+
+    def _has_vanished(self) -> bool:
+        if self.path.exists():
+            return not self.path.stat().st_size
+        return bool(os.fstat(self._lock).st_size)
+
+    def _note_loss(self, what: str) -> None:
+        self.loss = (
+            f"the index {what}; the dumps are read again, and counters and attempts start over"
         )
+        log.warning("%s", self.loss)
 
 
 def is_damage(error: sqlite3.DatabaseError) -> bool:
@@ -122,7 +135,7 @@ def _connect(path: Path) -> sqlite3.Connection:
                 f"reads up to {FORMAT_VERSION}. Upgrade it, or pass another --state-dir"
             )
         connection.executescript(
-            "PRAGMA page_size = 8192; PRAGMA auto_vacuum = INCREMENTAL; PRAGMA journal_mode = WAL;"
+            "PRAGMA page_size = 4096; PRAGMA auto_vacuum = INCREMENTAL; PRAGMA journal_mode = WAL;"
             "PRAGMA synchronous = NORMAL; PRAGMA journal_size_limit = 16777216;"
         )
         if version and path.stat().st_size <= LARGEST_CHECKED:

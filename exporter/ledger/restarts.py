@@ -276,9 +276,8 @@ def _cuts(slots: NDArray[np.integer[Any]], breaks: Mask | None) -> list[int]:
         found = found[found < ends[found[0]]]
         if len(broken := found[at_break[found]]):
             # What follows a break can be late rows, up to the first repeat.
-            found = np.intersect1d(
-                found, [*broken, *repeated.searchsorted(repeated[broken] + 1) - 1]
-            )
+            first_repeats = repeated.searchsorted(repeated[broken] + 1) - 1
+            found = np.intersect1d(found, [found[0], *broken, *first_repeats])
         # The longest take, from its first repeat or else from the last break before that.
         merits = (found, at_break[found], -repeated[found], retaken[found])
         cuts.append(int(found[np.lexsort(merits)[-1]]))

@@ -25,6 +25,7 @@ Address = tuple[Split, int]
 
 # Only a run that is copied in from its newest step down has more than one or two.
 MOST_GAINS = 8
+NEWEST_STEPS, TOO_MANY_SKIPPED = 5, 0.05
 
 _NUMBER = attrgetter("step")
 
@@ -94,6 +95,16 @@ class Run:
     def unreadable_files(self) -> int:
         own = sum(file.condition == Condition.UNREADABLE for file in self.troubled.values())
         return own + sum(self.unreadable_nearby.values())
+
+    @property
+    def skipped_rows(self) -> int:
+        """The bad rows of the newest dumps, if they are too many to trust the others."""
+        newest = (self._current["train"] or self._current["eval"])[-NEWEST_STEPS:]
+        since = min((step.stamp.mtime_ns / 1e9 for step in newest), default=0)
+        files = [f for f in self.troubled.values() if f.bad_rows_lately and f.written_at >= since]
+        lately = sum(file.bad_rows_lately for file in files)
+        is_many = lately > TOO_MANY_SKIPPED * (lately + sum(step.samples for step in newest))
+        return sum(file.bad_rows_now for file in files) * is_many
 
     @property
     def has_steps(self) -> bool:

@@ -109,7 +109,8 @@ class Gatekeeper:
         """Does what is due, or stops at the monotonic time `until`. True if it stopped."""
         put_off = {address for address in run.waiting if _can_be_put_off(run, address, scan)}
         has_stopped = False
-        for address in sorted(run.waiting.keys() - put_off, key=lambda address: address[1]):
+        due = run.waiting.keys() - put_off
+        for address in sorted(due, key=lambda each: (_is_only_reread(run, each), each[1])):
             if has_stopped := time.monotonic() > until:
                 break
             if not self._is_ready(run, address, scan):
@@ -119,8 +120,9 @@ class Gatekeeper:
             if is_due and not self.admitter.admit(run, address, is_whole):
                 run.awaited_rewrites.add(address)
         self.admitter.rederive(run)
-        for step in () if has_stopped else list(run.unsettled.values()):
-            if (step.split, step.step) not in put_off:
+        for step in list(run.unsettled.values()):
+            address = step.split, step.step
+            if address not in put_off and not (has_stopped and address in run.waiting):
                 self._settle_if_complete(run, step, scan)
         return has_stopped
 
@@ -161,6 +163,15 @@ class Gatekeeper:
             all(map(scan.is_read, files))
             and (scan.at - max(times) >= self._settle or run.is_overtaken(*address, stamp))
         )
+
+
+def has_new_rows_waiting(run: Run) -> bool:
+    return not all(_is_only_reread(run, address) for address in run.waiting)
+
+
+def _is_only_reread(run: Run, address: Address) -> bool:
+    """Nothing waits for old rows that are read in a new way."""
+    return all(part.known_to for part in run.waiting[address])
 
 
 def _can_be_put_off(run: Run, address: Address, scan: ScanState) -> bool:

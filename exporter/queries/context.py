@@ -77,7 +77,7 @@ class Problem(NamedTuple):
 
     file: str
     condition: str
-    """read, pending, unreadable, ignored or gone."""
+    """read, pending, unreadable, ignored or gone; or replaced, for the index."""
     bad_rows: int
     cause: str
     run: str | None
@@ -162,8 +162,9 @@ class QueryContext:
             return self._run(run).resumes
 
     def problems(self) -> list[Problem]:
+        path, loss = str(self.database.path), self.database.loss
         with self.catalog.lock:
-            return [
+            return ([Problem(path, "replaced", 0, loss, None)] if loss else []) + [
                 Problem(
                     file.path,
                     "pending" if file.condition.is_pending else file.condition.value,

@@ -93,6 +93,10 @@ class RunSnapshot:
     caught_up: bool
     """False while a backlog of its dumps is being read, and so its shifts are not up to date."""
     unreadable_files: int
+    skipped_rows: int
+    """The bad rows of its newest dumps, if they are many."""
+    missing_since: float | None
+    """When its folder was found to have gone."""
     notes: tuple[str, ...]
 
     @property
@@ -183,6 +187,7 @@ class _RunBuilder:
             or last is None
             or (judge and (self._due_at <= now or not last.caught_up))
             or (last.unreadable_files, last.notes) != (run.unreadable_files, tuple(run.notes))
+            or last.skipped_rows != run.skipped_rows
         )
 
     def build(self, run: Run, now: float, *, judge: bool, live: bool, final: bool) -> RunSnapshot:
@@ -223,6 +228,8 @@ class _RunBuilder:
             retires_at=0.0 if finished else last_dump_at + patience,
             caught_up=judge,
             unreadable_files=run.unreadable_files,
+            skipped_rows=run.skipped_rows,
+            missing_since=run.missing_since,
             notes=tuple(run.notes),
         )
         return self._last

@@ -1,3 +1,4 @@
+import itertools
 import os
 import sqlite3
 from contextlib import closing
@@ -143,3 +144,26 @@ class TestRetention:
         write_jsonl(self.paths[8], samples(4, "oom"))
         assert len(rig.settle().rows("samples", step=8)) == 4
         assert rig.metric("rollout_attempt") == 2
+
+
+@pytest.mark.parametrize("how", [lambda path: path.write_bytes(b""), os.unlink])
+def test_an_index_that_is_emptied_or_deleted_is_said_at_once(indexed, caplog, how):
+    assert "start over" not in indexed.start().get("/").text
+    indexed.stop()
+    how(indexed.state / "index.sqlite")
+    assert "counters and attempts start over" in indexed.start().get("/").text
+    assert caplog.text.count("the index is empty or missing") == 1
+    assert indexed.scan().counters() == {"env_done": 300}
+
+
+def test_a_log_that_is_tailed_a_line_at_a_time_takes_under_150_bytes_a_row(rig):
+    def size_after(steps):
+        for step, index in itertools.product(steps, range(64)):
+            row = sample(index, step=step, response=os.urandom(40).hex())
+            append(rig.run / "log.jsonl", lines([row]))
+            rig.scan()
+        rig.settle().stop()
+        return (rig.state / "index.sqlite").stat().st_size
+
+    before = size_after([0])
+    assert size_after(range(1, 6)) - before < 150 * 5 * 64

@@ -1,5 +1,8 @@
-"""An index of format 1 opens whole. The fixtures were written by 621dcd8 and are never made again.
+"""An index of an older format opens whole. The fixtures are never made again.
 
+621dcd8 wrote those of format 1, and 355c043 that of format 2. `v2-in-use` has a past and an active
+incident, resumes in a log and in the files of ranks, a rewrite that still waits, and a run that
+retention has thinned.
 `v1-in-use` has a past shift whose dumps are deleted, an active one, a collapse of reward that the
 release could not see, a log with a resume, ranks of which it read one, and changes in progress.
 `v1-misread` has files that the release put in the wrong run or step, or should not have read.
@@ -35,7 +38,7 @@ def install(rig, name, untouched=False):
         for table in ("runs", "files"):
             index.execute(f"UPDATE {table} SET record = replace(record, '/dumps', '{rig.dumps}')")
         for number, text in index.execute("SELECT * FROM files").fetchall() if untouched else ():
-            if (file := json.loads(text))["signature"]:
+            if (file := json.loads(text))["signature"] and os.path.exists(file["path"]):
                 now = os.stat(file["path"])
                 file |= {"signature": (now.st_size, now.st_mtime_ns, now.st_ctime_ns)}
                 index.execute("REPLACE INTO files VALUES (?, ?)", (number, json.dumps(file)))
@@ -51,7 +54,12 @@ def assert_same_answers(rig, recorded):
             assert "cannot be verified" in rig.get(path).text
         elif "/explain" not in path:
             got = rig.get(path).json()["rows"]
-            assert [{key: row[key] for key in rows[0]} for row in got] == rows, path
+            for now, then in zip(got, rows, strict=True):
+                # Links no longer carry a revision, and those that do still open their sample.
+                if "revision=" in then.get("url", "") and "id=" in then["url"]:
+                    assert rig.get(then["url"]).text.count("replaced") == 0
+                    now["url"] = then["url"]
+                assert {key: now[key] for key in then} == then, path
 
 
 def series(rig, recorded):
@@ -164,16 +172,17 @@ def test_what_the_release_misplaced_is_corrected_wherever_it_is_stopped(
     assert rig.scrape().by("severity", "rollout_finding").keys() == {"info"}
 
 
-def test_a_kill_in_the_migration_leaves_the_old_index(rig):
-    recorded = install(rig, "v1-in-use", untouched=True)
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_kill_in_the_migration_leaves_the_old_index(rig, version):
+    recorded = install(rig, f"v{version}-in-use", untouched=True)
     program = (
         "import os, pathlib, sys; from exporter.ledger import database, migrations;"
-        "migrations._Format1._keep_unmerged = lambda self, part: os.kill(os.getpid(), 9);"
+        "migrations._Format._save_part = lambda *_: os.kill(os.getpid(), 9);"
         "database.Database(pathlib.Path(sys.argv[1]))"
     )
     assert subprocess.run([sys.executable, "-c", program, rig.state]).returncode == -9
     with closing(sqlite3.connect(rig.state / "index.sqlite")) as index:
-        assert index.execute("PRAGMA user_version").fetchone() == (1,)
+        assert index.execute("PRAGMA user_version").fetchone() == (version,)
     assert_same_answers(rig.start().settle(), recorded)
 
 
@@ -185,3 +194,45 @@ def test_retention_gives_back_the_space_of_a_migrated_index(rig):
     assert rig.start(retention=0).wait(86400).counters(run="incidents") == counters
     rig.stop()
     assert (rig.state / "index.sqlite").stat().st_size < 0.8 * size
+
+
+@pytest.mark.parametrize("untouched", [True, False], ids=["in place", "copied"])
+class TestFormat2:
+    @pytest.fixture(autouse=True)
+    def installed(self, rig, untouched):
+        self.recorded = install(rig, "v2-in-use", untouched)
+
+    @staticmethod
+    def alerts(rig):
+        findings = (series.labels for series in rig.scrape().select("rollout_finding"))
+        return [f for f in findings if f.get("alert") and f["severity"] != "info"]
+
+    def test_answers_counters_and_alerts_stay_as_they_were(self, rig):
+        for moment in (rig.start().scan, rig.settle, rig.start, rig.settle):
+            assert_same_answers(moment().scan(), self.recorded)
+            before, now = series(rig, self.recorded)
+            assert {name: now[name] for name in before} == before
+            assert self.alerts(rig) == self.recorded["alerts"]
+        assert rig.api("samples", run="retired", step=0).status_code == 410
+
+    def test_the_rewrite_that_was_waiting_is_carried_out(self, rig):
+        assert rig.start().settle().counters(run="busy") == {"env_done": 20}
+        assert rig.column("superseded", run="busy") == {0: False, 1: False, 2: False, 3: True}
+
+    def test_the_attempt_goes_on_and_the_next_resume_is_the_third(self, rig):
+        def dump(step):
+            rows = [sample(n, step=step, response=f"{rig.now()}/{n}") for n in range(8)]
+            append(rig.dumps / "log" / "log.jsonl", lines(rows))
+            for rank in range(2):
+                write_jsonl(rig.dumps / "ranks" / f"{step}_rank{rank}.jsonl", rows[rank::2])
+            rig.settle()
+
+        rig.start().settle()
+        for step, attempts in ((6, [2, 2, 2, 1]), (5, [2, 3, 2, 1])):
+            dump(step)
+            for run in ("log", "ranks"):
+                steps = rig.steps(run=run)
+                assert [steps[n]["attempt"] for n in range(4, 8)] == attempts
+                assert {n: s["samples"] for n, s in steps.items() if not s["superseded"]} == (
+                    dict.fromkeys(range(step + 1), 8)
+                )

@@ -2,6 +2,7 @@
 
 import json
 import random
+import shutil
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -194,3 +195,30 @@ def test_naming_a_stop_reason_field_later_moves_no_counter_and_pages_nobody(rig)
     assert {row["stop_reason"] for row in rig.rows("samples", step=29)} == {"timeout"}
     assert {reason: count for reason, count in rig.counters().items() if count} == before
     assert rig.scrape().select("rollout_finding", kind="jump", severity="critical") == []
+
+
+def test_trl_resumes_in_the_middle_of_a_batch(rig):
+    for launch, steps in enumerate((range(1, 11), range(4, 8))):
+        for step in steps:
+            write_trl_batch(rig.run, step, f"{launch}-{(step + 1 - launch) // 2}")
+            rig.settle()
+    assert rig.column("superseded") == {1: False, 3: False, 4: False, 6: False, 9: True}
+    assert [row["step"] for row in rig.rows("resumes")] == [4]
+
+
+@pytest.mark.parametrize("keeps_its_time", [True, False])
+def test_a_chunk_of_prime_rl_that_is_missing_for_a_while_is_no_resume(
+    rig, tmp_path, keeps_its_time
+):
+    stream = rig.run / "monitors/file/traces/stream"
+    for step in range(13):
+        if step == 10:
+            run = {"type": "train", "work": {"type": "train", "step": 3}}
+            lost = ({"id": f"lost{n}", "run": run, "ok": False, "traces": []} for n in range(GROUP))
+            append(stream / "00002.jsonl", lines(lost))
+        write_prime_rl(rig.run, step, [1.0] * GROUP)
+    away = (stream / "00001.jsonl").rename(tmp_path / "away")
+    assert (rig.settle().rows("resumes"), any(rig.column("superseded").values())) == ([], False)
+    (shutil.copy2 if keeps_its_time else shutil.copy)(away, stream / "00001.jsonl")
+    assert (rig.settle().rows("resumes"), any(rig.column("superseded").values())) == ([], False)
+    assert sum(rig.column("samples").values()) == 14 * GROUP
