@@ -14,6 +14,7 @@ from exporter.ledger.batch import Batch, Origin, Piece, Segment
 from exporter.ledger.packing import Chunk, chunks_of, pack
 from exporter.ledger.records import Sketch
 from exporter.ledger.restarts import FileFacts, Written
+from exporter.signals.registry import BUILT_IN
 from exporter.signals.step import StepSamples
 from exporter.signals.summarise import summarise
 from exporter.signals.table import NO_SAMPLES, SampleTable, Selection, tally_of
@@ -69,6 +70,7 @@ def in_pieces(batch: Batch, path: str, layout: Layout) -> Batch:
             rows = batch.table.take(slice(own[0].start, own[0].stop))
         else:
             rows = batch.table.take(np.concatenate([np.arange(s.start, s.stop) for s in own]))
+        rows = BUILT_IN.at_step(rows, step)
         begins = batch.from_start or own[0] is not batch.segments[0]
         ends = batch.is_last or own[-1] is not batch.segments[-1]
         if is_alone and begins and ends and len(rows):

@@ -4,7 +4,6 @@ What a row means never depends on the rows that are read with it.
 """
 
 from collections.abc import Callable, Iterable
-from dataclasses import replace
 from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
 
@@ -59,9 +58,7 @@ def sample_keys(layout: Layout, settings: ReadingSettings) -> set[str]:
 
 def previewed_key(layout: Layout, settings: ReadingSettings) -> str | None:
     """The top-level key of the response, if only its preview and length are made from it."""
-    other_keys = sample_keys(replace(layout, response=()), settings)
-    key = next(iter(layout.response), None)
-    return key if isinstance(key, str) and "." not in key and key not in other_keys else None
+    return None
 
 
 def left_out_keys(table: SampleTable) -> list[str]:
@@ -102,7 +99,8 @@ def extract(columns: Columns, layout: Layout, settings: ReadingSettings) -> Samp
             coded[name] = column
     table = SampleTable(numbers, coded, _previews(columns, layout, read))
     rewards = settings.reward_keys, tuple(settings.reward_columns)
-    BUILT_IN.read(Rows(columns, layout, table, read, rules.paths, *rewards))
+    texts: Conversations = read if _has_text(columns, layout) else list
+    BUILT_IN.read(Rows(columns, layout, table, texts, rules.paths, *rewards))
     return table
 
 

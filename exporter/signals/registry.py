@@ -2,6 +2,7 @@
 
 import pkgutil
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from importlib import import_module
 from typing import get_args
 
@@ -10,7 +11,7 @@ import numpy as np
 from exporter.signals import builtin
 from exporter.signals.signal import Role, Rows, Signal
 from exporter.signals.step import StepSamples
-from exporter.signals.table import CATEGORY, Coded, Values
+from exporter.signals.table import CATEGORY, Coded, SampleTable, Values
 
 
 class Signals:
@@ -63,6 +64,14 @@ class Signals:
                     rows.table.coded[CATEGORY + name] = column
                 else:
                     rows.table.signals[name] = column
+
+    def at_step(self, table: SampleTable, step: int) -> SampleTable:
+        finished = {
+            name: finish(column, step)
+            for name, column in table.signals.items()
+            if name in self._named and (finish := self._named[name].at_step)
+        }
+        return replace(table, signals=table.signals | finished) if finished else table
 
 
 def _order(signal: Signal) -> tuple[int, int, bool, str]:

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Literal
 
 from exporter.signals.columns import Columns
-from exporter.signals.conversation import Conversation
+from exporter.signals.conversation import Conversation, Piece
 from exporter.signals.step import StepSamples
 from exporter.signals.table import Coded, SampleTable, Values
 from exporter.trainers.layout import Layout
@@ -17,6 +18,7 @@ Role = Literal["cause", "outcome", "symptom"]
 Severity = Literal["critical", "warning", "info"]
 
 LONGEST_NAME = 80
+MOST_UNSEEN_TOKENS = 4
 
 
 @dataclass(frozen=True)
@@ -28,10 +30,24 @@ class Rows:
     table: SampleTable
     """What has been read of them so far."""
     conversations: Callable[[], list[Conversation]]
+    """Empty if no row has text."""
     paths: frozenset[str]
     """The paths that the columns of every table were read from."""
     reward_keys: tuple[str, ...]
     reward_columns: tuple[str, ...]
+
+    @cached_property
+    def written(self) -> list[Conversation | None]:
+        """None where what the model wrote is not recorded, and empty if that is so of all rows."""
+        if not (conversations := self.conversations()):
+            return []
+        tokens = self.table.numbers["response_length"].tolist()
+        # Some trainers keep only the tokens, and leave the text blank.
+        found = [
+            each if each.has_response and (each.response or count <= MOST_UNSEEN_TOKENS) else None
+            for each, count in zip(conversations, tokens, strict=True)
+        ]
+        return found if any(found) else []
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,7 +69,13 @@ class Signal:
     reads: Callable[[Layout], Iterable[str]] = lambda layout: ()
     """The paths that `read` looks at. Other keys of a row may not be decoded."""
     derive: Callable[[StepSamples], Values | Coded] | None = None
-    """In place of `read`, for one that follows from the columns that every table has."""
+    """For one that follows from a step's columns. If it has `read` too, that stores them."""
+    at_step: Callable[[Values, int], Values] | None = None
+    """Finishes what `read` gave, once the samples' step is known."""
+    passage: Callable[[Conversation], Piece | None] | None = None
+    """The text that raises this flag."""
+    is_estimate: bool = False
+    """Only some samples of a step may be given a value."""
     sparse: bool = False
     """A step that lacks this flag had no sample with it."""
     expected: bool = False
