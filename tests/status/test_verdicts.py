@@ -67,13 +67,13 @@ def test_a_length_in_characters_stands_in_for_tokens(rig):
     dump(
         rig,
         range(13),
-        lambda n: healthy(response="x" * (900 if n == 12 else 90), response_length=None),
+        lambda n: healthy(response="0" * (450 if n == 12 else 45), response_length=None),
     )
     (shift,) = verdict(rig.scan()).shifts
     assert (shift.signal, shift.unit, shift.baseline, shift.current) == (
         "length",
         "characters",
-        90,
+        45,
         900,
     )
 

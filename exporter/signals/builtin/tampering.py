@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-import re2
+import re2  # type: ignore[import-untyped,unused-ignore]
 
 from exporter.signals.conversation import Conversation, Piece
 from exporter.signals.passages import text_flag
