@@ -74,7 +74,7 @@ def test_a_length_in_characters_stands_in_for_tokens(rig):
         "length",
         "characters",
         45,
-        900,
+        450,
     )
 
 
