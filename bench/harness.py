@@ -73,7 +73,7 @@ class Served:
     """The installed command on loopback."""
 
     def __init__(
-        self, dumps: Path, state: Path, *flags: str, environment: dict[str, str] | None = None
+        self, dumps: Path | str, state: Path, *flags: str, environment: dict[str, str] | None = None
     ) -> None:
         with socket.create_server(("127.0.0.1", 0)) as probe:
             self.port = probe.getsockname()[1]

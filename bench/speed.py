@@ -4,7 +4,14 @@ import sys
 import tempfile
 from pathlib import Path
 
-from bench import speed_formats, speed_reading, speed_scaling, speed_search, speed_serving
+from bench import (
+    speed_buckets,
+    speed_formats,
+    speed_reading,
+    speed_scaling,
+    speed_search,
+    speed_serving,
+)
 
 CASES = {
     case.__name__: case
@@ -30,6 +37,7 @@ CASES = {
         speed_scaling.flat_costs,
         speed_scaling.files_in_a_step,
         speed_scaling.parallel_requests,
+        speed_buckets.buckets,
     )
 }
 

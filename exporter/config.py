@@ -10,6 +10,7 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 import yaml
 
+from exporter import storage
 from exporter.detect.shift import NORMAL_ENDINGS, ShiftSettings
 from exporter.errors import UsageError
 from exporter.signals.extract import ReadingSettings
@@ -105,6 +106,8 @@ def load_config(path: str) -> Config:
     beside = os.path.dirname(os.path.abspath(path))
     runs = tuple(
         msgspec.structs.replace(run, path=os.path.join(beside, os.path.expanduser(run.path)))
+        if not storage.store_of(run.path).is_remote
+        else run
         for run in config.runs
     )
     return msgspec.structs.replace(config, runs=runs)

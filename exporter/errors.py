@@ -1,7 +1,5 @@
 """What can go wrong with a dump. Each message names the cause; the caller adds the file."""
 
-import os
-
 
 class DumpError(Exception):
     """A file cannot be read as a dump."""
@@ -37,10 +35,3 @@ class UsageError(Exception):
 
 class StartupError(Exception):
     """The call is right, but the port or the state folder cannot be used."""
-
-
-def require_unchanged(descriptor: int, opened_as: os.stat_result) -> None:
-    """For formats that are rewritten whole: what was read during a change means nothing."""
-    now = os.fstat(descriptor)
-    if (now.st_size, now.st_mtime_ns) != (opened_as.st_size, opened_as.st_mtime_ns):
-        raise Incomplete("the file changed while it was read")

@@ -1,7 +1,6 @@
 """`report`: read the dumps once, through the same path as `serve`, and keep nothing."""
 
 import logging
-import os
 import re
 import sys
 import time
@@ -52,6 +51,7 @@ def run(options: Namespace) -> int:
         context = service.queries(None)
         reports = _reports(context, listed_at)
         problems = sorted(context.problems(), key=lambda problem: problem.file)
+        there = [path for path, health in service.snapshots.health.items() if not health.fault]
         failed = any(h.unreadable_files or h.fault for h in service.snapshots.health.values())
 
     if options.format == "json":
@@ -61,7 +61,7 @@ def run(options: Namespace) -> int:
     sys.stdout.flush()
     _print_warnings([held.format(record) for record in held.buffer], problems)
     if not (reports or problems):
-        where = ", ".join(root.path for root in roots if os.path.exists(root.path))
+        where = ", ".join(there)
         print(printable(f"no dumps were found{where and ' in '}{where}"), file=sys.stderr)
     if options.fail_on_shift and any(map(_has_critical_shift, reports)):
         return SHIFT_STATUS

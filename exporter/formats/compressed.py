@@ -5,7 +5,7 @@ from abc import abstractmethod
 from collections.abc import Iterator
 from typing import Any, BinaryIO
 
-from exporter.formats.format import Progress, check_expansion, size_of
+from exporter.formats.format import Progress, check_expansion
 
 
 class Decompressed(io.RawIOBase):
@@ -18,7 +18,7 @@ class Decompressed(io.RawIOBase):
 
     def __init__(self, file: BinaryIO, progress: Progress) -> None:
         self._file, self._progress = file, progress
-        self._stored = size_of(file)
+        self._stored = file.seek(0, io.SEEK_END)
         self._offset = self._piece_start = 0
         self._piece = memoryview(b"")
         self._pieces: Iterator[bytes] | None = None

@@ -1,14 +1,14 @@
 """What every file format provides. A new format is one new file, and a line in the registry."""
 
-import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, BinaryIO, NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from exporter import storage
 from exporter.errors import Incomplete, NotADump, Unreadable
 
 Row = dict[str, Any]
@@ -83,6 +83,7 @@ class RowFile(ABC):
 
     def __init__(self, path: str, progress: Progress) -> None:
         self.path, self.progress, self.header = path, progress, {}
+        self.source = storage.open_file(path)
 
     def __enter__(self) -> Self:
         return self
@@ -90,8 +91,8 @@ class RowFile(ABC):
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    @abstractmethod
-    def close(self) -> None: ...
+    def close(self) -> None:
+        self.source.close()
 
     @abstractmethod
     def resume(self, bookmark: bytes) -> bool:
@@ -137,10 +138,6 @@ class Format:
     """Where files of two formats hold the same step, the higher one is used."""
     is_one_step: bool = False
     """Every row is a sample of one step, which the header may name."""
-
-
-def size_of(file: BinaryIO) -> int:
-    return os.fstat(file.fileno()).st_size
 
 
 def check_expansion(expanded: int, stored: int) -> None:

@@ -1,6 +1,5 @@
 """JSONL: one object on each line. A row's location is its range of bytes in the plain text."""
 
-import os
 import re
 import time
 from collections.abc import Iterator
@@ -63,7 +62,7 @@ class JsonlFile(RowFile):
 
     def __init__(self, path: str, progress: Progress) -> None:
         super().__init__(path, progress)
-        self._stream = open_lines(path, progress)
+        self._stream = open_lines(self.source, progress)
         self._reader = LineReader(self._stream, progress)
         self._holes: list[Hole] = []
 
@@ -122,7 +121,7 @@ class JsonlFile(RowFile):
         self.torn = self._reader.torn
         waiting = {hole.line for hole in self._holes if not hole.is_reported}
         if not at_rest and (waiting or _NULS.search(self._reader.unfinished)):
-            age = time.time() - os.stat(self.path).st_mtime
+            age = time.time() - self.source.signature.mtime
             self.unsure = abs(age) < HOLE_PATIENCE_SECONDS
         if waiting and not self.unsure:
             self._holes = [hole._replace(is_reported=True) for hole in self._holes]

@@ -8,9 +8,10 @@ import msgspec
 
 from exporter.formats.checksums import BLOCK, Checksums
 from exporter.formats.compressed import Decompressed
-from exporter.formats.format import LONGEST_ROW, Progress, size_of
+from exporter.formats.format import LONGEST_ROW, Progress
 from exporter.formats.gzip import GzipText
 from exporter.formats.zstd import ZstdText
+from exporter.storage.store import OpenFile
 
 COMPRESSIONS: dict[str, Callable[[BinaryIO, Progress], Decompressed]] = {
     ".gz": GzipText,
@@ -43,10 +44,10 @@ class Lines(NamedTuple):
     """True for a line beyond the limit, which was stepped over; `lines` is then empty."""
 
 
-def open_lines(path: str, progress: Progress = lambda: None) -> io.BufferedReader:
-    """The text of a file, decompressed if its name says so."""
-    file: io.BufferedReader = io.BufferedReader(io.FileIO(path), BUFFER_SIZE)
-    if (compression := COMPRESSIONS.get(path[path.rfind(".") :].lower())) is None:
+def open_lines(source: OpenFile, progress: Progress = lambda: None) -> io.BufferedReader:
+    """The text of a file, decompressed if its name says so. Closing it closes the source."""
+    file: io.BufferedReader = io.BufferedReader(source, BUFFER_SIZE)
+    if (compression := COMPRESSIONS.get(source.name[source.name.rfind(".") :].lower())) is None:
         return file
     try:
         return io.BufferedReader(compression(file, progress), BUFFER_SIZE)
@@ -61,7 +62,7 @@ class LineReader:
     def __init__(self, stream: io.BufferedReader, progress: Progress) -> None:
         self._stream, self._progress = stream, progress
         self._compressed = stream.raw if isinstance(stream.raw, Decompressed) else None
-        self._size = self._compressed.size if self._compressed else size_of(stream)
+        self._size = self._compressed.size if self._compressed else stream.seek(0, io.SEEK_END)
         self._offset = self._newlines = 0
         self._checksums: Checksums | None = Checksums()
         self.unfinished = b""

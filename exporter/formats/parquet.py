@@ -1,6 +1,6 @@
 """Parquet, through pyarrow. A row's offset is its number in the file, from 0."""
 
-import os
+import io
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_64, xxh3_64_intdigest
 
-from exporter.errors import Incomplete, Unreadable, require_unchanged
+from exporter.errors import Incomplete, Unreadable
 from exporter.formats.format import (
     FIRST_ROWS,
     LOCATION,
@@ -54,12 +54,7 @@ class ParquetFile(RowFile):
 
     def __init__(self, path: str, progress: Progress) -> None:
         super().__init__(path, progress)
-        self._file = open(path, "rb")  # noqa: SIM115
-        self._opened_as = os.fstat(self._file.fileno())
-        self._rows_read = 0
-
-    def close(self) -> None:
-        self._file.close()
+        self._file, self._rows_read = io.BufferedReader(self.source), 0
 
     def bookmark(self) -> dict[str, Any]:
         return msgspec.structs.asdict(Bookmark(self._fingerprint, self._rows_read))
@@ -103,18 +98,22 @@ class ParquetFile(RowFile):
                     return
         yield from ((at, None) for at in range(done, len(offsets)))
 
+    def _read_at(self, offset: int, size: int) -> bytes:
+        self._file.seek(offset)
+        return self._file.read(size)
+
     @cached_property
     def _fingerprint(self) -> int:
         hashed = xxh3_64()
-        for offset in range(0, self._opened_as.st_size, BYTES_AT_ONCE):
+        for offset in range(0, self.source.signature.size, BYTES_AT_ONCE):
             self.progress()
-            hashed.update(os.pread(self._file.fileno(), BYTES_AT_ONCE, offset))
+            hashed.update(self._read_at(offset, BYTES_AT_ONCE))
         return hashed.intdigest()
 
     @cached_property
     def _parquet(self) -> Any:
-        size = self._opened_as.st_size
-        head, end = (os.pread(self._file.fileno(), 4, at) for at in (0, max(size - 4, 4)))
+        size = self.source.signature.size
+        head, end = (self._read_at(at, 4) for at in (0, max(size - 4, 4)))
         if not MAGIC.startswith(head):
             raise WrongForm("not a Parquet file")
         if end != MAGIC:
@@ -139,13 +138,13 @@ class ParquetFile(RowFile):
             if not group.num_rows or first + group.num_rows <= start:
                 first += group.num_rows
                 continue
-            check_expansion(group.total_byte_size, self._opened_as.st_size)
+            check_expansion(group.total_byte_size, self.source.signature.size)
             row_size = _checked_row_size(group.total_byte_size, group.num_rows)
             at_once = min(BYTES_AT_ONCE // row_size + 1, MOST_ROWS_AT_ONCE)
             for batch in self._parquet.iter_batches(at_once, [number], use_threads=False):
                 self.progress()
                 _checked_row_size(batch.nbytes, len(batch))
-                check_expansion(expanded := expanded + batch.nbytes, self._opened_as.st_size)
+                check_expansion(expanded := expanded + batch.nbytes, self.source.signature.size)
                 if first + len(batch) > start:
                     yield max(first, start), batch.slice(max(start - first, 0))
                 first += len(batch)
@@ -158,9 +157,9 @@ class ParquetFile(RowFile):
         except (ValueError, TypeError, NotImplementedError, OverflowError, OSError) as error:
             if isinstance(error, OSError) and error.errno:
                 raise
-            require_unchanged(self._file.fileno(), self._opened_as)
+            self.source.require_unchanged()
             raise Unreadable(f"damaged Parquet data: {' '.join(str(error).split())}") from None
-        require_unchanged(self._file.fileno(), self._opened_as)
+        self.source.require_unchanged()
 
 
 def _checked_row_size(size: int, rows: int) -> int:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from itertools import takewhile
 from pathlib import PurePath
 
+from exporter import storage
 from exporter.formats.registry import format_of
 from exporter.ingest.scanner import Claims, Found, Scan, Scanner, found_as
 from exporter.ledger.catalog import Catalog
@@ -114,6 +115,7 @@ class ChangeFinder:
         self.failures: dict[str, OSError] = {}
         self.fault: PathFault | None = None
         self.first_scan_at: float | None = None
+        self.last_scan_at, self.requests = 0.0, 0
         self._unseen: set[str] = set()
         """Files that the last look could say nothing about."""
         with catalog.lock:
@@ -126,6 +128,7 @@ class ChangeFinder:
     def scan(self, now: float) -> None:
         scan = self.scanner.scan()
         self._note_faults(scan)
+        self.last_scan_at, self.requests = now, scan.requests
         if failure := scan.failures.get(self._root.path):
             # Unlike failing storage, these do not pass by themselves, so there is no use waiting.
             if failure.errno in (errno.EACCES, errno.EPERM, errno.ELOOP):
@@ -138,6 +141,8 @@ class ChangeFinder:
 
     def check(self, known: Iterable[File], hinted: Iterable[str], now: float) -> bool:
         """Looks at a few files only. False if what it saw calls for a whole scan."""
+        if self.scanner.store.is_remote:
+            return True
         paths = {file.key: file.path for file in known}
         for path in hinted:
             if (key := self.scanner.key_of(path)) is None:
@@ -203,9 +208,10 @@ class ChangeFinder:
             place = usual_place(PurePath(seen.path))
             # A JSONL is of no use if its step has a .pt, so the .pt files go first.
             urgency = (-format_of(seen.path).priority, -(place.step or 0))
-            by_folder[str(place.folder)].append((urgency, key, seen))
-        elsewhere = self._files_of_other_folders(set(by_folder)) if by_folder else set()
-        for run, (folder, files) in enumerate(by_folder.items()):
+            by_folder[place.folder].append((urgency, key, seen))
+        folders = list(map(storage.absolute, by_folder))
+        elsewhere = self._files_of_other_folders(set(folders)) if folders else set()
+        for run, (folder, files) in enumerate(zip(folders, by_folder.values(), strict=True)):
             files.sort()
             # The first file of a folder decides whether it is a new run or one that has moved.
             marks = ((os.path.basename(key), seen.signature[0]) for _, key, seen in files)
@@ -217,7 +223,7 @@ class ChangeFinder:
 
     def _files_of_other_folders(self, folders: set[str]) -> set[tuple[str, int]]:
         """The name and size of each other run's newest dump, if one of these folders is new."""
-        real_folders = set(map(os.path.realpath, folders))
+        real_folders = set(map(storage.real, folders))
         with self._catalog.lock:
             runs = self._catalog.runs.values()
             if not real_folders - {run.record.key for run in runs}:
@@ -264,7 +270,7 @@ class ChangeFinder:
         file = self._catalog.files.get(key)
         if file is None or file.reading == self._catalog.reading or self._root.is_file(file.path):
             return False
-        return self.scanner.passes_over(file.path) and os.path.exists(file.path)
+        return self.scanner.passes_over(file.path) and storage.is_file(file.path)
 
     def _note_faults(self, scan: Scan) -> None:
         root = self._root.path

@@ -1,8 +1,6 @@
 """The one reader: a format gives rows, a layout says what they mean, and they become a table."""
 
 import errno
-import os
-import stat
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cached_property, lru_cache
@@ -42,7 +40,7 @@ from exporter.signals.columns import Columns
 from exporter.signals.extract import ReadingSettings, extract, previewed_key, sample_keys
 from exporter.signals.table import MISSING, Coded, SampleTable
 from exporter.signals.usable import unusable
-from exporter.storage import Signature, is_recent
+from exporter.storage.store import Signature, is_recent
 from exporter.trainers.identify import (
     identify,
     identify_empty,
@@ -77,11 +75,10 @@ def read_dump(job: Job, progress: Progress = lambda: None) -> Iterator[Batch]:
         raise LooksLikeADump(f"{unsupported[0]} files are not supported; {remedy}")
     rules = _rules_for(job.settings)
     try:
-        signature = Signature.of(_regular_file(job.path))
-        unsure = is_recent(signature.ctime_ns)
         known_to = _known_to(job, progress) if job.anew else 0
         with format_of(job.path).open(job.path, progress) as file:
-            for batch in _batches(job, file, rules, signature):
+            unsure = is_recent(file.source.signature.ctime_ns)
+            for batch in _batches(job, file, rules, file.source.signature):
                 batch.known_to = known_to
                 batch.unsure = batch.is_last and (unsure or file.unsure)
                 yield batch
@@ -99,13 +96,6 @@ def _known_to(job: Job, progress: Progress) -> int:
         if not (job.bookmark and file.resume(job.bookmark)):
             return 0
     return int(msgspec.msgpack.decode(job.bookmark).get("offset", EVERYTHING))
-
-
-def _regular_file(path: str) -> os.stat_result:
-    """Opening a pipe would block."""
-    if not stat.S_ISREG((status := os.stat(path)).st_mode):
-        raise Unreadable("not a regular file")
-    return status
 
 
 class Rules:
@@ -130,7 +120,6 @@ class Rules:
         return self._keys[layout.name]
 
     def rows_of(self, path: PurePath) -> list[Row]:
-        _regular_file(str(path))
         with format_of(str(path)).open(str(path), lambda: None) as file:
             return list(file.first_rows(self.before_layout))
 

@@ -9,6 +9,7 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from exporter import storage
 from exporter.errors import DumpError, Incomplete, NotADump, RepeatedBatch, Unreadable
 from exporter.formats.format import Empty
 from exporter.formats.registry import format_of
@@ -20,7 +21,7 @@ from exporter.ledger.records import Condition, File, Stamp
 from exporter.ledger.roots import Root
 from exporter.ledger.run import Address, Run
 from exporter.ledger.waiting import Gatekeeper, ScanState, add_part, discard_parts, withdraw
-from exporter.storage import Signature, is_recent
+from exporter.storage.store import Signature, is_recent
 from exporter.trainers.registry import LooksLikeADump
 
 log = logging.getLogger(__name__)
@@ -353,7 +354,7 @@ class Intake:
             candidates = list(catalog.runs_that_had(os.path.basename(task.key), batch))
         for run, old_path in candidates:
             # Outside the lock, since the old folder may be on storage that hangs.
-            is_left = not os.path.exists(old_path) or os.path.samefile(old_path, path)
+            is_left = not storage.is_file(old_path) or storage.real(old_path) == storage.real(path)
             is_renamed = not run.roots and self._root.name in (run.record.name, run.record.alias)
             if is_left or (self._root.name and is_renamed):
                 with catalog.change():

@@ -28,6 +28,8 @@ GATHERING_SECONDS = 0.05
 REST_PER_SECOND_OF_WORK = 4
 PAUSE_AFTER_FAULT = 5.0
 MOST_HINTS = 1000
+# A bucket that takes more requests to list is listed less often, since each costs money.
+REQUESTS_IN_AN_INTERVAL = 5
 
 # Not modifications, which come once per line, nor opens, which our own reads would raise.
 _FILE_HINTS = (events.FileCreatedEvent, events.FileClosedEvent)
@@ -170,13 +172,15 @@ class WatchLoop(threading.Thread):
         self._hints.stop()
 
     def _turn(self) -> bool:
-        paths, scan = self._hints.take()
+        (paths, scan), changes = self._hints.take(), self._watcher.changes
         if scan or time.monotonic() >= self._next_scan:
             scan = True
-            self._next_scan = time.monotonic() + self._catalog.config.rescan_interval
-            self._hints.follow(self._watcher.root.path)
+            stretch = max(changes.requests / REQUESTS_IN_AN_INTERVAL, 1)
+            self._next_scan = time.monotonic() + stretch * self._catalog.config.rescan_interval
+            if not changes.scanner.store.is_remote:
+                self._hints.follow(self._watcher.root.path)
         for path in paths:
-            self._watcher.changes.scanner.wake(path)
+            changes.scanner.wake(path)
         more = self._watcher.turn(scan=scan, hints=paths)
         if self._last_fault:
             log.info("%s: ingest works again", self._watcher.root.path)

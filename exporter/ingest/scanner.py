@@ -10,16 +10,17 @@ import os
 import stat
 import threading
 from collections import deque
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import islice, takewhile
 from pathlib import PurePath
 from typing import NamedTuple
 
+from exporter import storage
 from exporter.formats.lines import COMPRESSIONS
 from exporter.formats.registry import plain_name
 from exporter.ledger.roots import Root
-from exporter.storage import is_recent
+from exporter.storage.store import Entry, Listing, Status, is_recent
 from exporter.trainers import discovery
 from exporter.trainers.custom import CustomLayout
 
@@ -138,6 +139,7 @@ class Scan:
     missing: bool = False
     empty: bool = False
     """The PATH is a folder with nothing in it."""
+    requests: int = 0
 
 
 class Claims:
@@ -159,16 +161,6 @@ class Claims:
                 del self._owners[real]
 
 
-class _Names(Container[str]):
-    """The names in a folder, without listing it."""
-
-    def __init__(self, folder: PurePath) -> None:
-        self._folder = folder
-
-    def __contains__(self, name: object) -> bool:
-        return os.path.lexists(self._folder / str(name))
-
-
 class Scanner:
     """Scans one PATH."""
 
@@ -177,19 +169,24 @@ class Scanner:
     ) -> None:
         self._root, self._custom, self._claims = root, custom, claims
         self._nested = {other.path for other in others if other is not root}
+        self.store = storage.store_of(root.path)
+        self.listing: Listing = self.store
+        """As of the last scan."""
         self._tree: FolderTree | None = None
         self._with_candidates: dict[str, Folder] = {}
 
     def scan(self) -> Scan:
         scan, path = Scan(), self._root.path
         try:
-            path = next(filter(os.path.lexists, (path + end for end in ("", *COMPRESSIONS))), path)
-            status = os.stat(path)
+            scan.requests = int(self.store.is_remote)
+            self.listing, scan.requests = self.store.survey(path)
+            path = next(filter(self.exists, (path + end for end in ("", *COMPRESSIONS))), path)
+            status = self.listing.stat(path)
             if not stat.S_ISDIR(status.st_mode):
                 folder, name = os.path.split(path)
-                scan.files[self._key(os.path.realpath(folder), name)] = found_as(path, status)
+                scan.files[self._key(self.store.real(folder), name)] = found_as(path, status)
                 return scan
-            real = os.path.realpath(path)
+            real = self.store.real(path)
         except (FileNotFoundError, NotADirectoryError):
             scan.missing = True
             self._claims.keep_only(set(), self._root)
@@ -202,6 +199,14 @@ class Scanner:
         self._tree.begin_scan()
         self._walk(self._tree, scan)
         return scan
+
+    def exists(self, path: str) -> bool:
+        """Storage that fails says nothing, and is reported by the scan."""
+        try:
+            self.listing.stat(path)
+        except OSError as error:
+            return not isinstance(error, FileNotFoundError)
+        return True
 
     def key_of(self, path: str) -> str | None:
         """For a plain new file beside known candidates; anything else takes a scan."""
@@ -221,11 +226,15 @@ class Scanner:
 
     def passes_over(self, path: str) -> bool:
         """Whether the name of this file, or of a folder around it, keeps it out of every scan."""
-        below = takewhile(lambda folder: self._root.contains(str(folder)), PurePath(path).parents)
+        below = takewhile(
+            lambda folder: self._root.contains(storage.absolute(folder)), PurePath(path).parents
+        )
         return not self.is_candidate(path) or any(
-            discovery.is_skipped_folder(folder.name, folder.parent.name, _Names(folder.parent))
+            discovery.is_skipped_folder(
+                folder.name, folder.parent.name, storage.folders_in(folder.parent)
+            )
             for folder in below
-            if str(folder) != self._root.path
+            if storage.absolute(folder) != self._root.path
         )
 
     def _key(self, real_folder: str, name: str) -> str:
@@ -254,7 +263,8 @@ class Scanner:
                 continue
             for child in folder.warm_children:
                 (links if child.linked else folders).append(child)
-            tree.cool(folder)
+            if not self.store.is_remote:  # A bucket's listing has been paid for already.
+                tree.cool(folder)
         self._claims.keep_only({self._root.scope + real for real in seen}, self._root)
         for key, target in linked_files.items():
             if target != key and target in scan.files:
@@ -264,14 +274,14 @@ class Scanner:
         self, tree: FolderTree, folder: Folder, scan: Scan, linked_files: dict[str, str]
     ) -> None:
         if not folder.keys:
-            status = os.stat(folder.path)
+            status = self.listing.stat(folder.path)
             # The top is where new runs appear.
             due = folder.depth == 0 or (tree.scans + hash(folder.path)) % RELIST_EVERY == 0
             if status.st_mtime_ns == folder.mtime_ns and not due:
                 return
             folder.mtime_ns = None if is_recent(status.st_ctime_ns) else status.st_mtime_ns
         known, keys, subfolders = folder.keys, {}, {}
-        with os.scandir(folder.path) as entries:
+        with self.listing.scandir(folder.path) as entries:
             for entry in entries:
                 name = entry.name
                 try:
@@ -298,9 +308,7 @@ class Scanner:
         if subfolders or folder.children:
             tree.set_children(folder, subfolders)
 
-    def _add(
-        self, entry: os.DirEntry[str], key: str, scan: Scan, linked_files: dict[str, str]
-    ) -> None:
+    def _add(self, entry: Entry, key: str, scan: Scan, linked_files: dict[str, str]) -> None:
         status = entry.stat()
         # While a file is being compressed there are two files, and the plain one is the whole one.
         if stat.S_ISREG(status.st_mode) and (key not in scan.files or key.endswith(entry.name)):
@@ -314,5 +322,5 @@ class Scanner:
             self._tree.wake(path)
 
 
-def found_as(path: str, status: os.stat_result) -> Found:
+def found_as(path: str, status: Status) -> Found:
     return Found(path, (status.st_size, status.st_mtime_ns, status.st_ctime_ns))

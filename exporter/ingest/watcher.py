@@ -1,7 +1,6 @@
 """Watches one PATH. Events, the timed rescan, `report` and the tests all come through `turn`."""
 
 import logging
-import os
 import time
 from collections import Counter
 from collections.abc import Iterable
@@ -53,10 +52,13 @@ class Watcher:
         """Look, read for a while, admit, settle and publish. True if there is more to do now."""
         now, changes = self._clock(), self.changes
         has_backlog = self._has_due_task()
-        scan = scan or not changes.first_scan_at
+        scan = scan or not (changes.first_scan_at or changes.requests)
         scan = scan or not changes.check(self._warm_files(now, has_backlog), hints, now)
         if scan:
             changes.scan(now)
+            self._report(
+                listings=self._snapshots.health[self.root.path].listings + changes.requests
+            )
         gave_up = self._review_troubled_files(now, final)
         tried = self._read(now, final)
         if scan or tried or gave_up:
@@ -88,7 +90,9 @@ class Watcher:
                 and file.condition not in (Condition.EMPTY, Condition.INCOMPLETE)
             )
 
-        return ScanState(now, is_read, self.queue.unread_since(), final)
+        # A bucket is looked at only by scans, so only one of those can show that a step is over.
+        at = self.changes.last_scan_at if self.changes.scanner.store.is_remote else now
+        return ScanState(at, is_read, self.queue.unread_since(), final)
 
     def _warm_files(self, now: float, has_backlog: bool) -> list[File]:
         """A step must not settle before its files' sizes have been checked again."""
@@ -159,13 +163,14 @@ class Watcher:
                 del self._warm_until[min(self._warm_until, key=self._warm_until.__getitem__)]
 
     def _note_finished_runs(self, now: float) -> None:
+        listing = self.changes.scanner.listing
         for run in self._catalog.runs_under(self.root):
             finished_at: float | None
             try:
-                finished_at = os.stat(f"{run.record.folder}/{FINISHED}").st_mtime
+                finished_at = listing.stat(f"{run.record.folder}/{FINISHED}").st_mtime_ns / 1e9
             except OSError:
                 finished_at = run.record.withdrawn_at if run.is_abandoned else None
-            is_missing = not (self.changes.fault or _may_exist(run.record.folder))
+            is_missing = not (self.changes.fault or self.changes.scanner.exists(run.record.folder))
             missing_since = (run.missing_since or now) if is_missing else None
             if is_missing and not run.missing_since:
                 log.warning("run %s: its folder %s has gone", run.record.name, run.record.folder)
@@ -275,12 +280,3 @@ class Watcher:
             return bool(seen and now - (seen.retires_at or run.finished_at or now) > retention)
 
         self._catalog.drop_old_samples(is_long_retired)
-
-
-def _may_exist(folder: str) -> bool:
-    """Storage that fails says nothing, and is reported by the scan."""
-    try:
-        os.stat(folder)
-    except OSError as error:
-        return not isinstance(error, FileNotFoundError)
-    return True

@@ -1,13 +1,13 @@
 """What a worker is asked, and what it answers."""
 
-import os
 from dataclasses import dataclass, field
 from pathlib import PurePath
 from typing import NamedTuple
 
+from exporter import storage
 from exporter.signals.extract import ReadingSettings
 from exporter.signals.table import NO_SAMPLES, SampleTable
-from exporter.storage import Signature
+from exporter.storage.store import Signature
 from exporter.trainers.layout import Layout
 from exporter.trainers.places import Place, Split, usual_place
 
@@ -35,12 +35,12 @@ class Origin:
     @classmethod
     def of(cls, job: "Job", layout: Layout, place: Place) -> "Origin":
         usual = usual_place(PurePath(job.path)).folder
-        real_folder = os.path.realpath(place.folder)
-        home = real_folder if usual == place.folder else os.path.realpath(usual)
+        real_folder = storage.real(place.folder)
+        home = real_folder if usual == place.folder else storage.real(usual)
         return cls(
             layout=layout.name,
             trainer=layout.trainer,
-            folder=str(place.folder),
+            folder=storage.absolute(place.folder),
             real_folder=real_folder,
             split=job.split or place.split,
             step=place.step,

@@ -29,6 +29,7 @@ from exporter.trainers.places import SPLITS
 log = logging.getLogger(__name__)
 
 MOST_RUNS = 10_000
+_NAMED = ("name:", "file:")
 READING_VERSION = 3
 """Raise it when a release gets more from the same dumps. They are then read again, quietly."""
 
@@ -200,7 +201,7 @@ class Catalog:
             for run in self.runs.values():
                 step, record = run.steps[split].get(number), run.record
                 if step is None or not (
-                    record.key.startswith("/") and record.policy == batch.origin.policy
+                    not record.key.startswith(_NAMED) and record.policy == batch.origin.policy
                 ):
                     continue
                 files = (run.files[source.file] for source in step.sources)
@@ -353,7 +354,7 @@ def _add_file(image: _Image, file: File, reading: str) -> None:
     if (
         file.origin
         and file.origin.home
-        and run.record.key.startswith("/")
+        and not run.record.key.startswith(_NAMED)
         and not run.record.policy
     ):
         image.by_home.setdefault((file.origin.home, file.origin.real_folder), run)
@@ -379,5 +380,5 @@ def _run_key(root: Root, path: str, origin: Origin) -> str:
 
 
 def _policy_mark(policy: str) -> str:
-    """No path has two slashes in a row."""
+    """No path has two slashes in a row, but after its scheme."""
     return policy and f"//{policy}"

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import PurePath
 
+from exporter import storage
 from exporter.config import JoinedFolder
 from exporter.errors import UsageError
 from exporter.formats.registry import plain_name
@@ -61,18 +62,22 @@ class PathHealth:
     bad_rows: int = 0
     reads: int = 0
     read_seconds: float = 0.0
+    listings: int = 0
+    """The requests that scans have made, if it is in a bucket."""
 
 
 def parse_roots(arguments: Iterable[str], joined: Iterable[JoinedFolder] = ()) -> list[Root]:
     roots = {
-        os.path.abspath(f.path): Root(os.path.abspath(f.path), f.name, True, f.split)
+        storage.absolute(f.path): Root(storage.absolute(f.path), f.name, True, f.split)
         for f in joined
     }
     for argument in arguments:
         name, path = _split_name(argument)
         if not path:
             raise UsageError(f"`{argument}` names no path")
-        path = os.path.abspath(os.path.expanduser(path))
+        if "://" in path and not storage.store_of(path).is_remote:
+            raise UsageError(f"`{path}` is no folder, and no s3://, gs:// or az:// URL of a bucket")
+        path = storage.absolute(path)
         roots.setdefault(path, Root(path, name))
     if not roots:
         raise UsageError("name a PATH with dumps, or list `runs` in the config file")
@@ -82,7 +87,13 @@ def parse_roots(arguments: Iterable[str], joined: Iterable[JoinedFolder] = ()) -
 def _split_name(argument: str) -> tuple[str | None, str]:
     """Folders such as `lr=1e-6` are common, so what looks like a path or exists is one."""
     name, equals, path = argument.partition("=")
-    if not equals or not name or name.startswith(("/", ".", "~")) or os.path.lexists(argument):
+    if (
+        not equals
+        or not name
+        or name.startswith(("/", ".", "~"))
+        or "://" in name
+        or os.path.lexists(argument)
+    ):
         return None, argument
     return name, path
 

@@ -94,6 +94,7 @@ FAMILIES = {
         "gauge", "Files not read yet, or still being written."
     ),
     "rollout_exporter_unreadable_files": Family("gauge", "Dumps and folders that cannot be read."),
+    "rollout_exporter_listing_requests": Family("counter", "Requests made to list a bucket."),
     "rollout_exporter_bad_rows": Family("counter", "Rows of dumps that were skipped."),
     "rollout_exporter_last_scan_timestamp_seconds": Family(
         "gauge", "When the path was last scanned without a storage fault."

@@ -1,10 +1,10 @@
 """Says what a file is, from its path and its first rows: which layout, run, split and step."""
 
-import os
 from dataclasses import replace
 from itertools import islice
 from pathlib import PurePath
 
+from exporter import storage
 from exporter.errors import DumpError, NotADump, Unreadable
 from exporter.formats.format import NoRows, Row, Unfinished, WrongForm
 from exporter.trainers.layout import Candidate, Layout, LooksLikeADump, first_present
@@ -150,12 +150,11 @@ def _count(value: object) -> int | None:
 
 
 def _layout_of_neighbours(layouts: Layouts, file: Candidate) -> Layout:
-    with os.scandir(file.path.parent) as entries:
-        steps = (
-            e for e in entries if ".jsonl" in e.name.lower() and e.is_file() and e.stat().st_size
-        )
-        neighbours = [PurePath(entry.path) for entry in islice(steps, 3)]
-    for neighbour in neighbours:
+    named = (
+        each.path for each in storage.entries(file.path.parent) if ".jsonl" in each.name.lower()
+    )
+    filled = (path for path in named if (found := storage.signature(path)) and found.size)
+    for neighbour in map(PurePath, islice(filled, 3)):
         try:
             return layout_of(layouts, replace(file, path=neighbour, rows=file.rows_of(neighbour)))
         except (DumpError, PermissionError):

@@ -1,14 +1,13 @@
 """miles: `rollout_data/<step>.pt`. Also any torch dump that no other trainer claims."""
 
-import glob
-import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
-from pathlib import Path, PurePath
+from pathlib import PurePath
 from typing import Any
 
+from exporter import storage
 from exporter.errors import DumpError
 from exporter.formats.format import Row
 from exporter.formats.torch.values import LazyArray, LazyList
@@ -69,7 +68,7 @@ def _is_companion(path: PurePath, row: Row) -> bool:
         return True
     if path.parent.name != "trajectories":
         return False
-    if not os.path.isdir(path.parent.parent / "rollout_data"):
+    if "rollout_data" not in storage.folders_in(path.parent.parent):
         raise LooksLikeADump(
             "it is taken for the conversations of a miles dump, by its folder and fields; "
             "if it is a dump itself, describe it under `layouts` in the config file"
@@ -91,7 +90,9 @@ def _with_policy(place: Place, file: Candidate) -> Place:
 
 def _rows_of_neighbours(file: Candidate, policy: str) -> Iterator[Row]:
     """An empty dump has no sample to say whether its name holds a policy."""
-    for path in islice(Path(file.path.parent).glob(f"{glob.escape(policy)}_*.pt"), 10):
+    names = (entry.name for entry in storage.entries(file.path.parent))
+    own = (name for name in names if name.startswith(f"{policy}_") and name.endswith(".pt"))
+    for path in map(file.path.with_name, islice(own, 10)):
         with suppress(DumpError):
             yield from file.rows_of(path)[:1]
 

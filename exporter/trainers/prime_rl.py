@@ -3,11 +3,11 @@
 To v0.8 they lie in `rollouts/step_<step>/`. Later they are appended to one stream, in chunks.
 """
 
-import os
 from dataclasses import replace
 from pathlib import PurePath
 from typing import Any
 
+from exporter import storage
 from exporter.formats.format import Row
 from exporter.formats.lines import COMPRESSIONS
 from exporter.trainers.layout import Folders, Redo, first_present, lookup
@@ -82,7 +82,7 @@ def _chunk_before(path: PurePath) -> PurePath | None:
         return None
     plain = f"{path.parent}/{int(number) - 1:0{len(number)}}.jsonl"
     names = (plain + extension for extension in ("", *COMPRESSIONS))
-    return next(map(PurePath, filter(os.path.isfile, names)), None)
+    return next(map(PurePath, filter(storage.is_file, names)), None)
 
 
 PRIME_RL_STREAM = replace(

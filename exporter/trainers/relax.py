@@ -1,7 +1,9 @@
 """Relax: `rollout_data/<step>.pt`, and `rollout_result/{train,eval}/<step>.jsonl`."""
 
-from pathlib import Path, PurePath
+from fnmatch import fnmatch
+from pathlib import PurePath
 
+from exporter import storage
 from exporter.formats.format import Row
 from exporter.trainers.layout import Layout, Redo
 from exporter.trainers.miles import was_trained
@@ -14,14 +16,16 @@ def _locate_result(path: PurePath) -> Place:
     results = path.parent.parent
     if path.parent.name not in SPLITS or place.folder != results:
         return place
-    above = Path(results.parent)
+    beside = storage.folders_in(results.parent)
     neighbours = (
-        found.parent
+        entry
+        for name in beside
         for split in SPLITS
-        for found in above.glob(f"*/{split}")
-        if found.parent != results and any(found.glob("*[0-9].jsonl*"))
+        if name != results.name
+        for entry in storage.entries(results.parent / name / split)
+        if fnmatch(entry.name, "*[0-9].jsonl*")
     )
-    if not (above / "rollout_data").exists() and any(neighbours):
+    if "rollout_data" not in beside and any(neighbours):
         return place
     return place._replace(folder=results.parent)
 

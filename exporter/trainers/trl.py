@@ -1,9 +1,9 @@
 """TRL: `completions/completions_<step>.parquet`, or the same rows converted to JSONL."""
 
-import os
 from pathlib import PurePath
 from typing import Any
 
+from exporter import storage
 from exporter.errors import DumpError, RepeatedBatch
 from exporter.formats.format import Row
 from exporter.trainers.layout import (
@@ -48,7 +48,7 @@ def _file_before(path: PurePath, step: int) -> PurePath | None:
     """Listing the folder for each file would take time quadratic in the length of the run."""
     start, extension = f"{path.parent}/completions_", path.name[len(stem_of(path.name)) :]
     names = (f"{start}{n:05}{extension}" for n in range(step - 1, -1, -1)[:_LONGEST_GAP])
-    return next(map(PurePath, filter(os.path.exists, names)), None)
+    return next(map(PurePath, filter(storage.is_file, names)), None)
 
 
 def _texts(rows: list[Row]) -> list[tuple[Any, Any]]:

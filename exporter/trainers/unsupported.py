@@ -1,10 +1,10 @@
 """Trainers and eval tools whose files are known by sight, so that they are named as not read."""
 
-import os
 import re
 from dataclasses import replace
 from pathlib import PurePath
 
+from exporter import storage
 from exporter.trainers.layout import Folders, Layout
 from exporter.trainers.places import locate_by
 
@@ -17,13 +17,12 @@ _TIME = "[0-9]{4}-[0-9]{2}-[0-9]{2}T[0-9]{2}-[0-9]{2}-[0-9]{2}"
 def _speaks_for_its_job(path: PurePath) -> bool:
     """Where a job has no summary, one trial is named in its place."""
     job = path.parent.parent
-    if not re.fullmatch(_TRIAL, path.parent.name, re.IGNORECASE) or os.path.exists(job / path.name):
+    if not re.fullmatch(_TRIAL, path.parent.name, re.IGNORECASE) or storage.is_file(
+        job / path.name
+    ):
         return False
-    with os.scandir(job) as entries:
-        trials = (
-            job / e.name / path.name for e in entries if re.fullmatch(_TRIAL, e.name, re.IGNORECASE)
-        )
-        return next(filter(os.path.exists, trials), None) == path
+    trials = (name for name in storage.folders_in(job) if re.fullmatch(_TRIAL, name, re.IGNORECASE))
+    return next(filter(storage.is_file, (job / name / path.name for name in trials)), None) == path
 
 
 HARBOR = Layout(

@@ -1,6 +1,5 @@
 """Samples, read back from where the index says that they lie, and searched for a text."""
 
-import os
 from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
@@ -44,9 +43,6 @@ class Leaves:
         # Taking whole records is ten times faster than taking them field by field.
         numbers = self.numbers.take(order)
         try:
-            if not os.path.isfile(self.path):
-                os.stat(self.path)  # To tell failing storage from a missing file.
-                raise Gone("it is no longer a file")
             with format_of(self.path).open(self.path, progress) as file:
                 for at, row in file.fetch(numbers, self.bookmark, containing):
                     leaf, done = int(numbers["leaf"][at]), at + 1

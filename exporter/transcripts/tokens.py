@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from exporter import storage
 from exporter.formats.format import Row
 from exporter.formats.torch.values import LazyList
 from exporter.signals import values
-from exporter.storage import Signature
+from exporter.storage.store import Signature
 from exporter.text import encodable
 from exporter.transcripts.train import TrainRow
 from exporter.transcripts.train_dumps import Vector, vector
@@ -121,7 +122,7 @@ def _decoded(tokenizer: Any, token_id: int | None) -> str | None:
 
 def _tokenizer_beside(dump: str) -> Any:
     path = os.path.join(os.path.dirname(os.path.dirname(dump)), "tokenizer", "tokenizer.json")
-    return _load_tokenizer(path, Signature.of(os.stat(path))) if os.path.isfile(path) else None
+    return _load_tokenizer(path, version) if (version := storage.signature(path)) else None
 
 
 @lru_cache(maxsize=1)
@@ -130,8 +131,10 @@ def _load_tokenizer(path: str, _version: Signature) -> Any:
         from tokenizers import Tokenizer
     except ImportError:
         raise _NoTokenizer("Install the tokenizers extra to see the text of tokens.") from None
+    with storage.open_file(path) as file:
+        content = file.readall()
     try:
-        tokenizer = Tokenizer.from_file(path)
+        tokenizer = Tokenizer.from_str(content.decode())
         # From version 1 on, only a compiled tokenizer decodes.
         return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
     except Exception as error:  # The library raises nothing more specific.

@@ -13,10 +13,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from exporter import storage
 from exporter.formats.torch.file import TorchFile
 from exporter.formats.torch.values import Lazy
 from exporter.signals import values
-from exporter.storage import Signature
+from exporter.storage.store import Signature
 from exporter.trainers.layout import child
 from exporter.trainers.places import stem_of
 
@@ -70,10 +71,7 @@ def train_dumps_beside(dump: str, step: int) -> list[TrainDump]:
     folder, name = os.path.split(dump)
     run_folder, stem = os.path.dirname(folder), stem_of(name)
     shard_folder = os.path.join(run_folder, "train_data")
-    try:
-        names = os.listdir(shard_folder)
-    except (FileNotFoundError, NotADirectoryError, PermissionError):
-        names = []
+    names = [entry.name for entry in storage.entries(shard_folder)]
     shard_name = re.compile(rf"(?:0*{step}|{re.escape(stem)})_([0-9]+)\.pt")
     ranks = [(int(match[1]), match[0]) for match in map(shard_name.fullmatch, names) if match]
     shards = [os.path.join(shard_folder, name) for _, name in sorted(ranks, reverse=True)]
@@ -82,11 +80,13 @@ def train_dumps_beside(dump: str, step: int) -> list[TrainDump]:
         os.path.join(shard_folder, f"{step}.pt"),
         os.path.join(folder, f"train_{step}.pt"),
         os.path.join(folder, f"train_data_{step}.pt"),
-        os.path.join(run_folder, os.path.relpath(dump, run_folder).replace("rollout", "train")),
+        os.path.join(
+            run_folder, dump.removeprefix(run_folder).lstrip("/").replace("rollout", "train")
+        ),
     }
     found = [TrainDump(path, _shard_rows) for path in shards]
     found += [TrainDump(path, _whole_file_rows) for path in sorted(whole_files - {dump})]
-    return [each for each in found if os.path.isfile(each.path)]
+    return [each for each in found if storage.is_file(each.path)]
 
 
 def vector(value: Any) -> Vector | None:
@@ -114,7 +114,7 @@ def _column(data: Any, name: str) -> list[Any]:
 
 
 def _shard_rows(path: str, key: RowKey) -> Iterator[DumpRow]:
-    if key not in _remembered_shard_keys(path, Signature.of(os.stat(path))):
+    if key not in _remembered_shard_keys(path, storage.signature(path)):
         return
     with TorchFile(path) as file:
         shard = file.load()
@@ -142,7 +142,7 @@ def _shard_keys(data: Any) -> tuple[RowKey, ...]:
 
 
 @lru_cache(maxsize=2048)
-def _remembered_shard_keys(path: str, _version: Signature) -> frozenset[RowKey]:
+def _remembered_shard_keys(path: str, _version: Signature | None) -> frozenset[RowKey]:
     """Otherwise each sample of a job with many ranks would have every shard parsed."""
     with TorchFile(path) as file:
         return frozenset(_shard_keys(child(file.load(), "rollout_data")))
@@ -155,7 +155,7 @@ class _WholeFile(NamedTuple):
 
 
 def _whole_file_rows(path: str, key: RowKey) -> Iterator[DumpRow]:
-    offsets, directory, rewards = _remembered_whole_file(path, Signature.of(os.stat(path)))
+    offsets, directory, rewards = _remembered_whole_file(path, storage.signature(path))
     with TorchFile(path) as file:
         for offset in offsets.get(key, ()):
             row = file.sample_at(offset, directory).fields
@@ -171,7 +171,7 @@ def _whole_file_rows(path: str, key: RowKey) -> Iterator[DumpRow]:
 
 
 @lru_cache(maxsize=8)
-def _remembered_whole_file(path: str, _version: Signature) -> _WholeFile:
+def _remembered_whole_file(path: str, _version: Signature | None) -> _WholeFile:
     """The file can be too large to load, so it is streamed once and its rows opened by offset."""
     offsets: dict[RowKey, list[int]] = {}
     with TorchFile(path) as file:

@@ -15,6 +15,7 @@ from functools import lru_cache, partial
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
+from exporter import storage
 from exporter.errors import DumpError
 from exporter.formats.format import Row
 from exporter.formats.json_text import BadLine, RowDecoder
@@ -22,7 +23,7 @@ from exporter.formats.lines import LineReader, open_lines
 from exporter.formats.torch.values import plain
 from exporter.signals import values
 from exporter.signals.messages import messages_of
-from exporter.storage import Signature
+from exporter.storage.store import Signature
 from exporter.trainers.layout import Layout, first_present
 from exporter.trainers.places import Split, last_number_in_name, stem_of, usual_place
 from exporter.transcripts.leaf import Leaf
@@ -111,7 +112,7 @@ def trajectory_file(dump: str, split: Split, step: int) -> str | None:
         for folder in ("trajectory", "trajectories")
         for packed in ("", ".gz")
     )
-    return next(filter(os.path.isfile, paths), None)
+    return next(filter(storage.is_file, paths), None)
 
 
 class SideFiles:
@@ -132,13 +133,15 @@ class SideFiles:
         if (path := trajectory_file(sought.dump, sought.split, sought.step)) is None:
             return Beside()
         try:
-            own, dump = os.stat(path), os.stat(sought.dump)
-            if not (lines := _lines_by_index(path, Signature.of(own)).get(sought.sample_index)):
+            own, dump = storage.signature(path), storage.signature(sought.dump)
+            if not (own and dump):
+                return Beside()
+            if not (lines := _lines_by_index(path, own).get(sought.sample_index)):
                 return Beside()
             replaced_at = sought.replaced_dump_at
-            if replaced_at is not None and own.st_mtime <= replaced_at < dump.st_mtime:
+            if replaced_at is not None and own.mtime <= replaced_at < dump.mtime:
                 return Beside(note=STALE)
-            read = partial(_read, self._stream(path, Signature.of(own)), sought.sample_index)
+            read = partial(_read, self._stream(path, own), sought.sample_index)
             if not isinstance(line := _line_of(sought, read, lines), _Line):
                 return line
             row, facts = read(line), _facts(sample)
@@ -154,7 +157,7 @@ class SideFiles:
     def _stream(self, path: str, version: Signature) -> io.BufferedReader:
         if not self._open or self._open[:2] != (path, version):
             self.close()
-            self._open = path, version, open_lines(path)
+            self._open = path, version, open_lines(storage.open_file(path))
         return self._open[2]
 
 
@@ -192,20 +195,20 @@ class Completer:
         return whole
 
 
-def _written_apart(own: os.stat_result, dump: os.stat_result, sought: Sought) -> bool:
-    lead = dump.st_mtime - own.st_mtime
-    if lead < 0 and own.st_mtime > sought.indexed_at - FILE_CLOCK_TICK_SECONDS:
+def _written_apart(own: Signature, dump: Signature, sought: Sought) -> bool:
+    lead = dump.mtime - own.mtime
+    if lead < 0 and own.mtime > sought.indexed_at - FILE_CLOCK_TICK_SECONDS:
         return True
     replaced_at = sought.replaced_dump_at
-    if replaced_at is not None and abs(own.st_mtime - replaced_at) < abs(lead):
+    if replaced_at is not None and abs(own.mtime - replaced_at) < abs(lead):
         return True
-    return not -SECONDS_AFTER < lead < SECONDS_BEFORE + dump.st_size / SLOW_WRITE_BYTES_A_SECOND
+    return not -SECONDS_AFTER < lead < SECONDS_BEFORE + dump.size / SLOW_WRITE_BYTES_A_SECOND
 
 
 @lru_cache(maxsize=8)
 def _lines_by_index(path: str, _version: Signature) -> dict[int | None, list[_Line]]:
     decoder, lines = RowDecoder(("sample_index", "sample_occurrence")), defaultdict(list)
-    with open_lines(path) as stream:
+    with open_lines(storage.open_file(path)) as stream:
         for batch in LineReader(stream, lambda: None).batches(decoder.is_row):
             offset = batch.offset
             for text in batch.lines:

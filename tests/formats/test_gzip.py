@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from exporter.errors import Incomplete, Unreadable
 from exporter.formats.lines import open_lines
+from exporter.storage import open_file
 from tests.support.dumps import append, lines, sample, samples, write
 from tests.support.formats import Follower, followed
 
@@ -131,7 +132,7 @@ def test_a_file_that_is_written_anew_is_read_from_the_start(path):
 def test_the_bytes_of_a_flush_inside_the_data_are_no_flush(path):
     text = b"a\0\0\xff\xff\x1f\x8b\x08b\n" * 9
     packed = gzip.compress(text, compresslevel=0)
-    with open_lines(str(write(path, packed + bytes(512)))) as stream:
+    with open_lines(open_file(write(path, packed + bytes(512)))) as stream:
         assert stream.read() == text
 
 
@@ -144,7 +145,7 @@ CLOSED = {
 
 
 def text_of(path, data):
-    with open_lines(str(write(path, data))) as stream:
+    with open_lines(open_file(write(path, data))) as stream:
         return stream.read(), stream.raw.torn
 
 

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from exporter.formats import lines as line_reader
 from exporter.formats.lines import LineReader, open_lines
+from exporter.storage import open_file
 from tests.support.dumps import append, lines, sample, write
 from tests.support.tools import require
 
@@ -135,7 +136,7 @@ def test_resuming_after_any_appends_gives_each_line_once(tmp_path_factory, piece
         patch.setattr(line_reader, "READ_SIZE", 7)
         for piece in (*pieces, b"\n"):
             append(path, piece)
-            with open_lines(str(path)) as stream:
+            with open_lines(open_file(path)) as stream:
                 reader = LineReader(stream, lambda: None)
                 assert reader.resume(cursor)
                 for batch in reader.batches(lambda line: False):
@@ -149,5 +150,5 @@ def test_resuming_after_any_appends_gives_each_line_once(tmp_path_factory, piece
         assert seen == [line + b"\n" for line in content.split(b"\n")[:-1]]
         middle = len(content) // 2
         path.write_bytes(content[:middle] + b"\0" + content[middle + 1 :])
-        with open_lines(str(path)) as stream:
+        with open_lines(open_file(path)) as stream:
             assert not LineReader(stream, lambda: None).resume(cursor)

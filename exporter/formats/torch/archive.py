@@ -2,7 +2,6 @@
 
 import errno
 import io
-import os
 import struct
 import zipfile
 from collections.abc import Callable, Iterator
@@ -12,8 +11,9 @@ from functools import cached_property
 
 import xxhash
 
-from exporter.errors import Incomplete, NotADump, Unreadable, require_unchanged
+from exporter.errors import Incomplete, NotADump, Unreadable
 from exporter.formats.torch import limits
+from exporter.storage.store import OpenFile
 
 PICKLE = "data.pkl"
 CHUNK_BYTES = 256 * 1024
@@ -27,32 +27,19 @@ _ENCRYPTED = 1
 
 
 class Source:
-    """An open file. It is never mapped: truncation under a mapping kills the process."""
+    """An open file, of which each read is whole and a sign of life."""
 
-    def __init__(self, path: str | os.PathLike[str], progress: Callable[[], None] | None) -> None:
-        self._file = open(path, "rb", buffering=0)  # noqa: SIM115
-        self._progress = progress
-        try:
-            self._opened_as = os.fstat(self._file.fileno())
-        except OSError:
-            self.close()
-            raise
-        self.size = self._opened_as.st_size
-
-    def close(self) -> None:
-        self._file.close()
-
-    def fileno(self) -> int:
-        return self._file.fileno()
+    def __init__(self, file: OpenFile, progress: Callable[[], None] | None) -> None:
+        self.file, self.size, self._progress = file, file.signature.size, progress
 
     def read(self, offset: int, size: int) -> bytes:
         if offset < 0 or offset + size > self.size:
             raise Unreadable("the zip directory points outside the file")
         if self._progress is not None:
             self._progress()
-        data = os.pread(self._file.fileno(), size, offset)
+        data = self.file.read_at(offset, size)
         while len(data) < size:  # Network file systems may answer in parts.
-            more = os.pread(self._file.fileno(), size - len(data), offset + len(data))
+            more = self.file.read_at(offset + len(data), size - len(data))
             if not more:
                 raise Incomplete("the file shrank while it was read")
             data += more
@@ -64,9 +51,9 @@ class Source:
         try:
             yield
         except (Unreadable, NotADump):
-            require_unchanged(self._file.fileno(), self._opened_as)
+            self.file.require_unchanged()
             raise
-        require_unchanged(self._file.fileno(), self._opened_as)
+        self.file.require_unchanged()
 
 
 @dataclass(frozen=True, slots=True)
@@ -202,10 +189,12 @@ class _LimitedReader(io.BufferedReader):
 
 
 def _members(source: Source) -> list[zipfile.ZipInfo]:
+    stream = _LimitedReader(source.file)
     try:
-        with _LimitedReader(io.FileIO(source.fileno(), closefd=False)) as stream:
-            return zipfile.ZipFile(stream).infolist()
+        return zipfile.ZipFile(stream).infolist()
     except (zipfile.BadZipFile, NotImplementedError, ValueError, OverflowError, OSError) as error:
         if isinstance(error, OSError) and error.errno != errno.EINVAL:  # EINVAL is a wild offset.
             raise
         raise Unreadable("the zip directory is damaged") from None
+    finally:
+        stream.detach()

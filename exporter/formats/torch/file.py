@@ -1,11 +1,11 @@
 """One open `torch.save` file, and the walk through its samples."""
 
-import os
 import zlib
 from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import Any, Self
 
+from exporter import storage
 from exporter.errors import NotADump, Unreadable
 from exporter.formats.torch import limits
 from exporter.formats.torch import opcodes as op
@@ -15,6 +15,7 @@ from exporter.formats.torch.machine import Machine
 from exporter.formats.torch.memo import Directory, Memo, Span
 from exporter.formats.torch.objects import as_row
 from exporter.formats.torch.values import Placeholder, Record
+from exporter.storage.store import OpenFile
 
 SAMPLES = "samples"
 # The key with the end of its length before it, in four bytes or in one.
@@ -41,9 +42,11 @@ class TorchFile:
     """What `sample_at` needs, once `samples()` is exhausted."""
 
     def __init__(
-        self, path: str | os.PathLike[str], progress: Callable[[], None] | None = None
+        self, file: storage.AnyPath | OpenFile, progress: Callable[[], None] | None = None
     ) -> None:
-        self._source = Source(path, progress)
+        self._source = Source(
+            file if isinstance(file, OpenFile) else storage.open_file(file), progress
+        )
         self._last_memo: Memo | None = None
         self._last_directory = b""
         try:
@@ -62,7 +65,7 @@ class TorchFile:
         self.close()
 
     def close(self) -> None:
-        self._source.close()
+        self._source.file.close()
 
     @cached_property
     def fingerprint(self) -> str | None:

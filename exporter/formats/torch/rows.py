@@ -1,6 +1,5 @@
 """A `torch.save` file with a list of `samples`. A row's location is its range in the pickle."""
 
-import os
 from collections.abc import Iterator
 from itertools import chain, islice
 from typing import Any
@@ -43,13 +42,10 @@ class TorchDump(RowFile):
 
     def __init__(self, path: str, progress: Progress) -> None:
         super().__init__(path, progress)
-        self._size = os.stat(path).st_size
-        self._file = TorchFile(path, progress)
+        self._size = self.source.signature.size
+        self._file = TorchFile(self.source, progress)
         self._known: Bookmark | None = None
         self._chunks: Iterator[Chunk] = iter(())
-
-    def close(self) -> None:
-        self._file.close()
 
     def bookmark(self) -> dict[str, Any]:
         known = self._known or Bookmark(self._size, self._file.fingerprint, self._file.directory)
