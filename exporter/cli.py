@@ -16,6 +16,7 @@ COMMANDS = {
     "report": "read dumps once, and print their steps and shifts",
     "demo": "serve a live, made-up run with incidents in it",
     "samples": "read dumps once, and print the chosen samples as JSONL",
+    "changes": "read dumps once, and print the phrases that became more or less common",
     "stack": "write the configuration of Prometheus, Alertmanager and Grafana",
 }
 """Each is a module of `exporter.commands` with the functions `add_flags` and `run`."""

@@ -16,6 +16,7 @@ from exporter.logs import log_to
 from exporter.queries.context import QueryContext
 from exporter.queries.parameters import BadParameter, ExportQuery, parse
 from exporter.queries.search import UnreadDumps, export
+from exporter.signals.conversation import PARTS
 from exporter.text import counted, printable
 from exporter.trainers.places import SPLITS, Split
 
@@ -30,7 +31,8 @@ _FLAGS = {
     "detail": ("--detail", "TEXT", "only samples with this text in their error or stop detail"),
     "reward_min": ("--reward-min", "NUMBER", "only samples with at least this reward"),
     "reward_max": ("--reward-max", "NUMBER", "only samples with at most this reward"),
-    "q": ("--grep", "TEXT", "only samples with this text anywhere; case matters"),
+    "q": ("--grep", "TEXT", "only samples with this text anywhere"),
+    "in": ("--in", "PART", f"look for that text only in {', '.join(PARTS)}"),
     "limit": ("--limit", "COUNT", "at most this many samples of each run"),
 }
 
@@ -50,6 +52,8 @@ def add_flags(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--abnormal", action="store_true", help="only samples that ended abnormally"
     )
+    parser.add_argument("--regex", action="store_true", help="--grep is a regular expression (RE2)")
+    parser.add_argument("--ignore-case", action="store_true", help="--grep matches either case")
     add_reading_flags(parser)
     parser.epilog = "A filter that is repeated selects the samples that have any of its values."
 
@@ -78,6 +82,7 @@ def _query(options: Namespace) -> ExportQuery:
     first, colon, last = (options.steps or "").partition(":")
     pairs = [("from_step", first), ("to_step", last if colon else first)]
     pairs += [("split", options.split or ""), ("abnormal", "true" * options.abnormal)]
+    pairs += [("regex", "true" * options.regex), ("case", "false" * options.ignore_case)]
     pairs += [(name, text) for name in _FLAGS for text in getattr(options, name)]
     try:
         return parse(pairs, _Query)

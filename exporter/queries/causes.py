@@ -9,7 +9,7 @@ from exporter.signals.table import Coded, SampleTable
 
 LONGEST_CAUSE = 300
 
-_TRACEBACK = "Traceback (most recent call last)"
+TRACEBACK = "Traceback (most recent call last)"
 _WORD = re.compile(
     r"(?<![0-9a-z])(?:[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}|(?=[a-z]*[0-9])[0-9a-z]{5,})",
     re.IGNORECASE,
@@ -44,7 +44,7 @@ def causes_of(texts: Coded) -> Coded:
 
 def fold(text: str) -> str:
     """Status and exit codes are kept. Of a traceback, only the exception at its end is."""
-    before, found, frames = text.partition(_TRACEBACK)
+    before, found, frames = text.partition(TRACEBACK)
     if found and "\n" in frames.strip():
         text = f"{before} {_exception_in(frames)}"
     words = _WORD.sub(_fold_id, " ".join(text.split()))

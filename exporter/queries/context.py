@@ -7,6 +7,7 @@ import copy
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from dataclasses import replace as replace_field
 from typing import NamedTuple
 
 import numpy as np
@@ -20,6 +21,7 @@ from exporter.ledger.packing import Packed, unpack, unpack_some
 from exporter.ledger.records import Condition, File, Resume, Step, StoredSummary
 from exporter.ledger.run import Run, between
 from exporter.ledger.store import decode_summary
+from exporter.queries.answers import Answers, Recent
 from exporter.queries.links import Links, label_of
 from exporter.queries.parameters import NotFound, SampleQuery, StepQuery
 from exporter.queries.pools import Pools
@@ -49,6 +51,12 @@ class OpenStep:
     """All samples of the step, and a position among them, where `samples` holds only some."""
     file: Callable[[int], tuple[str, Layout, bytes]]
     """The path, layout and bookmark of one of its files."""
+
+    def only(self, positions: Sequence[int] | Positions) -> "OpenStep":
+        """Some of its samples, which do not keep the others in memory."""
+        some = self.samples.take(np.asarray(positions))
+        some.table = replace_field(some.table, previews=[""] * len(some))
+        return replace_field(self, samples=some, whole=lambda at: (some, at))
 
     def leaf(self, position: int) -> Leaf:
         """Where the sample at a position lies in its dump."""
@@ -112,6 +120,9 @@ class QueryContext:
         self.config, self.roots, self.database = catalog.config, catalog.roots, catalog.database
         self.layouts = Layouts(catalog.config.layouts)
         self._large_step = _LargeStep()
+        self.answers = Answers()
+        self.hit_counts = Recent[dict[tuple[int, int], int]](16)
+        """For each of the latest searches, its hits by a step's id and version."""
         self.pools = Pools(lambda steps: [summary.stats for summary in self.summaries(steps)])
 
     def with_links(self, links: Links) -> "QueryContext":

@@ -17,6 +17,7 @@ from exporter.signals.groups import groups_of
 from exporter.signals.step import UNKNOWN, StepSamples
 from exporter.signals.table import Coded
 from exporter.trainers.places import Split
+from exporter.transcripts.matching import Wanted
 
 Positions = NDArray[np.intp]
 Mask = NDArray[np.bool_]
@@ -25,12 +26,12 @@ Mask = NDArray[np.bool_]
 class DumpFilters(NamedTuple):
     """The filters that only the dump can decide."""
 
-    texts: tuple[str, ...]
-    metadata: tuple[tuple[str, tuple[str, ...]], ...]
+    wanted: Wanted = Wanted()
+    metadata: tuple[tuple[str, tuple[str, ...]], ...] = ()
     """Keys whose values the step's index does not hold, each with the values that it may have."""
 
     def __bool__(self) -> bool:
-        return bool(self.texts or self.metadata)
+        return bool(self.wanted.texts or self.metadata)
 
 
 def open_if_kept(context: QueryContext, run: str, split: Split, number: int) -> OpenStep | None:
@@ -88,7 +89,7 @@ def candidates(
     positions = np.flatnonzero(wanted)
     if asked.cause:
         positions = positions[causes_of(error_texts(table, positions)).is_in(set(asked.cause))]
-    return positions, DumpFilters(asked.q, tuple(not_indexed))
+    return positions, DumpFilters(asked.wanted, tuple(not_indexed))
 
 
 def _key_and_value(pair: str, columns: Container[str]) -> tuple[str, str]:

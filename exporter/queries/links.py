@@ -1,5 +1,6 @@
 """The addresses of the exporter's pages."""
 
+import re
 from dataclasses import dataclass
 from urllib.parse import quote, urlencode
 
@@ -21,7 +22,7 @@ class Links:
         if self.base is None:
             return None
         given = {
-            name: str(value).lower() if isinstance(value, bool) else value
+            name.removesuffix("_"): str(value).lower() if isinstance(value, bool) else value
             for name, value in parameters.items()
             if value is not None
         }
@@ -57,6 +58,13 @@ def filters_of(shift: Shift) -> Filters:
         return Filters(dataset=dataset)
     column = {"tokens": "response_length"}.get(shift.unit, shift.unit)
     return Filters(dataset=dataset, sort=sign + column)
+
+
+def filters_for_phrase(phrase: str, part: str, dataset: str | None) -> Filters:
+    """A single word is looked for as a word, or else `an` would find `and`."""
+    if re.fullmatch(r"\w+", phrase, re.ASCII):
+        return Filters(dataset=dataset, q=rf"\b{phrase}\b", in_=part, regex="true")
+    return Filters(dataset=dataset, q=phrase, in_=part)
 
 
 def label_of(index: int, occurrence: int) -> str:

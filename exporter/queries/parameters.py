@@ -1,5 +1,6 @@
 """The parameters of each query. A query without its run, step or index selects nothing."""
 
+import keyword
 import math
 import re
 import sys
@@ -10,8 +11,10 @@ from typing import Annotated, Any, ClassVar, Literal, TypeVar, get_type_hints
 import msgspec
 from msgspec import Meta, inspect
 
+from exporter.signals.conversation import Part
 from exporter.text import shortened
 from exporter.trainers.places import Split
+from exporter.transcripts.matching import Wanted
 
 LARGEST_PAGE = 10_000
 LATEST = "latest"
@@ -138,6 +141,19 @@ class ExplainQuery(StepQuery, frozen=True):
     dataset: str | None = None
 
 
+class ChangesQuery(RunQuery, frozen=True):
+    """Names the two ranges whose text is compared: by default the latest steps, and the rest."""
+
+    dataset: str | None = None
+    from_step: Natural | None = None
+    to_step: Natural | None = None
+    baseline_from: Natural | None = None
+    baseline_to: Natural | None = None
+    baseline_run: str | None = None
+    in_: tuple[Part, ...] = msgspec.field(default=(), name="in")
+    """By default every part but the prompt."""
+
+
 class FilterQuery(StepQuery, frozen=True):
     """The filters of /samples, /search and /export. A sample must pass each, by any value."""
 
@@ -164,7 +180,14 @@ class FilterQuery(StepQuery, frozen=True):
     flat: bool | None = None
     """Whether the sample's group is flat."""
     q: tuple[str, ...] = ()
-    """Text anywhere in the sample."""
+    """Text anywhere in the sample, or in the parts that `in` names."""
+    in_: tuple[Part, ...] = msgspec.field(default=(), name="in")
+    regex: bool = False
+    case: bool = True
+
+    @property
+    def wanted(self) -> Wanted:
+        return Wanted(self.q, self.in_, self.regex, self.case) if self.q else Wanted()
 
     @property
     def one_dataset(self) -> str | None:
@@ -193,7 +216,9 @@ class SpanQuery(FilterQuery, frozen=True):
 
 
 class SearchQuery(SpanQuery, frozen=True):
-    """Chooses one page of the samples of many steps."""
+    """Chooses one page of the samples of many steps, or without a run the newest of each run."""
+
+    NEEDS: ClassVar[tuple[str, ...]] = ()
 
     limit: PageSize = 100
 
@@ -231,7 +256,7 @@ Pairs = Iterable[tuple[str, str]]
 
 # People write 007 and .5, but msgspec reads numbers as JSON does.
 _NUMBER_START = re.compile(r"^(-?)(?:0+(?=[0-9])|(\.))")
-_RANGES = (("from_step", "to_step"), ("reward_min", "reward_max"))
+_RANGES = (("from_step", "to_step"), ("reward_min", "reward_max"), ("baseline_from", "baseline_to"))
 
 
 def parameters_of(answer: Callable[..., object]) -> type[Query]:
@@ -245,9 +270,9 @@ def parse(pairs: Pairs, shape: type[P]) -> P:
     kinds, values = _kinds(shape), dict[str, Any]()
     for name, given in pairs:
         # A run is named after its folder, whose name may really end in a space.
-        text = given if name == "run" else given.strip()
+        text = given if name in ("run", "baseline_run") else given.strip()
         if text and name in kinds:
-            value = _converted(shape, name, text)
+            value, name = _converted(shape, name, text), _attribute(name)
             if isinstance(value, tuple):
                 value = tuple(dict.fromkeys(values.get(name, ()) + value))
             elif name in FilterQuery.__struct_fields__ and values.get(name, value) != value:
@@ -259,7 +284,13 @@ def parse(pairs: Pairs, shape: type[P]) -> P:
     if issubclass(shape, FilterQuery) and not values.keys().isdisjoint((*FILTERS, *_RANGES[0])):
         for name in (name for name in shape.NEEDS if name not in values):
             raise BadParameter(f"`{name}` is missing, so there are no samples to filter")
-    return shape(**values)
+    asked = shape(**values)
+    if (wanted := getattr(asked, "wanted", None)) and wanted.texts:
+        try:
+            wanted.check()
+        except ValueError as error:
+            raise BadParameter(f"q={shortened(wanted.texts[0], 80)}: {error}") from None
+    return asked
 
 
 def unknown_names(pairs: Pairs, shape: type[Query]) -> list[str]:
@@ -273,13 +304,17 @@ def step_range(asked: StepsQuery | SpanQuery) -> tuple[int, int | None]:
     return max(asked.step or 0, asked.from_step or 0), min(ends, default=None)
 
 
+def _attribute(name: str) -> str:
+    return f"{name}_" if keyword.iskeyword(name) else name
+
+
 @cache
 def _kinds(shape: type) -> dict[str, inspect.Type]:
     """The type of each parameter, without the None that stands for its absence."""
     described = inspect.type_info(shape)
     assert isinstance(described, inspect.StructType)
     return {
-        field.name: field.type.types[0] if isinstance(field.type, inspect.UnionType) else field.type
+        field.encode_name: field.type.types[0] if isinstance(field.type, inspect.UnionType) else field.type
         for field in described.fields
     }
 
@@ -294,7 +329,7 @@ def _converted(shape: type[Query], name: str, text: str) -> Any:
         given = _NUMBER_START.sub(lambda start: start[1] + ("0." if start[2] else ""), text)
     try:
         one = msgspec.convert({name: [given] if is_repeatable else given}, shape, strict=False)
-        value = getattr(one, name)
+        value = getattr(one, _attribute(name))
     except msgspec.ValidationError as error:
         expected = _expected(kind, str(error))
     else:

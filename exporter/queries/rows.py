@@ -6,6 +6,7 @@ import msgspec
 from msgspec import UNSET, UnsetType
 
 from exporter.queries.parameters import Trend
+from exporter.signals.conversation import Part
 from exporter.signals.summary import Spread
 from exporter.trainers.places import Split
 
@@ -38,6 +39,9 @@ class Filters(msgspec.Struct, frozen=True, kw_only=True):
     scored: str | None = None
     flat: str | None = None
     sort: str | None = None
+    q: str | None = None
+    in_: str | None = msgspec.field(default=None, name="in")
+    regex: str | None = None
 
 
 class RunRow(msgspec.Struct, kw_only=True):
@@ -189,6 +193,10 @@ class SampleRow(msgspec.Struct, kw_only=True):
     sample_id: str | None
     """The trainer's own ids as it wrote them, where they are not the two indices above."""
     group_id: str | None
+    match: str | None = None
+    """The text around the first occurrence of `q`."""
+    match_range: tuple[int, int] | None = None
+    """Where in `match` that occurrence starts and stops."""
 
 
 class GroupRow(msgspec.Struct, gc=False):
@@ -248,11 +256,50 @@ class Explanation(Rows[ExplanationRow], kw_only=True):
     left_out: list[LeftOut] | UnsetType = UNSET
 
 
+class ChangeRow(msgspec.Struct, kw_only=True):
+    """A phrase that became more or less common."""
+
+    phrase: str
+    in_: Part = msgspec.field(name="in")
+    rate: float
+    baseline_rate: float
+    advantage: float | None
+    """The mean reward of the samples that have it, minus that of their siblings that do not."""
+    rewarded: bool
+    """Whether the advantage is above 0 by more than chance."""
+    first_step: int
+    score: float
+    """The size of the change, in standard deviations of chance."""
+    example: str
+    example_url: str | None
+    filters: Filters
+    url: str | None
+
+
+class Side(msgspec.Struct):
+    """One of the two ranges of a comparison."""
+
+    run: str
+    from_step: int
+    to_step: int
+    samples: int
+    """How many were compared."""
+    total: int
+
+
+class Changes(Rows[ChangeRow], kw_only=True):
+    """The phrases, the strongest first, and what they were found in."""
+
+    steps: Side | None = None
+    baseline: Side | None = None
+    notes: list[str] = []
+    """What was sampled or left out."""
+
+
 class HitRow(SampleRow, kw_only=True):
     """A sample that a search found."""
 
-    match: str | None
-    """The text around the first occurrence of `q`."""
+    run: str
 
 
 class StepHits(msgspec.Struct, gc=False):
@@ -275,6 +322,17 @@ class UnreadDump(msgspec.Struct, frozen=True):
     samples: int
 
 
+class RunHits(msgspec.Struct):
+    """What a search of every run found in one of them."""
+
+    run: str
+    hits: int
+    searched: int
+    """How many of its samples, from the newest down."""
+    complete: bool
+    url: str | None
+
+
 class SearchResult(Rows[HitRow], kw_only=True):
     """One page of a search. `total` is the sum of `hits`."""
 
@@ -284,6 +342,8 @@ class SearchResult(Rows[HitRow], kw_only=True):
     unread: list[UnreadDump] = []
     caught_up: bool = True
     """False while the run has dumps that are yet to be indexed, and so were not searched."""
+    runs: list[RunHits] | UnsetType = UNSET
+    """In place of `hits` and `next`, if no run was named."""
 
 
 class TaskRow(msgspec.Struct, kw_only=True):

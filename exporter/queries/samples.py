@@ -11,13 +11,17 @@ from exporter.errors import Gone
 from exporter.queries.context import OpenStep, QueryContext
 from exporter.queries.filters import Mask, Positions, candidates
 from exporter.queries.links import Links, label_of
-from exporter.queries.parameters import SampleQuery, SamplesQuery, StepQuery
-from exporter.queries.rows import GroupRow, Rows, SampleRow, all_of
+from exporter.queries.parameters import FilterQuery, SampleQuery, SamplesQuery, StepQuery
+from exporter.queries.rows import Filters, GroupRow, Rows, SampleRow, all_of
 from exporter.queries.scan import Stretch, Unread, pieces, scan
 from exporter.signals.groups import groups_of
 from exporter.signals.step import StepSamples
 from exporter.signals.table import MISSING, Coded
 from exporter.signals.values import PREVIEW_LENGTH
+from exporter.transcripts.matching import Excerpt
+
+Matches = dict[int, Excerpt | None]
+"""By position. A sample that passed by its metadata alone has no excerpt."""
 
 MOST_SIBLINGS = 1000
 SORT_KEY_BYTES = 12 << 20
@@ -27,10 +31,9 @@ _SHOWN_AS_STORED = ("stop_detail", "dataset", "task", "error", "trained", "sampl
 def samples(context: QueryContext, asked: SamplesQuery) -> Rows[SampleRow]:
     if (step := context.step(asked)) is None:
         return all_of([])
-    chosen = selection(context, step, asked)
-    return Rows(
-        sample_rows(context.links, step, chosen[asked.offset :][: asked.limit]), len(chosen)
-    )
+    chosen, matches = selection(context, step, asked)
+    listed = chosen[asked.offset :][: asked.limit]
+    return Rows(sample_rows(context.links, step, listed, asked, matches), len(chosen))
 
 
 def siblings(context: QueryContext, asked: SampleQuery) -> Rows[SampleRow]:
@@ -65,21 +68,22 @@ def group_rows(step: StepSamples, limit: int | None = None) -> list[GroupRow]:
     ]
 
 
-def selection(context: QueryContext, step: OpenStep, asked: SamplesQuery) -> Positions:
+def selection(context: QueryContext, step: OpenStep, asked: SamplesQuery, skips_unread: bool = False) -> tuple[Positions, Matches]:
     """The samples that pass the filters, in the order that was asked for."""
     positions, filters = candidates(context, step, asked)
+    found: Matches = {}
     if filters:
-        found = []
         for piece in pieces([Stretch(step, positions, filters, 0, len(step.samples))]):
             for _, position, outcome in scan(context, piece):
-                if isinstance(outcome, Unread):
+                if not isinstance(outcome, Unread):
+                    found[position] = outcome.excerpt
+                elif not skips_unread:
                     raise Gone(outcome.cause)
-                found.append(position)
         positions = np.array(sorted(found), np.intp)
     if asked.sort:
         key = _sort_key(step.samples, asked.sort.removeprefix("-"))
         positions = ordered(positions, *key, asked.sort.startswith("-"))
-    return positions
+    return positions, found
 
 
 def ordered(positions: Positions, rank: NDArray[Any], known: Mask, descending: bool) -> Positions:
@@ -95,7 +99,7 @@ def group_of(step: StepSamples, position: int) -> Positions:
     return members[np.argsort(step.indices[members], kind="stable")]
 
 
-def sample_rows(links: Links, step: OpenStep, positions: Iterable[Any]) -> list[SampleRow]:
+def sample_rows(links: Links, step: OpenStep, positions: Iterable[Any], asked: FilterQuery | None = None, matches: Matches | None = None) -> list[SampleRow]:
     samples, table, record = step.samples, step.samples.table, step.record
     coded = {name: table.column(name) for name in _SHOWN_AS_STORED}
     turns, lengths = table.numbers["turns"], table.numbers["response_length"]
@@ -106,6 +110,7 @@ def sample_rows(links: Links, step: OpenStep, positions: Iterable[Any]) -> list[
     rows = []
     for at in wanted:
         index, occurrence = int(samples.indices[at]), int(samples.occurrences[at])
+        match = matches.get(at) if matches else None
         rows.append(
             SampleRow(
                 sample_index=index,
@@ -121,7 +126,9 @@ def sample_rows(links: Links, step: OpenStep, positions: Iterable[Any]) -> list[
                 characters=None if characters[at] == MISSING else int(characters[at]),
                 preview=previews[at],
                 revision=record.revision,
-                url=sample_link(links, step, at),
+                url=sample_link(links, step, at, asked),
+                match=match.text if match else None,
+                match_range=(match.start, match.stop) if match else None,
                 id=samples.id_of(at),
                 step=record.step,
                 detail=coded["error"][at] or coded["stop_detail"][at],
@@ -131,9 +138,15 @@ def sample_rows(links: Links, step: OpenStep, positions: Iterable[Any]) -> list[
     return rows
 
 
-def sample_link(links: Links, step: OpenStep, position: int) -> str | None:
+def sample_link(
+    links: Links, step: OpenStep, position: int, found_by: FilterQuery | Filters | None = None
+) -> str | None:
     """The id decides which sample opens. The address tells samples with equal content apart."""
-    return links.to(
+    text: dict[str, object] = {}
+    if found_by and found_by.q:
+        text = {"q": found_by.q, "in": found_by.in_, "regex": found_by.regex or None}
+        text["case"] = None if getattr(found_by, "case", True) else False
+    link = links.to(
         "sample",
         run=step.run,
         split=step.record.split,
@@ -141,7 +154,9 @@ def sample_link(links: Links, step: OpenStep, position: int) -> str | None:
         sample_index=int(step.samples.indices[position]),
         occurrence=int(step.samples.occurrences[position]) or None,
         id=step.samples.id_of(position),
+        **text,
     )
+    return link and link + "#match" * bool(text)
 
 
 def _sort_key(step: StepSamples, column: str) -> tuple[NDArray[Any], Mask]:

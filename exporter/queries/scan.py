@@ -1,9 +1,10 @@
 """Has a worker read many samples from their dumps, in pieces of a bounded size."""
 
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from functools import partial
+from typing import NamedTuple, TypeVar
 
 import msgspec
 import numpy as np
@@ -12,6 +13,7 @@ from exporter.errors import DumpError, Gone
 from exporter.formats.format import Progress, Row
 from exporter.formats.registry import plain_name
 from exporter.formats.torch.values import LazyList
+from exporter.queries.causes import TRACEBACK, fold
 from exporter.queries.context import OpenStep, QueryContext
 from exporter.queries.filters import DumpFilters, Positions, is_value
 from exporter.signals.conversation import Conversation
@@ -19,8 +21,11 @@ from exporter.signals.table import MISSING
 from exporter.text import encodable
 from exporter.trainers.layout import Layout, first_present
 from exporter.transcripts.content import sample_content
-from exporter.transcripts.leaf import Leaf, Leaves, excerpt, shown
+from exporter.transcripts.leaf import Leaf, Leaves, shown
+from exporter.transcripts.matching import Excerpt, Wanted, values_in
 from exporter.transcripts.trajectory import Beside, Episode, SideFiles, trajectory_file
+
+T = TypeVar("T")
 
 PIECE_BYTES = 64 << 20
 PIECE_SAMPLES = 20_000
@@ -62,7 +67,7 @@ class Stretch:
 class Match(NamedTuple):
     """A sample that passed all filters."""
 
-    excerpt: str | None
+    excerpt: Excerpt | None
     content: bytes
     """Its text and fields as a JSON object, if they were asked for."""
 
@@ -158,9 +163,19 @@ def scan(
 
     Without `whole`, a stretch that has no filter left for the dump is not read, and yields nothing.
     """
+    requests, places = requests_for(piece, whole)
+    for batch in context.workers.stream(read_requests, requests, whole) if requests else ():
+        for request, at, outcome in batch:
+            yield int(places[request][0][at]), int(places[request][1][at]), outcome
+
+
+def requests_for(
+    piece: list[Stretch], with_text: bool
+) -> tuple[list[Request], list[tuple[Positions, Positions]]]:
+    """One for each file, and for each of its samples the stretch and the position."""
     by_file: dict[tuple[str, bytes, DumpFilters], list[tuple[int, Positions, Leaves]]] = {}
     for nth, stretch in enumerate(piece):
-        if whole or stretch.filters:
+        if with_text or stretch.filters:
             for positions, leaves in stretch.step.leaves(stretch.positions):
                 key = leaves.path, leaves.bookmark, stretch.filters
                 by_file.setdefault(key, []).append((nth, positions, leaves))
@@ -173,16 +188,14 @@ def scan(
         episodes: list[Episode | None] = []
         for nth, positions, leaves in parts:
             step = piece[nth].step
-            is_needed = (whole or filters.texts) and has_side_file(step, leaves)
+            is_needed = (with_text or filters.wanted.texts) and has_side_file(step, leaves)
             episodes += (
                 episodes_of(step, positions.tolist()) if is_needed else [None] * len(positions)
             )
         requests.append(Request(replace(files[0], numbers=numbers), filters, episodes))
         owners = np.repeat(stretches, list(map(len, position_lists)))
         places.append((owners, np.concatenate(position_lists)))
-    for batch in context.workers.stream(read_requests, requests, whole) if requests else ():
-        for request, at, outcome in batch:
-            yield int(places[request][0][at]), int(places[request][1][at]), outcome
+    return requests, places
 
 
 def read_requests(
@@ -191,7 +204,8 @@ def read_requests(
     """Runs in a worker. Results come in batches, since each message has a cost."""
     batch, size = [], 0
     for nth, request in enumerate(requests):
-        for at, outcome in _read_file(request, whole, progress):
+        match = partial(_match, request.leaves.layout, filters=request.filters, whole=whole)
+        for at, outcome in read_file(request, progress, match):
             batch.append((nth, at, outcome))
             size += 200 + (len(outcome.content) if isinstance(outcome, Match) else 0)
             if size > _BATCH_BYTES:
@@ -200,27 +214,33 @@ def read_requests(
     yield batch
 
 
-def _read_file(request: Request, whole: bool, progress: Progress) -> Iterator[tuple[int, Outcome]]:
-    """A file that fails costs only its own samples."""
+def read_file(
+    request: Request, progress: Progress, take: Callable[[Row, Beside], T | None]
+) -> Iterator[tuple[int, T | Unread]]:
+    """What `take` makes of each sample, if anything. A file that fails costs only its own."""
     leaves, filters, episodes = request
     path, waiting = encodable(leaves.path), np.ones(len(leaves.numbers), bool)
     files, layout = SideFiles(), leaves.layout
     try:
-        is_in_row = len(filters.texts) == 1 and not any(episodes)
-        for at, row in leaves.fetch(progress, containing=filters.texts[0] if is_in_row else None):
+        for at, row in leaves.fetch(progress, None if any(episodes) else filters.wanted.words):
             if isinstance(row, Gone):
                 yield at, Unread(path, encodable(str(row)))
             else:
                 episode = episodes[at]
                 beside = files.conversation(episode.sought, row, layout) if episode else Beside()
-                if match := _match(layout, row, beside, filters, whole):
-                    yield at, match
+                if (taken := take(row, beside)) is not None:
+                    yield at, taken
             waiting[at] = False
     except (OSError, DumpError) as error:
         unread = Unread(path, encodable(f"the dump could not be read: {error}"))
         yield from ((at, unread) for at in np.flatnonzero(waiting).tolist())
     finally:
         files.close()
+
+
+def conversation_of(layout: Layout, row: Row, beside: Beside) -> Conversation:
+    prompt, response = (first_present(row, each) for each in (layout.prompt, layout.response))
+    return Conversation(prompt, response, beside.messages or first_present(row, layout.messages))
 
 
 def _match(
@@ -231,22 +251,25 @@ def _match(
     for key, value in filters.metadata:
         if not (isinstance(metadata, dict) and is_value(shown(metadata, (key,)), value)):
             return None
-    found = None
-    if filters.texts:
-        excerpts = (
-            excerpt(part, text) for part in _searched(layout, row, beside) for text in filters.texts
-        )
-        if (found := next(filter(None, excerpts), None)) is None:
-            return None
+    found, wanted = None, filters.wanted
+    if wanted.texts and not (found := wanted.first_in(_searched(layout, row, beside, wanted))):
+        return None
     content = msgspec.json.encode(sample_content(layout, row, beside)._asdict()) if whole else b""
     return Match(found, content)
 
 
-def _searched(layout: Layout, row: Row, beside: Beside) -> Iterator[Row]:
-    """What the sample's page shows, where arguments lack the escapes of the dump."""
-    yield row
+def _searched(layout: Layout, row: Row, beside: Beside, wanted: Wanted) -> Iterator[str | float]:
+    """The parts that were named, or else all that the pages show, in each form that they do."""
+    talk = conversation_of(layout, row, beside)
+    if wanted.parts:
+        yield from (piece.text for part in wanted.parts for piece in talk.part(part))
+        return
+    for value in values_in(row):
+        yield value
+        if isinstance(value, str) and TRACEBACK in value:
+            yield fold(value)
     messages = beside.messages or first_present(row, layout.messages)
     if beside.messages or isinstance(messages, LazyList):
-        yield {"": [messages]}
-    talk = Conversation(None, None, messages)
-    yield {"": [call.text for n in range(len(talk.messages)) for call in talk.recorded_calls(n)]}
+        yield from values_in({"": [messages]})
+    if talk.is_recorded:
+        yield from (call.text for n in range(len(talk.messages)) for call in talk.recorded_calls(n))

@@ -3,24 +3,28 @@
 import time
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import groupby
 from tempfile import SpooledTemporaryFile
 from typing import IO
 
 import msgspec
 import numpy as np
 from msgspec.structs import asdict
+from msgspec.structs import replace as changed
 
 from exporter.queries.context import OpenStep, QueryContext
 from exporter.queries.filters import candidates, open_if_kept
-from exporter.queries.parameters import ExportQuery, NotFound, SearchQuery, SpanQuery, step_range
-from exporter.queries.rows import HitRow, SearchResult, StepHits, UnreadDump
-from exporter.queries.samples import sample_rows
+from exporter.queries.parameters import FILTERS, ExportQuery, NotFound, SearchQuery, SpanQuery, step_range
+from exporter.queries.rows import HitRow, RunHits, SearchResult, StepHits, UnreadDump
+from exporter.queries.samples import Matches, sample_rows
 from exporter.queries.scan import PIECE_STEPS, Stretch, Unread, pieces, scan
 from exporter.transcripts.content import Content
 
 SEARCH_SECONDS = 1.5
+EVERY_RUN_SECONDS = 8.0
 CHUNK_BYTES = 1 << 20
 
+_ALL = SearchQuery()
 _DROPPED = "the index no longer holds these samples, since `retention` has dropped them"
 
 
@@ -34,6 +38,9 @@ class UnreadDumps:
         by_step = self._counts.setdefault((file, cause), {})
         by_step[step] = by_step.get(step, 0) + samples
 
+    def has(self, step: int) -> bool:
+        return any(step in by_step for by_step in self._counts.values())
+
     def rows(self) -> list[UnreadDump]:
         return [
             UnreadDump(file, cause, min(by_step), max(by_step), sum(by_step.values()))
@@ -42,13 +49,19 @@ class UnreadDumps:
 
 
 def search(context: QueryContext, asked: SearchQuery) -> SearchResult:
+    if asked.run is None and any(getattr(asked, name) != getattr(_ALL, name) for name in FILTERS):
+        return _in_every_run(context, asked)
+    return _in_one_run(context, asked, time.monotonic() + SEARCH_SECONDS)
+
+
+def _in_one_run(context: QueryContext, asked: SearchQuery, deadline: float) -> SearchResult:
     """Goes on until the page is full or the time is up. A first page then still counts the hits."""
-    deadline, unread = time.monotonic() + SEARCH_SECONDS, UnreadDumps()
+    unread, known = UnreadDumps(), _known_counts(context, asked)
     rows: list[HitRow] = []
     hits: dict[int, StepHits] = {}
     cursor = None
     for piece in pieces(stretches := Stretches(context, asked, unread)):
-        excerpts: list[dict[int, str | None]] = [{} for _ in piece]
+        excerpts: list[Matches] = [{} for _ in piece]
         for nth, position, outcome in scan(context, piece):
             if isinstance(outcome, Unread):
                 unread.add(*outcome, piece[nth].step.record.step)
@@ -60,9 +73,11 @@ def search(context: QueryContext, asked: SearchQuery) -> SearchResult:
             counted = hits.setdefault(step.record.step, StepHits(step.record.step, 0, size, 0))
             counted.hits += len(found)
             counted.searched += stretch.stop - stretch.start
+            if counted.searched == size and not unread.has(counted.step):
+                known[step.record.id, step.record.version] = counted.hits
             listed = found[: asked.limit - len(rows)].tolist()
-            for position, row in zip(listed, sample_rows(context.links, step, listed), strict=True):
-                rows.append(HitRow(**asdict(row), match=matches.get(position)))
+            for row in sample_rows(context.links, step, listed, asked, matches):
+                rows.append(HitRow(**asdict(row), run=step.run))
             if asked.limit and cursor is None and len(listed) < len(found):
                 cursor = cursor_at(step, int(found[len(listed)]))
         if time.monotonic() > deadline or (cursor and asked.cursor):
@@ -78,6 +93,61 @@ def search(context: QueryContext, asked: SearchQuery) -> SearchResult:
         unread=unread.rows(),
         caught_up=view is None or view.caught_up,
     )
+
+
+def _in_every_run(context: QueryContext, asked: SearchQuery) -> SearchResult:
+    """Each run has a like share of the time and of the rows. The one that dumped last is first."""
+    views = [view for view in context.snapshots.runs.values() if asked.split in view.splits]
+    deadline, found = time.monotonic() + EVERY_RUN_SECONDS, list[RunHits]()
+    first, last = step_range(asked)
+    result = SearchResult([], 0, runs=found, caught_up=all(view.caught_up for view in views))
+    for nth, view in enumerate(sorted(views, key=lambda view: -view.last_dump_at)):
+        now, left = time.monotonic(), len(views) - nth
+        limit = -((len(result.rows) - asked.limit) // left)
+        own = changed(asked, run=view.name, step=None, from_step=first, to_step=last, cursor=None)
+        part = SearchResult([], 0)
+        if now < deadline:
+            part = _in_one_run(context, changed(own, limit=limit), now + (deadline - now) / left)
+        result.rows += part.rows
+        result.unread += part.unread
+        result.total += part.total
+        searched = sum(step.searched for step in part.hits)
+        steps = context.steps(view.name, asked.split, first, last, superseded=False)
+        is_complete = searched == sum(step.samples for step in steps) and not part.unread
+        given = {k: v for k, v in asdict(own).items() if v != getattr(_ALL, k) and k != "limit"}
+        url = context.links.to("search", **given | {"from_step": first or None})
+        found.append(RunHits(view.name, part.total, searched, is_complete, url))
+    return result
+
+
+def count_hits(context: QueryContext, asked: SearchQuery, deadline: float) -> SearchResult:
+    """The hits of each step of the range once, whatever the page, as far down as time allows.
+
+    Counts are remembered, so a later call gets further. `next` is where this one stopped.
+    """
+    known, result = _known_counts(context, asked), SearchResult([], 0)
+    steps = context.steps(asked.run or "", asked.split, *step_range(asked), superseded=asked.step is not None)
+    for is_known, some in groupby(reversed(steps), lambda step: (step.id, step.version) in known):
+        own = list(some)
+        if is_known:
+            result.hits += [StepHits(s.step, known[s.id, s.version], s.samples, s.samples) for s in own]
+            continue
+        rest = changed(asked, from_step=own[-1].step, to_step=own[0].step, cursor=None, limit=0)
+        part = _in_one_run(context, rest, deadline)
+        result.hits += part.hits
+        result.unread += part.unread
+        if part.next:
+            result.next = part.next
+            break
+    result.total = sum(step.hits for step in result.hits)
+    return result
+
+
+def _known_counts(context: QueryContext, asked: SearchQuery) -> dict[tuple[int, int], int]:
+    key = asked.run, *(getattr(asked, name) for name in FILTERS)
+    if (known := context.hit_counts.get(key)) is None:
+        context.hit_counts.keep(key, known := {})
+    return known
 
 
 def export(
@@ -102,7 +172,8 @@ def export(
                         continue
                     rest = _members(dict.fromkeys(Content._fields) | {"unread": outcome.cause})
                 else:
-                    found = _members({"match": outcome.excerpt}) + b"," if asked.q else b""
+                    text = outcome.excerpt and outcome.excerpt.text
+                    found = _members({"match": text}) + b"," if asked.q else b""
                     rest = found + outcome.content[1:-1]
                 places.append((nth, position, spool.tell(), spool.write(rest)))
             places = sorted(places)[:left]
@@ -194,8 +265,9 @@ def _lines(
         step = piece[nth].step
         (row,) = sample_rows(context.links, step, [position])
         head = _members({"run": step.run, "split": step.record.split})
+        indexed = {name: value for name, value in asdict(row).items() if "match" not in name}
         spool.seek(offset)
-        chunk += b"{%b,%b,%b}\n" % (head, _members(row), spool.read(length))
+        chunk += b"{%b,%b,%b}\n" % (head, _members(indexed), spool.read(length))
         if len(chunk) >= CHUNK_BYTES:
             yield bytes(chunk)
             chunk.clear()

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, get_type_hints
 import msgspec
 
 from exporter import __version__
-from exporter.queries import explain, runs, samples, search, tasks, transcript
+from exporter.queries import changes, explain, runs, samples, search, tasks, transcript
 from exporter.queries.context import QueryContext
 from exporter.queries.parameters import LATEST, ExportQuery, Query, StepsQuery, parameters_of
 from exporter.queries.rows import Rows, StepRow, all_of
@@ -56,6 +56,7 @@ ENDPOINTS = (
     Endpoint("/api/v1/groups", samples.groups, "The groups of a step."),
     Endpoint("/api/v1/siblings", samples.siblings, "The samples of one sample's group."),
     Endpoint("/api/v1/explain", explain.explain, "The causes of a shift, and where it occurs."),
+    Endpoint("/api/v1/changes", changes.changes, "The phrases that became more or less common."),
     Endpoint("/api/v1/search", search.search, "The samples of many steps, newest first."),
     Endpoint("/api/v1/tasks", tasks.tasks, "The tasks of a run, each over all its steps."),
     Endpoint("/api/v1/task", tasks.task, "One task, step by step."),

@@ -198,15 +198,17 @@ class StepAxis:
                 chart.boxes.append(self._bar(n, y, tall, title, link(span, part), colour))
         return chart
 
-    def bars(self, counts: Sequence[int], colour: str, height: int = 100) -> Chart:
-        """How many samples each column has."""
-        chart, scale = self._chart(height, ()), Scale([0, *counts], height, 0, least=1)
-        chart.y_ticks = scale.ticks()
-        for n, (span, count) in enumerate(zip(self.spans, counts, strict=True)):
+    def bars(self, parts: Sequence[tuple[int, int]], colour: str, height: int = 100) -> Chart:
+        """For each column, so many samples out of so many."""
+        shares = [count / max(total, 1) for count, total in parts]
+        chart, scale = self._chart(height, ()), Scale([0, *shares, 0.01], height, 0)
+        chart.y_ticks = scale.ticks(wording.percent)
+        for n, (span, (count, total)) in enumerate(zip(self.spans, parts, strict=True)):
             if count:
-                tall = max(height - scale(count), 2)
-                title = f"{span.label}: {counted(count, 'sample')}"
-                chart.boxes.append(self._column(n, height, counted(count, "sample")))
+                tall = max(height - scale(shares[n]), 2)
+                said = f"{wording.percent(shares[n])}, {count:,} of {counted(total, 'sample')}"
+                title = f"{span.label}: {said}"
+                chart.boxes.append(self._column(n, height, said))
                 chart.boxes.append(self._bar(n, height - tall, tall, title, span.url, colour))
         return chart
 

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from exporter.queries.context import QueryContext
 from exporter.queries.parameters import (
+    ChangesQuery,
     CompareQuery,
     ExportQuery,
     FilterQuery,
@@ -82,7 +83,7 @@ class Lanes:
     def choose(self, shape: type[Query], given: Mapping[str, str], reads_dumps: bool) -> Lane:
         view = self._snapshots.named(given.get("run", ""))
         filters_dumps = issubclass(shape, FilterQuery) and (given.get("q") or given.get("meta"))
-        if view and (filters_dumps or shape is ExportQuery):
+        if view and (filters_dumps or shape in (ExportQuery, ChangesQuery)):
             return self._scans[view.root]
         if view and reads_dumps:
             return self._transcripts[view.root]

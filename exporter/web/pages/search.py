@@ -8,13 +8,17 @@ from functools import partial
 from operator import attrgetter
 from typing import Any
 
+import yaml
 from markupsafe import Markup, escape
 from msgspec.structs import replace
 
 from exporter.errors import Gone
 from exporter.queries import runs, transcript
+from exporter.queries.changes import changes
 from exporter.queries.context import QueryContext
 from exporter.queries.parameters import (
+    ChangesQuery,
+    RunQuery,
     SamplesQuery,
     StepsQuery,
     TaskQuery,
@@ -28,11 +32,13 @@ from exporter.queries.search import search
 from exporter.queries.tasks import task, tasks
 from exporter.signals.step import UNKNOWN
 from exporter.signals.summary import Summary, added
+from exporter.transcripts.matching import Wanted
 from exporter.web.charts import BLUE, Chart, Series, Span, StepAxis
 from exporter.web.pages import timeline
 from exporter.web.pages.common import palette_of
 from exporter.web.pages.navigation import (
     PAGE_SIZE,
+    Hits,
     Limit,
     SearchPageQuery,
     changed,
@@ -43,6 +49,7 @@ from exporter.web.pages.navigation import (
 _CHARACTERS_BEFORE_MATCH = 24
 _LONGEST_PROMPT = 20_000
 _PATIENCE_SECONDS = 8
+_COUNTING_SECONDS = 2
 
 
 class TasksPageQuery(TasksQuery, frozen=True):
@@ -52,26 +59,47 @@ class TasksPageQuery(TasksQuery, frozen=True):
 
 
 def search_page(context: QueryContext, asked: SearchPageQuery) -> dict[str, Any] | None:
-    if asked.run is None:
-        return None
-    known = _known(context, asked)
     is_asked = filters_in(asked) or {asked.step, asked.from_step, asked.to_step} != {None}
-    shown = {"known": known, "result": None}
+    shown = {
+        "known": _known(context, asked) if asked.run else Summary(),
+        "result": None,
+        "entry": _config_entry(asked.wanted) if asked.q else None,
+    }
+    if asked.run is None:
+        return shown | {"result": search(context, asked) if filters_in(asked) else None}
     if not is_asked:
         return shown
-    result = _until_found(context, asked)
-    in_list(result.rows, asked)
-    older = None if asked.cursor else _unsearched(context, asked, result.hits)
-    last_is_whole = all(step.searched == step.samples for step in result.hits[-1:])
+    began, result = time.monotonic(), _until_found(context, asked)
+    hits = Hits(context, asked, min(_COUNTING_SECONDS, began + _PATIENCE_SECONDS - time.monotonic()))
+    counted = hits.counted
+    rank: int | None = 0
+    if asked.cursor:
+        number, _, position = map(int, asked.cursor.split("."))
+        rank = hits.rank(number, position)
+    first = None if rank is None else rank + 1
+    in_list(result.rows, asked, first, None if counted.next else counted.total)
+    columns = timeline.in_columns(counted.hits[::-1], attrgetter("step")).values()
+    parts = [(sum(s.hits for s in own), sum(s.searched for s in own)) for own in columns]
+    link = partial(_samples_of, context, asked)
     return shown | {
         "result": result,
-        "hits": _hits_by_step(context, asked, result.hits[::-1]) if result.total else None,
-        "older": older,
-        "is_complete": not (asked.cursor or result.unread)
-        and result.caught_up
-        and (not result.next or (older is None and last_is_whole)),
-        "hit_steps": [step.step for step in result.hits if step.hits],
+        "counted": counted,
+        "first": first,
+        "newer": hits.cursor((rank or 0) - asked.limit),
+        "unread": counted.unread or result.unread,
+        "hits": _axis(columns, link).bars(parts, BLUE) if counted.total else None,
+        "pooled": max(map(len, columns), default=1),
+        "is_complete": result.caught_up and not (counted.next or counted.unread or result.unread),
+        "hit_steps": [step.step for step in counted.hits if step.hits],
     }
+
+
+def changes_page(context: QueryContext, asked: ChangesQuery) -> dict[str, Any] | None:
+    if asked.run is None:
+        return None
+    views = context.snapshots.runs.values()
+    others = sorted(v.name for v in views if asked.split in v.splits and v.name != asked.run)
+    return {"changes": changes(context, asked), "known": _known(context, asked), "others": others}
 
 
 def tasks_page(context: QueryContext, asked: TasksPageQuery) -> dict[str, Any] | None:
@@ -116,17 +144,27 @@ def task_page(context: QueryContext, asked: TaskQuery) -> dict[str, Any] | None:
     }
 
 
-def marked(excerpt: str, wanted: Sequence[str]) -> Markup:
+def marked(excerpt: str, span: tuple[int, int] | None) -> Markup:
     """The text around a match, starting close enough to it that a narrow cell still shows it."""
-    found = re.search("|".join(map(re.escape, wanted)), excerpt)
-    if not found:
+    if not span:
         return escape(excerpt)
-    start = max(found.start() - _CHARACTERS_BEFORE_MATCH, 0)
-    before = ("…" if start else "") + excerpt[start : found.start()]
-    return Markup("{}<mark>{}</mark>{}").format(before, found[0], excerpt[found.end() :])
+    start = max(span[0] - _CHARACTERS_BEFORE_MATCH, 0)
+    before = ("…" if start else "") + excerpt[start : span[0]]
+    return Markup("{}<mark>{}</mark>{}").format(before, excerpt[slice(*span)], excerpt[span[1] :])
 
 
-def _known(context: QueryContext, asked: StepsQuery | SearchPageQuery) -> Summary:
+def _config_entry(wanted: Wanted) -> str:
+    """The signals that flag what a search finds: one for each part, by default the response."""
+    words = re.findall("[a-z]{2,}", re.sub(r"\\.|<id>", " ", wanted.texts[0].lower()))
+    name, parts = "_".join(["has", *words[:3]] if words else ["has_text"]), wanted.parts or ["response"]
+    entries = [
+        {"name": name + f"_in_{part}" * (len(parts) > 1), "pattern": wanted.pattern, "in": part}
+        for part in parts
+    ]
+    return yaml.safe_dump({"signals": entries}, sort_keys=False, allow_unicode=True, width=1000)
+
+
+def _known(context: QueryContext, asked: RunQuery) -> Summary:
     """The endings and datasets to offer in a form."""
     return context.pools.of(context.steps(asked.run or "", asked.split, superseded=False))
 
@@ -136,23 +174,8 @@ def _until_found(context: QueryContext, asked: SearchPageQuery) -> SearchResult:
     deadline, result = time.monotonic() + _PATIENCE_SECONDS, search(context, asked)
     while not result.rows and result.next and time.monotonic() < deadline:
         more = search(context, replace(asked, cursor=result.next))
-        if result.hits and more.hits and result.hits[-1].step == more.hits[0].step:
-            more.hits[0].searched += result.hits.pop().searched
-        result = replace(more, hits=result.hits + more.hits, unread=result.unread + more.unread)
+        result = replace(more, unread=result.unread + more.unread)
     return result
-
-
-def _unsearched(context: QueryContext, asked: SearchPageQuery, hits: list[StepHits]) -> int | None:
-    """The highest step of the range that the search ran out of time for."""
-    if not hits:
-        return None
-    lowest, first = hits[-1], step_range(asked)[0]
-    if lowest.searched < lowest.samples:
-        return lowest.step if len(hits) > 1 else None
-    older = context.steps(
-        asked.run or "", asked.split, first, lowest.step - 1, superseded=False, highest=1
-    )
-    return older[0].step if older else None
 
 
 def _prompt(context: QueryContext, own: SearchPageQuery, step: int) -> str | None:
@@ -163,12 +186,6 @@ def _prompt(context: QueryContext, own: SearchPageQuery, step: int) -> str | Non
             one = TextQuery(own.run, own.split, step, id=row.id, max_chars=_LONGEST_PROMPT)
             return transcript.sample(context, one).rows[0].prompt_text
     return None
-
-
-def _hits_by_step(context: QueryContext, asked: SearchPageQuery, hits: list[StepHits]) -> Chart:
-    columns = timeline.in_columns(hits, attrgetter("step")).values()
-    axis = _axis(columns, partial(_samples_of, context, asked))
-    return axis.bars([sum(step.hits for step in column) for column in columns], BLUE)
 
 
 def _axis(

@@ -13,9 +13,11 @@ from msgspec.structs import replace
 
 from exporter import __version__
 from exporter.queries import wording
+from exporter.queries.changes import describe_sides, signed
 from exporter.queries.context import QueryContext
 from exporter.queries.links import Links, filters_of
 from exporter.queries.parameters import LATEST, Query, RunQuery
+from exporter.signals.conversation import PARTS
 from exporter.signals.messages import call_of
 from exporter.status.state import alert_of, state_of
 from exporter.text import counted, encodable, shortened
@@ -27,7 +29,7 @@ from exporter.web.pages.run import datasets_page, run_page
 from exporter.web.pages.runbook import runbook_page
 from exporter.web.pages.runs import runs_page
 from exporter.web.pages.sample import folded, sample_page
-from exporter.web.pages.search import marked, search_page, task_page, tasks_page
+from exporter.web.pages.search import changes_page, marked, search_page, task_page, tasks_page
 from exporter.web.pages.step import step_page
 
 
@@ -48,6 +50,7 @@ PAGES = (
     Page("/datasets", "datasets.html", datasets_page),
     Page("/compare", "compare.html", compare_page),
     Page("/search", "search.html", search_page),
+    Page("/changes", "changes.html", changes_page),
     Page("/tasks", "tasks.html", tasks_page),
     Page("/task", "task.html", task_page, reads_dumps=True),
     Page("/step", "step.html", step_page),
@@ -80,12 +83,15 @@ class Site:
             "chosen": navigation.chosen,
             "filters_of": filters_of,
             "filters_in": navigation.filters_in,
+            "describe_sides": describe_sides,
+            "text_parts": PARTS,
             "words": wording,
             "version": __version__,
         }
         self._templates.filters |= {
             "percent": wording.percent,
             "number": wording.number,
+            "signed": signed,
             "exact": wording.exact,
             "counted": counted,
             "shortened": shortened,

@@ -47,8 +47,8 @@ def step_page(context: QueryContext, asked: StepPageQuery) -> dict[str, Any] | N
         if runs.covers(shift, number) and not step.record.superseded
     ]
     by_incident = incidents(shifts, asked.one_dataset)
-    chosen = selection(context, step, asked)
-    listed = sample_rows(context.links, step, chosen[asked.offset :][: asked.limit])
+    chosen, matches = selection(context, step, asked)
+    listed = sample_rows(context.links, step, chosen[asked.offset :][: asked.limit], asked, matches)
     in_list(listed, asked, asked.offset + 1, len(chosen))
     explanation = explain(context, _subject(asked))
     datasets = [
@@ -118,7 +118,7 @@ def _scatter(
         unit, lengths = "bytes", numbers["length"]
     with_length = chosen[lengths[chosen] >= 0]
     plotted = _rare_endings_first(step, with_length)[:MOST_DOTS]
-    rows = sample_rows(context.links, step, plotted)
+    rows = sample_rows(context.links, step, plotted, asked)
     in_list(rows, asked)
     measured = list(zip(rows, lengths[plotted].tolist(), strict=True))
     return {

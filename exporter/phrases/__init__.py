@@ -1,0 +1,1 @@
+"""Finds the phrases that became more or less common. docs/investigate.md has the method."""
