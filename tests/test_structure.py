@@ -8,7 +8,10 @@ from tests.support.tools import REPO
 LAYERS = [
     {"__version__", "errors", "text", "colours", "masking"},
     {"logs"},
-    *({name} for name in ("storage", "formats", "trainers", "signals", "phrases", "detect", "config")),
+    *(
+        {name}
+        for name in ("storage", "formats", "trainers", "signals", "phrases", "detect", "config")
+    ),
     *({name} for name in ("ledger", "status", "transcripts", "ingest", "queries")),
     *({name} for name in ("metrics", "service", "receivers", "notify", "web", "commands", "cli")),
 ]

@@ -46,6 +46,8 @@ def run(options: Namespace) -> int:
     roots = parse_roots(options.paths, config.runs)
     level = "warn" if options.log_level == "info" else options.log_level
     log_to(logging.StreamHandler(), level, "%(message)s")
+    # Its advice on stop reasons has no bearing on the text.
+    logging.getLogger("exporter.status.snapshots").disabled = True
     with read_once(roots, config) as service:
         context = service.queries(None)
         for each in _for_each_run(context, asked, options.split is None):
@@ -66,9 +68,14 @@ def run(options: Namespace) -> int:
 
 
 def _query(options: Namespace) -> ChangesQuery:
-    pairs = [(name, getattr(options, name) or "") for name in ("run", "split", "dataset", "baseline_run")]
+    pairs = [
+        (name, getattr(options, name) or "") for name in ("run", "split", "dataset", "baseline_run")
+    ]
     pairs += [("in", part) for part in options.parts or ()]
-    for flag, names in (("steps", ("from_step", "to_step")), ("baseline", ("baseline_from", "baseline_to"))):
+    for flag, names in (
+        ("steps", ("from_step", "to_step")),
+        ("baseline", ("baseline_from", "baseline_to")),
+    ):
         first, colon, last = (getattr(options, flag) or "").partition(":")
         own = list(zip(names, (first or "0" * bool(colon), last if colon else first), strict=True))
         try:
@@ -79,13 +86,19 @@ def _query(options: Namespace) -> ChangesQuery:
     return parse(pairs, ChangesQuery)
 
 
-def _for_each_run(context: QueryContext, asked: ChangesQuery, any_split: bool) -> list[ChangesQuery]:
+def _for_each_run(
+    context: QueryContext, asked: ChangesQuery, any_split: bool
+) -> list[ChangesQuery]:
     views = {view.name: view for view in context.snapshots.runs.values()}
     for name in (asked.run, asked.baseline_run):
         if views and name is not None and name not in views:
             raise UsageError(f"there is no run {name}; the runs are {', '.join(sorted(views))}")
     return [
-        replace(asked, run=name, split="eval" if any_split and "train" not in view.splits else asked.split)
+        replace(
+            asked,
+            run=name,
+            split="eval" if any_split and "train" not in view.splits else asked.split,
+        )
         for name, view in sorted(views.items())
         if name == asked.run or (asked.run is None and name != asked.baseline_run)
     ]
@@ -100,7 +113,9 @@ def _print(asked: ChangesQuery, found: Changes) -> None:
     sides = f": {describe_sides(now, before)}" if now and before else ""
     console.print(printable(f"{asked.run}{sides}"), style="bold")
     numbers = (Column(name, justify="right") for name in ("before", "now", "advantage", "since"))
-    table = Table(*numbers, "in", Column("phrase", overflow="fold"), box=box.SIMPLE_HEAD, show_edge=False)
+    table = Table(
+        *numbers, "in", Column("phrase", overflow="fold"), box=box.SIMPLE_HEAD, show_edge=False
+    )
     for row in found.rows:
         table.add_row(
             *map(wording.percent, (row.baseline_rate, row.rate)),
@@ -115,7 +130,9 @@ def _print(asked: ChangesQuery, found: Changes) -> None:
     elif now and now.samples:
         console.print("No phrase changed by more than chance.")
     if any(row.rewarded for row in found.rows):
-        console.print("* Samples that have it earn more than their siblings, so training teaches it.")
+        console.print(
+            "* Samples that have it earn more than their siblings, so training teaches it."
+        )
     for note in found.notes:
         console.print(printable(f"{note[0].upper()}{note[1:]}."), style="dim")
     console.print()

@@ -75,11 +75,11 @@ class Shuffles:
         order = np.argsort(stratum + np.random.default_rng(0).random((SHUFFLES, len(stratum))))
         self._shuffled = np.vstack([self._sides, self._sides[order]]).T.astype(np.float32)
 
-    def excess(self, has: Mask) -> float:
+    def excess(self, has: Mask | Floats) -> float:
         """How much more of it the later side has than its share. It adds up over samples."""
         return float(self._by_unit(has) @ self._sides)
 
-    def score(self, has: Mask) -> float:
+    def score(self, has: Mask | Floats) -> float:
         """The excess in standard deviations."""
         return self.excess(has) / float(self._deviations(self._by_unit(has)[None])[0])
 
@@ -89,8 +89,8 @@ class Shuffles:
         for grams, samples, rows in self._common(corpus):
             width = len(self._sides)
             cells = rows * width + self._units[samples]
-            shares = np.bincount(cells, self._shares[samples], len(grams) * width)
-            shares = shares.astype(np.float32).reshape(len(grams), width)
+            sums = np.bincount(cells, self._shares[samples], len(grams) * width)
+            shares = sums.astype(np.float32).reshape(len(grams), width)
             scores = shares @ self._shuffled
             scores /= self._deviations(shares)[:, None]
             scores[np.count_nonzero(shares, axis=1) < self._least_units] = 0
@@ -112,14 +112,20 @@ class Shuffles:
         most = _CELLS_AT_ONCE // max(len(self._sides), SHUFFLES)
         for grams, samples in corpus.grams():
             rows = np.cumsum(first := is_first(grams)) - 1
-            is_common = np.bincount(rows, first | is_first(self._units[samples])) >= self._least_units
+            is_common = (
+                np.bincount(rows, first | is_first(self._units[samples])) >= self._least_units
+            )
             kept = is_common[rows]
-            grams, samples, rows = grams[first][is_common], samples[kept], np.cumsum(first[kept]) - 1
+            grams, samples, rows = (
+                grams[first][is_common],
+                samples[kept],
+                np.cumsum(first[kept]) - 1,
+            )
             for start in range(0, len(grams), most):
                 own = slice(*np.searchsorted(rows, [start, start + most]))
                 yield grams[start : start + most], samples[own], rows[own] - start
 
-    def _by_unit(self, has: Mask) -> Floats:
+    def _by_unit(self, has: Mask | Floats) -> Floats:
         return np.bincount(self._units, has * self._shares, len(self._sides)).astype(float)
 
     def _deviations(self, shares: NDArray[np.floating]) -> Floats:

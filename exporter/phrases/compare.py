@@ -37,7 +37,7 @@ class Phrase(NamedTuple):
     """These three count the later samples that have it."""
     advantage: float | None
     is_rewarded: bool
-    """Whether the advantage is above 0 by more than chance."""
+    """Whether it became commoner, and its advantage is above 0 by more than chance."""
     coverage: float
     """How much of their text it makes up, in the samples that have it."""
     first_step: int
@@ -129,8 +129,8 @@ class _Finder:
         self._samples, self._prompts = samples, prompts
         self._now, self._before = (shuffles.compared & s for s in (samples.is_now, ~samples.is_now))
         self._seeds, self.largest = shuffles.search(corpus)
-        sizes = [corpus.sizes[side & (corpus.sizes > 0)] for side in (self._now, self._before)]
-        self._growth = math.log(sizes[0].mean() / sizes[1].mean()) if all(map(len, sizes)) else 0
+        sizes = corpus.sizes[corpus.sizes > 0]
+        self._sizes = np.where(corpus.sizes, corpus.sizes / (sizes.mean() if len(sizes) else 1), 1)
 
     def find(self, least: float) -> list[_Found]:
         corpus, shuffles, tries = self._corpus, self._shuffles, 0
@@ -139,7 +139,8 @@ class _Finder:
         for seed in self._seeds:
             if abs(seed.score) <= least or tries >= _MOST_TRIES or len(found) >= MOST_PHRASES:
                 break
-            if not self._is_news(self._having(seed), seed.score, found):
+            has = self._having(seed)
+            if not self._is_news(has, seed.score, found) or self._follows_length(has, seed, least):
                 continue
             tries += 1
             gram = corpus.gram_in(int(seed.samples[0]), seed.gram)
@@ -154,7 +155,7 @@ class _Finder:
             has = corpus.having(places := corpus.find(tokens))
             for offset in range(len(tokens)):
                 taken[places + offset] = True
-            is_wording = (tokens != NUMBER).any() and self._is_news(has, score, found)
+            is_wording = not _is_number(tokens) and self._is_news(has, score, found)
             if is_wording and not self._echoes_prompt(tokens, has & side, score, least):
                 found.append(_Found(self._part, tokens, places, has, shuffles.score(has)))
         return [each for each in found if not self._is_fragment(each, found)]
@@ -179,7 +180,7 @@ class _Finder:
             groups=len(np.unique(samples.groups[later])),
             tasks=len(np.unique(samples.tasks[later])),
             advantage=advantage,
-            is_rewarded=is_rewarded,
+            is_rewarded=is_rewarded and found.score > 0,
             coverage=min(
                 len(places) * len(found.tokens) / (np.diff(corpus.starts) - 1)[has & side].sum(), 1
             ),
@@ -199,13 +200,15 @@ class _Finder:
         rates = has[self._now].mean(), has[self._before].mean()
         if (rates[0] - rates[1]) * np.sign(score) < LEAST_CHANGE:
             return False
-        # Longer texts have more of every word, and length is a signal of its own.
-        now, before = (-math.log(1 - min(max(rate, 1e-3), 1 - 1e-3)) for rate in rates)
-        if self._growth and 0 < math.log(now / before) / self._growth < 1.5:
-            return False
         return not any(
             (has & each.has).sum() >= SAME_SAMPLES * (has | each.has).sum() for each in found
         )
+
+    def _follows_length(self, has: Mask, seed: Seed, least: float) -> bool:
+        """Longer texts have more of every word, and length is a signal of its own."""
+        expected = 1 - (1 - min(has.mean(), 0.999)) ** self._sizes
+        score = self._shuffles.score(has - expected) * np.sign(seed.score)
+        return bool(score < 0.8 * least)
 
     def _echoes_prompt(self, tokens: Hashes, has: Mask, score: float, least: float) -> bool:
         """Whether it has a word that came or went with the prompts of its samples."""
@@ -215,7 +218,10 @@ class _Finder:
         places = np.flatnonzero(np.isin(prompts.tokens, words))
         for word in np.unique(prompts.tokens[places]):
             given = prompts.having(places[prompts.tokens[places] == word])
-            if given[has].mean() >= 0.8 and self._shuffles.score(given) * np.sign(score) > least / 2:
+            if (
+                given[has].mean() >= 0.8
+                and self._shuffles.score(given) * np.sign(score) > least / 2
+            ):
                 return True
         return False
 
@@ -227,6 +233,10 @@ class _Finder:
                 covered |= each.has
         excess = self._shuffles.excess
         return excess(covered) / excess(short.has) >= wording.KEPT_EXCESS
+
+
+def _is_number(tokens: Hashes) -> bool:
+    return NUMBER in tokens and bool(np.isin(tokens, tokens_of("0 . , -").hashes).all())
 
 
 def _advantage(samples: Samples, has: Mask, among: Mask) -> tuple[float | None, bool]:
@@ -254,7 +264,9 @@ def _onset(steps: Places, has: Mask) -> int:
         return int(numbers[0])
     counts = np.bincount(nth)
     lasts, ends = np.triu_indices(len(numbers), 1)
-    ramps: Floats = np.clip((np.arange(len(numbers)) - lasts[:, None]) / (ends - lasts)[:, None], 0, 1)
+    ramps: Floats = np.clip(
+        (np.arange(len(numbers)) - lasts[:, None]) / (ends - lasts)[:, None], 0, 1
+    )
     ramps -= (ramps @ counts / counts.sum())[:, None]
     fits = (ramps @ np.bincount(nth, has)) ** 2 / (ramps**2 @ counts)
     first = lasts[fits.argmax()] + 1

@@ -104,7 +104,8 @@ class Corpus:
     @cached_property
     def sizes(self) -> Places:
         """How many distinct grams each sample has: a length that a loop does not add to."""
-        return np.sum([np.bincount(s, minlength=len(self)) for _, s, _ in self._pairs], axis=0)
+        counts = (np.bincount(samples, minlength=len(self)) for _, samples, _ in self._pairs)
+        return sum(counts, np.zeros(len(self), np.intp))
 
     @cached_property
     def _pairs(self) -> list[tuple[Hashes, NDArray[np.uint16], Places]]:
@@ -115,7 +116,9 @@ class Corpus:
             keys = np.sort(np.concatenate([_keys(hashes, owners[at]) for hashes, at in grams]))
             keys = keys[is_first(keys)]
             hashes = (keys >> 32).astype(np.uint32)
-            bounds = np.searchsorted(hashes, np.arange(_SLICES, dtype=np.uint32) * (2**32 // _SLICES))
+            bounds = np.searchsorted(
+                hashes, np.arange(_SLICES, dtype=np.uint32) * (2**32 // _SLICES)
+            )
             pairs.append((hashes, keys.astype(np.uint16), np.append(bounds, len(keys))))
         return pairs
 
@@ -128,7 +131,9 @@ def is_first(ascending: NDArray[np.integer]) -> Mask:
 
 
 def _keys(hashes: Hashes, samples: NDArray[np.integer]) -> NDArray[np.uint64]:
-    return hashes.astype(np.uint64) << np.uint64(32) | samples.astype(np.uint64)
+    keys = hashes.astype(np.uint64) << np.uint64(32)
+    keys |= samples.astype(np.uint64)
+    return keys
 
 
 def _grams(tokens: Hashes) -> Iterator[tuple[Hashes, Places]]:

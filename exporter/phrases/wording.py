@@ -57,7 +57,9 @@ def example(corpus: Corpus, place: int, length: int) -> str:
     first, last = int(starts[0]), min(int(stops[-1]), int(starts[0]) + MOST_CHARACTERS)
     before, after = text[:first].rpartition(BREAK)[2], text[last:].partition(BREAK)[0]
     before = "…" * (len(before) > _EXAMPLE_MARGIN) + before[-_EXAMPLE_MARGIN:]
-    return before + text[first:last] + after[:_EXAMPLE_MARGIN] + "…" * (len(after) > _EXAMPLE_MARGIN)
+    return (
+        before + text[first:last] + after[:_EXAMPLE_MARGIN] + "…" * (len(after) > _EXAMPLE_MARGIN)
+    )
 
 
 def _located(corpus: Corpus, place: int, length: int) -> tuple[str, Places, Places]:

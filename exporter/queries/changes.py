@@ -132,14 +132,24 @@ def change_rows(context: QueryContext, asked: ChangesQuery, found: Compared) -> 
 
 def describe_sides(now: Side, before: Side) -> str:
     here, there = (
-        f"step {side.to_step}" if side.from_step == side.to_step else f"steps {side.from_step} to {side.to_step}"
+        f"step {side.to_step}"
+        if side.from_step == side.to_step
+        else f"steps {side.from_step} to {side.to_step}"
         for side in (now, before)
     )
     return f"{here} against {there}" + f" of {before.run}" * (before.run != now.run)
 
 
 def signed(value: float | None) -> str:
-    return "–" if value is None else f"{value:+.2g}" if 0 < abs(value) < 10 else f"{value:+,.0f}" if value else "0"
+    return (
+        "–"
+        if value is None
+        else f"{value:+.2g}"
+        if 0 < abs(value) < 10
+        else f"{value:+,.0f}"
+        if value
+        else "0"
+    )
 
 
 def compared(context: QueryContext, asked: ChangesQuery, ranges: Ranges) -> Compared:
@@ -167,7 +177,11 @@ def compared(context: QueryContext, asked: ChangesQuery, ranges: Ranges) -> Comp
     sides = [
         Side(run, steps[0].step, steps[-1].step, count, total)
         for run, steps, count, total in zip(
-            runs, ranges, (result.samples, result.baseline_samples), (in_now, in_before), strict=True
+            runs,
+            ranges,
+            (result.samples, result.baseline_samples),
+            (in_now, in_before),
+            strict=True,
         )
     ]
     notes = list(_notes(result, [now, before], sides, unread, cut))
@@ -242,7 +256,9 @@ def _samples(stretches: list[Stretch], later: int) -> Samples:
     steps = [stretch.step for stretch in stretches]
     nth = np.repeat(np.arange(len(steps)), [len(step.samples) for step in steps])
     own = np.concatenate(list(map(_groups, steps)))
-    _, firsts, groups = np.unique(nth * (own.max() + 1) + own, return_index=True, return_inverse=True)
+    _, firsts, groups = np.unique(
+        nth * (own.max() + 1) + own, return_index=True, return_inverse=True
+    )
     tasks, datasets = (
         Coded.joined([step.samples.table.column(name) for step in steps])
         for name in ("task", "dataset")
@@ -298,7 +314,9 @@ def read_and_compare(
     some = Samples(**{name: column[kept] for name, column in vars(samples).items()})
     progress()
     result = compare(some, by_part, parts, is_one_run)
-    phrases = [each._replace(example_sample=int(kept[each.example_sample])) for each in result.phrases]
+    phrases = [
+        each._replace(example_sample=int(kept[each.example_sample])) for each in result.phrases
+    ]
     yield result._replace(phrases=phrases), unread, cut
 
 
@@ -316,7 +334,9 @@ def _text(talk: Conversation, part: Part) -> str:
                 continue
             for call in reversed(talk.tool_calls):
                 start = call.offset - piece.offset
-                if (call.message, call.field) == (piece.message, piece.field) and 0 <= start < len(text):
+                if (call.message, call.field) == (piece.message, piece.field) and 0 <= start < len(
+                    text
+                ):
                     text = text[:start] + BREAK + text[start + len(call.text) :]
         texts.append(text)
     return encodable(BREAK.join(texts))

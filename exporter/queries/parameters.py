@@ -314,7 +314,9 @@ def _kinds(shape: type) -> dict[str, inspect.Type]:
     described = inspect.type_info(shape)
     assert isinstance(described, inspect.StructType)
     return {
-        field.encode_name: field.type.types[0] if isinstance(field.type, inspect.UnionType) else field.type
+        field.encode_name: field.type.types[0]
+        if isinstance(field.type, inspect.UnionType)
+        else field.type
         for field in described.fields
     }
 

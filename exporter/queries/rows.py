@@ -266,7 +266,7 @@ class ChangeRow(msgspec.Struct, kw_only=True):
     advantage: float | None
     """The mean reward of the samples that have it, minus that of their siblings that do not."""
     rewarded: bool
-    """Whether the advantage is above 0 by more than chance."""
+    """Whether it became commoner, and its advantage is above 0 by more than chance."""
     first_step: int
     score: float
     """The size of the change, in standard deviations of chance."""

@@ -68,7 +68,9 @@ def group_rows(step: StepSamples, limit: int | None = None) -> list[GroupRow]:
     ]
 
 
-def selection(context: QueryContext, step: OpenStep, asked: SamplesQuery, skips_unread: bool = False) -> tuple[Positions, Matches]:
+def selection(
+    context: QueryContext, step: OpenStep, asked: SamplesQuery, skips_unread: bool = False
+) -> tuple[Positions, Matches]:
     """The samples that pass the filters, in the order that was asked for."""
     positions, filters = candidates(context, step, asked)
     found: Matches = {}
@@ -99,7 +101,13 @@ def group_of(step: StepSamples, position: int) -> Positions:
     return members[np.argsort(step.indices[members], kind="stable")]
 
 
-def sample_rows(links: Links, step: OpenStep, positions: Iterable[Any], asked: FilterQuery | None = None, matches: Matches | None = None) -> list[SampleRow]:
+def sample_rows(
+    links: Links,
+    step: OpenStep,
+    positions: Iterable[Any],
+    asked: FilterQuery | None = None,
+    matches: Matches | None = None,
+) -> list[SampleRow]:
     samples, table, record = step.samples, step.samples.table, step.record
     coded = {name: table.column(name) for name in _SHOWN_AS_STORED}
     turns, lengths = table.numbers["turns"], table.numbers["response_length"]

@@ -14,7 +14,14 @@ from msgspec.structs import replace as changed
 
 from exporter.queries.context import OpenStep, QueryContext
 from exporter.queries.filters import candidates, open_if_kept
-from exporter.queries.parameters import FILTERS, ExportQuery, NotFound, SearchQuery, SpanQuery, step_range
+from exporter.queries.parameters import (
+    FILTERS,
+    ExportQuery,
+    NotFound,
+    SearchQuery,
+    SpanQuery,
+    step_range,
+)
 from exporter.queries.rows import HitRow, RunHits, SearchResult, StepHits, UnreadDump
 from exporter.queries.samples import Matches, sample_rows
 from exporter.queries.scan import PIECE_STEPS, Stretch, Unread, pieces, scan
@@ -126,11 +133,15 @@ def count_hits(context: QueryContext, asked: SearchQuery, deadline: float) -> Se
     Counts are remembered, so a later call gets further. `next` is where this one stopped.
     """
     known, result = _known_counts(context, asked), SearchResult([], 0)
-    steps = context.steps(asked.run or "", asked.split, *step_range(asked), superseded=asked.step is not None)
+    steps = context.steps(
+        asked.run or "", asked.split, *step_range(asked), superseded=asked.step is not None
+    )
     for is_known, some in groupby(reversed(steps), lambda step: (step.id, step.version) in known):
         own = list(some)
         if is_known:
-            result.hits += [StepHits(s.step, known[s.id, s.version], s.samples, s.samples) for s in own]
+            result.hits += [
+                StepHits(s.step, known[s.id, s.version], s.samples, s.samples) for s in own
+            ]
             continue
         rest = changed(asked, from_step=own[-1].step, to_step=own[0].step, cursor=None, limit=0)
         part = _in_one_run(context, rest, deadline)
@@ -163,6 +174,7 @@ def export(
         piece = list(_first(piece, left))
         # The worker reads in the order of the files, and must not wait for a slow client.
         with SpooledTemporaryFile(4 * CHUNK_BYTES) as spool:
+            matches: list[Matches] = [{} for _ in piece]
             places: list[tuple[int, int, int, int]] = []
             for nth, position, outcome in scan(context, piece, whole=True):
                 if isinstance(outcome, Unread):
@@ -172,12 +184,10 @@ def export(
                         continue
                     rest = _members(dict.fromkeys(Content._fields) | {"unread": outcome.cause})
                 else:
-                    text = outcome.excerpt and outcome.excerpt.text
-                    found = _members({"match": text}) + b"," if asked.q else b""
-                    rest = found + outcome.content[1:-1]
+                    rest, matches[nth][position] = outcome.content[1:-1], outcome.excerpt
                 places.append((nth, position, spool.tell(), spool.write(rest)))
             places = sorted(places)[:left]
-            yield _lines(context, piece, places, spool)
+            yield _lines(context, asked, piece, matches, places, spool)
         if left is not None and not (left := left - len(places)):
             break
     yield (
@@ -256,18 +266,19 @@ def _first(piece: list[Stretch], count: int | None) -> Iterator[Stretch]:
 
 def _lines(
     context: QueryContext,
+    asked: ExportQuery,
     piece: list[Stretch],
+    matches: list[Matches],
     places: list[tuple[int, int, int, int]],
     spool: IO[bytes],
 ) -> Iterator[bytes]:
     chunk = bytearray()
     for nth, position, offset, length in places:
         step = piece[nth].step
-        (row,) = sample_rows(context.links, step, [position])
+        (row,) = sample_rows(context.links, step, [position], asked, matches[nth])
         head = _members({"run": step.run, "split": step.record.split})
-        indexed = {name: value for name, value in asdict(row).items() if "match" not in name}
         spool.seek(offset)
-        chunk += b"{%b,%b,%b}\n" % (head, _members(indexed), spool.read(length))
+        chunk += b"{%b,%b,%b}\n" % (head, _members(row), spool.read(length))
         if len(chunk) >= CHUNK_BYTES:
             yield bytes(chunk)
             chunk.clear()

@@ -61,7 +61,7 @@ def test_every_list_selects_the_same_samples(rig, filters, expected):
 @pytest.mark.parametrize(
     ("query", "status", "cause"),
     [
-        ("search?q=x", 400, "`run` is missing"),
+        ("search?run=run&q=(&regex=true", 400, "missing )"),
         ("export?run=&reason=oom", 400, "`run` is missing"),
         ("samples?run=run&reason=oom", 400, "`step` is missing"),
         ("search?run=run&from_step=5&to_step=2", 400, "from_step=5 is above"),

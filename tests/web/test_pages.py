@@ -228,7 +228,8 @@ def test_next_leads_to_the_link_of_the_next_sample_and_at_the_end_to_the_list(ri
     assert 'rel="next"' not in last
 
     hit = page(rig, link(page(rig, "/search", run="run", reward_max=0), "4", "/sample"))
-    assert rig.get(link(hit, "Next →")).headers["location"] == link(hit, "Back to the list")
+    assert "3 of 3" in hit
+    assert 'rel="next"' not in hit
     assert "sample_index=2&" in rig.get(link(hit, "← Previous")).headers["location"]
 
 
@@ -240,10 +241,14 @@ def test_a_search_goes_on_to_its_first_hit_and_says_if_there_may_be_more(rig, mo
     assert "4 samples in 2 steps searched steps 0 to 299; the earliest hit is in step 3" in whole
     monkeypatch.setattr("exporter.queries.search.SEARCH_SECONDS", 0)
     monkeypatch.setattr("exporter.web.pages.search._PATIENCE_SECONDS", 60)
-    first = text_of(page(rig, "/search", **asked))
-    assert "At least 2 samples in 1 step" in first
-    assert "Older steps have not been searched yet" in first
+    monkeypatch.setattr("exporter.web.pages.search._COUNTING_SECONDS", 0)
+    monkeypatch.setattr("exporter.queries.scan.PIECE_STEPS", 20)
+    first = page(rig, "/search", **asked, status="completed")
+    assert "At least 2 samples in 1 step" in text_of(first)
     assert "earliest" not in first
+    for _ in range(10):
+        first = page(rig, link(first, "Search further")) if "Search further" in first else first
+    assert "4 samples in 2 steps searched steps 0 to 299; the earliest" in text_of(first)
 
 
 def test_a_search_says_which_dumps_it_could_not_read(rig):

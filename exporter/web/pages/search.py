@@ -20,11 +20,9 @@ from exporter.queries.parameters import (
     ChangesQuery,
     RunQuery,
     SamplesQuery,
-    StepsQuery,
     TaskQuery,
     TasksQuery,
     TextQuery,
-    step_range,
 )
 from exporter.queries.rows import SearchResult, StepHits, TaskStepRow
 from exporter.queries.samples import samples
@@ -33,7 +31,7 @@ from exporter.queries.tasks import task, tasks
 from exporter.signals.step import UNKNOWN
 from exporter.signals.summary import Summary, added
 from exporter.transcripts.matching import Wanted
-from exporter.web.charts import BLUE, Chart, Series, Span, StepAxis
+from exporter.web.charts import BLUE, Series, Span, StepAxis
 from exporter.web.pages import timeline
 from exporter.web.pages.common import palette_of
 from exporter.web.pages.navigation import (
@@ -70,7 +68,9 @@ def search_page(context: QueryContext, asked: SearchPageQuery) -> dict[str, Any]
     if not is_asked:
         return shown
     began, result = time.monotonic(), _until_found(context, asked)
-    hits = Hits(context, asked, min(_COUNTING_SECONDS, began + _PATIENCE_SECONDS - time.monotonic()))
+    hits = Hits(
+        context, asked, min(_COUNTING_SECONDS, began + _PATIENCE_SECONDS - time.monotonic())
+    )
     counted = hits.counted
     rank: int | None = 0
     if asked.cursor:
@@ -156,7 +156,10 @@ def marked(excerpt: str, span: tuple[int, int] | None) -> Markup:
 def _config_entry(wanted: Wanted) -> str:
     """The signals that flag what a search finds: one for each part, by default the response."""
     words = re.findall("[a-z]{2,}", re.sub(r"\\.|<id>", " ", wanted.texts[0].lower()))
-    name, parts = "_".join(["has", *words[:3]] if words else ["has_text"]), wanted.parts or ["response"]
+    name, parts = (
+        "_".join(["has", *words[:3]] if words else ["has_text"]),
+        wanted.parts or ["response"],
+    )
     entries = [
         {"name": name + f"_in_{part}" * (len(parts) > 1), "pattern": wanted.pattern, "in": part}
         for part in parts
