@@ -6,7 +6,7 @@ BIN = .venv/bin
 PROMETHEUS3 ?= build/prometheus3/usr/bin
 
 .PHONY: help run test test-prometheus3 lint tools lock dashboards preview
-.PHONY: bench bench-shifts check-trl compare-torch fuzz soak
+.PHONY: bench bench-shifts check-trl compare-torch fuzz soak histories
 
 help: ## list these targets
 	@sed -n 's/^\([a-z0-9-]*\):.*## /\1\t/p' Makefile | expand -t 18
@@ -61,6 +61,9 @@ fuzz: .venv-fuzz/.installed ## fuzz the pickle and zip readers for ARGS seconds
 
 soak: .venv/.installed-test ## kill the exporter 200 times while it reads
 	$(BIN)/python -m bench.soak $(ARGS)
+
+histories: .venv/.installed-test ## check 2,000 random histories of dumps against an independent count
+	HISTORIES=2000 $(BIN)/pytest --numprocesses=auto --quiet tests/ledger/test_model.py $(ARGS)
 
 build/prometheus3/usr/bin/prometheus:
 	scripts/install-prometheus3 build/prometheus3

@@ -7,6 +7,7 @@ no longer made. docs/concepts.md states the rules.
 from bisect import bisect_left
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import dropwhile, takewhile, zip_longest
 from operator import attrgetter
 from typing import NamedTuple
@@ -195,6 +196,8 @@ class _Deriver:
             self._retire_last(restart.at)
             self._weigh(restart, step)
         self._retire_last(Moment(np.inf, 0, 0))
+        if self.launches or self.lone:
+            self.notes.pop(Sign.FILE_TIMES, None)
 
     def _at(self, number: int) -> int:
         return bisect_left(self._steps, number, key=_NUMBER)
@@ -217,20 +220,27 @@ class _Deriver:
     def _by_file_times(self, at: int) -> tuple[Restart, Step] | None:
         """The steps up to this one were written after a pause, and over those of a longer run."""
         steps, time_of = self._steps, attrgetter("sketch.first_whole_at")
-        left_over = takewhile(lambda step: _is_newer_than(steps[at], step), self._upwards(at + 1))
+        left_over = list(takewhile(partial(_is_newer_than, steps[at]), self._upwards(at + 1)))
         end = max(map(time_of, left_over))
         downwards = map(steps.__getitem__, range(at, -1, -1))
         since = end + SHORTEST_RESTART_SECONDS
         redone = list(takewhile(lambda step: time_of(step) >= since, downwards))
         times = list(map(time_of, redone))
-        # One file may have been touched, and all old ones packed by a script.
+        # All old files may have been packed by a script.
         is_too_quick = max(times) - min(times) < SHORTEST_STEP_SECONDS * (len(redone) - 1)
-        if len(redone) == 1 or (len(redone) == at + 1 and is_too_quick):
+        if len(redone) == at + 1 and is_too_quick:
             return None
         if len(str(steps[at].step)) < len(str(steps[at + 1].step)):
             by_name = list(map(time_of, sorted(steps, key=lambda step: str(step.step))))
             if by_name == sorted(by_name):
                 return None
+        if len(redone) == 1:
+            if len(left_over) == len(steps) - at - 1 > 1 and not steps[at].sketch.restarts:
+                self.notes[Sign.FILE_TIMES] = (
+                    f"the file of train step {steps[at].step} is newer than those above it; that "
+                    "is taken for a resume once the next step is written again too"
+                )
+            return None
         first = Moment(min(times), 1 << 62, 0)
         return Restart(Sign.FILE_TIMES, "", Moment(end, 0, 0), first, since), redone[-1]
 
@@ -246,14 +256,9 @@ class _Deriver:
         if not is_credible:
             return
         if launch is None and restart.before.time == restart.at.time:
-            # Both takes came in one read, so times cannot say which resume lies between them.
-            below = self._steps[max(self._at(step.step) - 1, 0)]
-            fitting = (
-                each
-                for each in reach
-                if writer not in each.writers and (each.step == step.step or below.sketch.restarts)
+            launch = self._launch_in_one_read(
+                restart, step, [e for e in reach if writer not in e.writers]
             )
-            launch = max(fitting, key=_NUMBER, default=None)
         launch = launch or self._young_launch_above(restart, step, writer)
         if launch is None and self._is_second_writer(restart, step):
             return
@@ -265,6 +270,21 @@ class _Deriver:
             launch.cut.offsets.setdefault(restart.at.version, restart.at.offset)
         launch.writers.add(writer)
         launch.steps_back.add(restart.steps_back)
+
+    def _launch_in_one_read(
+        self, restart: Restart, step: Step, launches: list[Launch]
+    ) -> Launch | None:
+        """Both takes came in one read, so only the steps around can say which resume parts them."""
+        at = self._at(step.step)
+        follows_on = at and self._steps[at - 1].sketch.restarts
+        launch = max(
+            (e for e in launches if e.step == step.step or follows_on), key=_NUMBER, default=None
+        )
+        firsts = (each.sketch.first for each in self._steps[at + 2 : at + 3] if not restart.in_log)
+        # An attempt that had gone two steps further cannot have come back to this one.
+        if launch and any(launch.cut.precedes(first) and first < restart.at for first in firsts):
+            return None
+        return launch
 
     @staticmethod
     def _reaches(launch: Launch, step: Step) -> bool:

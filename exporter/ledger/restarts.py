@@ -5,6 +5,7 @@ neighbouring steps.
 """
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -153,16 +154,27 @@ class Written:
         """A writer is a rank with all its files, rotated ones included."""
         if len(self._distinct) == 1:
             return {self._facts(order[0]).rank: order}
-        files = file_of(self.versions[order])
-        names = {file: self._files[file].rank for file in set(files.tolist())}
-        if not any(names.values()) and self._facts(order[0]).is_log:
-            # Logs that each begin the step again stand side by side, whatever their names.
+        files: dict[int, list[int]] = defaultdict(list)
+        for at, file in enumerate(file_of(self.versions[order]).tolist()):
+            files[file].append(at)
+        names = {file: self._files[file].rank for file in files}
+        if not any(names.values()):
+            # Files that each begin the step again stand side by side, whatever their names.
             slots = self._slots(order, self._facts(order[0]))
-            logs = {file: _ROTATED.sub("", self._files[file].path) for file in names}
-            if len({logs[file] for file in names if _cuts(slots[files == file], None)}) > 1:
-                names = {file: log.rpartition("/")[2] for file, log in logs.items()}
-        ranks = np.array([names[file] for file in files.tolist()])
-        return {name: order[ranks == name] for name in set(names.values())}
+            paths = {file: _ROTATED.sub("", self._files[file].path) for file in files}
+            repeating = (
+                file
+                for file, own in files.items()
+                # Rows of several reads are in the order of time already, unless they are a log's.
+                if self._files[file].is_log or np.ptp(self.times[order[own]]) == 0
+                if len(set(slots[own])) < len(own)
+            )
+            if len({paths[file] for file in repeating if _cuts(slots[files[file]], None)}) > 1:
+                names = {file: path.rpartition("/")[2] for file, path in paths.items()}
+        writers: dict[str, list[int]] = defaultdict(list)
+        for file, own in files.items():
+            writers[names[file]] += own
+        return {name: order[sorted(own)] for name, own in writers.items()}
 
     def _breaks(self, own: Positions, facts: FileFacts) -> Mask:
         """The rows that did not simply follow the one before."""

@@ -38,7 +38,8 @@ class History:
         # The independent count.
         self.steps, self.superseded, self.counters = {}, set(), Counter()
         self.attempt, self.next_step, self.began_at = 1, 0, 0
-        self.has_deleted = self.has_dropped_a_rank = False
+        self.has_deleted = self.has_dropped_a_rank = self.has_abutting_resumes = False
+        self.abandoned_end = None
 
     def play(self, events):
         weights = {
@@ -87,6 +88,8 @@ class History:
         if self.overwrites or (self.attempt > 1 and not self.is_log):
             self.look()
         self.diary.append(first)
+        self.has_abutting_resumes |= first == self.abandoned_end
+        self.abandoned_end = max(self.steps) + 1
         self.time += 60
         self.attempt, self.next_step, self.began_at = self.attempt + 1, first, first
         self.superseded |= {step for step in self.steps if step > first}
@@ -223,7 +226,8 @@ class History:
     def is_still_shown(self):
         """One overwritten step may have been touched, and a dropped rank's files look current."""
         is_vague = self.next_step - self.began_at < 2 or self.has_dropped_a_rank
-        return not (self.has_deleted or (self.overwrites and is_vague))
+        is_vague = is_vague if self.overwrites else self.has_abutting_resumes and not self.is_log
+        return not (self.has_deleted or is_vague)
 
     def expected(self):
         return {n: (sorted(texts), n in self.superseded) for n, texts in self.steps.items()}

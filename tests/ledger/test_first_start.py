@@ -98,6 +98,9 @@ def test_later_work_on_old_files_is_no_resume(rig, trainer, touched):
     for step in touched:
         trainer.stamp(rig.run / f"{step}.jsonl", 0.1)
     assert history(rig.settle()) == ([], full(range(20)))
+    assert ("step 7 is newer than those above" in rig.get("/run", run="run").text) == (
+        touched == [7]
+    )
 
 
 def test_steps_that_were_seen_to_come_late_are_no_resume(rig, trainer):

@@ -118,6 +118,17 @@ def test_a_restart_is_a_resume_and_the_collapse_after_it_is_a_shift(rig, kind, l
 
 
 @EACH_TRAINER
+@pytest.mark.parametrize("end", [6, 11])
+def test_a_first_start_finds_a_restart(rig, kind, end):
+    trainer = kind(rig)
+    for steps in (range(8), range(4, end)):
+        for step in steps:
+            trainer.step(step)
+        trainer.restart()
+    assert (resumes(rig.settle()), current(rig)) == ([4], dict.fromkeys(range(end), STEP))
+
+
+@EACH_TRAINER
 def test_a_restart_that_is_read_file_by_file_is_one_resume(rig, kind, caplog):
     trainer = kind(rig)
     trainer.steps(range(8))
