@@ -243,7 +243,7 @@ def test_a_search_goes_on_to_its_first_hit_and_says_if_there_may_be_more(rig, mo
     monkeypatch.setattr("exporter.web.pages.search._PATIENCE_SECONDS", 60)
     monkeypatch.setattr("exporter.web.pages.search._COUNTING_SECONDS", 0)
     monkeypatch.setattr("exporter.queries.scan.PIECE_STEPS", 20)
-    first = page(rig, "/search", **asked, status="completed")
+    first = page(rig, "/search", **asked, reward_min=0)
     assert "At least 2 samples in 1 step" in text_of(first)
     assert "earliest" not in first
     for _ in range(10):
