@@ -21,6 +21,8 @@ _SIGNS = {"up": (1,), "down": (-1,), "both": (1, -1)}
 RISE = "reward rise"
 # Reward must have held still for so many steps before a rise is odd.
 PLATEAU_STEPS = 20
+# So it takes about a dozen groups to show a rise, and four steps to show that they are slower.
+PROOF_PER_GROUP, PROOF_PER_STEP = 1.4, 6
 
 
 class Spans(NamedTuple):
@@ -54,6 +56,8 @@ class Criteria(msgspec.Struct, frozen=True, kw_only=True):
     """None for whichever the step has: the values of a category, or the unit of length."""
     measure: Measure
     spans: Spans
+    least_score: float
+    """Before any of the budget of false alarms is shared out."""
     is_category: bool = False
     absent: Literal["unknown", "nobody", "nobody if recorded"] = "unknown"
     """What it means that a summary lacks a name."""
@@ -92,13 +96,16 @@ def criteria_of(
         measure = SizeMeasure(least, _SIGNS[signal.bad], signal.floor)
     else:
         floor = signal.floor if signal.scale == "relative" else None
-        measure = MeanMeasure(least, _SIGNS[signal.bad], floor)
+        measure = MeanMeasure(
+            least, _SIGNS[signal.bad], floor, PROOF_PER_STEP if name == STEP_TIME else None
+        )
     is_ending, is_category = name in ENDING_SIGNALS, signal.kind == "category"
     own = Criteria(
         signal=name,
         name=None if is_category or name == "length" else SHARE if signal.kind == "flag" else MEAN,
         measure=measure,
         spans=spans,
+        least_score=settings.least_score,
         is_category=is_category,
         normal_endings=normal if is_ending else frozenset(),
         # Groups that slowly become flat are judged by their level.
@@ -119,7 +126,7 @@ def criteria_of(
     if name == "reward" and signal.bad == "down" and split == "train":
         found[RISE] = replace(
             own,
-            measure=MeanMeasure(settings.least_reward_rise, (1,), is_cautious=False),
+            measure=MeanMeasure(settings.least_reward_rise, (1,), proof_per_group=PROOF_PER_GROUP),
             spans=spans._replace(earliest_baseline=PLATEAU_STEPS, longest_spike=0),
             can_creep=False,
             drifts=True,

@@ -34,7 +34,7 @@ TOGETHER_STEPS = 2
 FOLLOWING_STEPS = 15
 MOST_ACTIVE_IN_DATASETS = 64
 SOLE_DATASET_SCORE = 2.0
-# A dataset's reward has little room to rise, and a rise is only a warning, so it needs less proof.
+# A dataset has few groups to show a rise of reward in, and that is only a warning.
 RISE_SCORE = 0.8
 # A dataset that has been absent for so many steps loses its baselines.
 DATASET_MEMORY = 500
@@ -76,7 +76,6 @@ class Detector:
         self._settings, self._split, self._signals = settings, split, signals
         self._normal_endings, self._spans = frozenset(normal_endings), Spans.of(split, settings)
         self._known: dict[str, dict[str, Criteria]] = {}
-        self._order: tuple[tuple[str, ...], list[str]] = (), []
         self._state = State(scopes={None: Scope()})
 
     def observe(self, step: int, summary: Summary, reading: str = "") -> None:
@@ -103,13 +102,18 @@ class Detector:
             self._renew_watches(name, part, pasts[name])
         if state.lasting:
             state.lasting = tuple(filter(None, (self._last(t, step, parts) for t in state.lasting)))
+        due = []
         for name, scope in state.scopes.items():
             past = pasts.get(name)
             scope.past = past or scope.past
-            for watch in scope.watches.values():
+            is_review = past and not past.count % (spans.review * past.stretch)
+            for key, watch in scope.watches.items():
                 for tracker in watch.advance(step, past) if past or watch.active else ():
                     self._end(tracker)
-        self._look(list(parts))
+                if is_review or (past and (watch.suspects or watch.active)):
+                    due.append((key, watch))
+        if due:
+            self._look(due)
         normal = self._normal_endings if self._split == "train" else None
         steps = state.scopes[None].past.steps
         state.levels = state.levels.after(steps, self._signals, normal, self._is_cheated)
@@ -277,6 +281,8 @@ class Detector:
         for name in summary.sums:
             if name not in watches:
                 for key, criteria in self._criteria(name).items():
+                    if key == RISE and dataset:
+                        criteria = replace(criteria, least_score=criteria.least_score * RISE_SCORE)
                     watches.setdefault(key, Watch(criteria, dataset, first_step=past.steps[0][0]))
         if not past.count % DATASET_MEMORY:
             recorded = {name for _, each in past.steps for name in each.sums}
@@ -328,41 +334,23 @@ class Detector:
         shifts = (tracker.shift for tracker in (*self._active(), *self._state.lasting))
         return any(s.with_rising_reward and s.severity == "critical" for s in shifts)
 
-    def _look(self, datasets: list[str | None]) -> None:
-        """Causes come before their symptoms, and the run before its datasets."""
-        scopes = self._state.scopes
-        whole = scopes[None].watches
+    def _look(self, due: list[tuple[str, Watch]]) -> None:
+        """Causes come before their symptoms, and a rise of reward after what rose with it."""
+        scopes, order = self._state.scopes, self._signals.order
         # The datasets together may raise about as many false alarms as the run does, and the
         # signals beyond the core together as many as one of those.
-        for_dataset = 2 * log(max(len(scopes) - 1, 1))
-        sharing = sum([watch.criteria.shares_budget for watch in whole.values()])
-        for_signal = 2 * log(max(sharing, 1))
-        for key in self._in_order(tuple(whole)):
-            for name in datasets:
-                if (watch := scopes[name].watches.get(key)) is None:
-                    continue
-                least = self._settings.least_score * (RISE_SCORE if name and key == RISE else 1)
-                shared = (
-                    for_dataset * (name is not None) + for_signal * watch.criteria.shares_budget
-                )
-                score = sqrt(least**2 + shared)
-                for tracker in watch.onsets(score):
-                    self._consider(watch, tracker, score)
-                for tracker in list(watch.active.values()) if watch.active else ():
-                    if tracker.repeats and tracker.exceeds(tracker.repeats):
-                        self._begin(replace(tracker, repeats=None), is_news=True)
-                    elif self._can_hide_news(tracker):
-                        self._consider_worsening(watch, tracker, score)
-
-    def _in_order(self, keys: tuple[str, ...]) -> list[str]:
-        """A rise of reward comes last, since it is judged by what rose with it."""
-        if self._order[0] != keys:
-            watches, order = self._state.scopes[None].watches, self._signals.order
-            self._order = (
-                keys,
-                sorted(keys, key=lambda k: (k == RISE, order(watches[k].criteria.signal), k)),
-            )
-        return self._order[1]
+        sharing = sum([watch.criteria.shares_budget for watch in scopes[None].watches.values()])
+        for_dataset, for_signal = (2 * log(max(n, 1)) for n in (len(scopes) - 1, sharing))
+        for _, watch in sorted(due, key=lambda w: (w[0] == RISE, order(w[1].criteria.signal))):
+            shared = for_dataset * bool(watch.dataset) + for_signal * watch.criteria.shares_budget
+            score = sqrt(watch.criteria.least_score**2 + shared)
+            for tracker in watch.onsets(score):
+                self._consider(watch, tracker, score)
+            for tracker in list(watch.active.values()):
+                if tracker.repeats and tracker.exceeds(tracker.repeats):
+                    self._begin(replace(tracker, repeats=None), is_news=True)
+                elif self._can_hide_news(tracker):
+                    self._consider_worsening(watch, tracker, score)
 
     def _consider(self, watch: Watch, new: ShiftTracker, least_score: float) -> None:
         shift = new.shift

@@ -103,11 +103,15 @@ class Levels(msgspec.Struct, frozen=True):
         self, steps: Sequence[Observed], signals: Signals, normal: Container[str]
     ) -> Iterator[Level]:
         def failures(summary: Summary) -> dict[str, int]:
-            by_signal = (
-                {n: c for n, c in counts.items() if n not in normal and _FAILURE.search(n)}
+            reasons, statuses = (
+                {
+                    name: n
+                    for name, n in counts.items()
+                    if name not in normal and _FAILURE.search(name)
+                }
                 for counts in (summary.stop_reasons, summary.statuses)
             )
-            return max(by_signal, key=lambda counts: sum(counts.values()))
+            return statuses if sum(statuses.values()) > sum(reasons.values()) else reasons
 
         def count(signal: str, summary: Summary) -> float:
             if signal == ENDINGS:
@@ -116,8 +120,9 @@ class Levels(msgspec.Struct, frozen=True):
 
         latest = steps[-1][1]
         for signal in (ENDINGS, *signals.ruining):
-            holds = self._holds(signal)
-            if holds or count(signal, latest) >= NEARLY_ALL * latest.samples:
+            holds = bool(self.found) and self._holds(signal)
+            is_possible = signal == ENDINGS or signal in latest.sums
+            if holds or (is_possible and count(signal, latest) >= NEARLY_ALL * latest.samples):
                 recent, groups = _latest(steps, LEAST_GROUPS)
                 share = sum(count(signal, s) for s in recent) / sum(s.samples for s in recent)
                 if share >= (NO_LONGER if holds else NEARLY_ALL) and groups >= LEAST_GROUPS:
@@ -136,8 +141,11 @@ class Levels(msgspec.Struct, frozen=True):
         ]
         rewards = [sums for summary in recent if (sums := summary.of("reward"))]
         groups, room = sum(sums.samples for sums in flats), self.highest_reward - self.lowest_reward
-        least = 1 if holds else LEAST_FLAT_GROUPS if room else LEAST_FIRST_FLAT_GROUPS
-        if groups < least or declared is None or declared.bad == "never":
+        if (
+            groups < (1 if holds else LEAST_FIRST_FLAT_GROUPS)
+            or declared is None
+            or declared.bad == "never"
+        ):
             return
         share = sum(sums.total for sums in flats) / groups
         mean = sum(sums.total for sums in rewards) / sum(sums.samples for sums in rewards)

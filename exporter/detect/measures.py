@@ -154,7 +154,8 @@ class MeanMeasure(_Measure, frozen=True):
 
     floor: float | None = None
     """With one, a move is relative to the mean. Without, to the range, and the origin is free."""
-    is_cautious: bool = True
+    proof_per_group: float | None = None
+    """Caps the squared score. With it no drift is allowed for, so the least shift must be large."""
     overwhelming = OVERWHELMING_REWARD
     least_variance = 1e-300
 
@@ -171,7 +172,12 @@ class MeanMeasure(_Measure, frozen=True):
         return max(min(self.least_shift * (high - low), room), 1e-6 * abs(mean), TINY)
 
     def score(self, before: Pool, after: Pool) -> float:
-        groups, steps = before.variance / before.samples, before.most_variance_between_steps()
+        groups = before.variance / before.samples
+        steps = (
+            before.variance_between_steps()
+            if self.proof_per_group
+            else before.most_variance_between_steps()
+        )
         earlier = _with_step_noise(groups, steps, before, after)
         later_groups = after.variance / after.samples
         # The spread of rewards changes with their mean: it vanishes in a collapse, and grows as a
@@ -182,14 +188,13 @@ class MeanMeasure(_Measure, frozen=True):
             earlier * min(later_groups / groups, 1) if groups else 0,
         )
         # These weights give what a likelihood ratio gives for rewards of 0 and 1.
-        noise, few = (2 * earlier + later) / 3, _noise_of_few_groups(before, after)
-        if not self.is_cautious:
-            return (after.mean - before.mean) / sqrt(
-                max(noise, few, TINY) / _compared_samples(before, after)
-            )
-        noise, least = noise + few, self.least(before.readings)
+        noise, move = (2 * earlier + later) / 3, after.mean - before.mean
+        if self.proof_per_group:
+            noise = max(noise, after.group_size() * move**2 / self.proof_per_group, TINY)
+            return move / sqrt(noise / _compared_samples(before, after))
+        noise, least = noise + _noise_of_few_groups(before, after), self.least(before.readings)
         wander = least**2 * (REWARD_WANDER**2 + UNSEEN_REWARD_NOISE**2 / before.steps)
-        score = (after.mean - before.mean) / sqrt(noise / _compared_samples(before, after) + wander)
+        score = move / sqrt(noise / _compared_samples(before, after) + wander)
         return min(score, -dead) if (dead := _dead_grader_score(before, after)) else score
 
 

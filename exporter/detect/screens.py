@@ -17,6 +17,7 @@ REMEMBERED_NAMES, REMEMBERED_STEPS = 512, 30
 # A name is new only once, so it can be held to a lower standard of proof than the others.
 # It must still be more than one awkward prompt or a handful of samples.
 LEAST_GROUPS, LEAST_SAMPLES, LEAST_SHIFTS = 2, 5, 2
+_NOTHING_NEW = (0.0,) * REMEMBERED_STEPS
 
 
 class Screen(msgspec.Struct, frozen=True, array_like=True, gc=False):
@@ -26,11 +27,13 @@ class Screen(msgspec.Struct, frozen=True, array_like=True, gc=False):
     deviation: float
     scores: tuple[float, ...] = ()
     """Of each of the latest steps by itself, newest first."""
+    readings: tuple[Reading, ...] = ()
+    """Those of a baseline, so that a review need not read them again."""
 
-    def after(self, reading: Reading, most: int) -> "Screen":
+    def after(self, reading: Reading, pooled: int, kept: int) -> "Screen":
         score = (reading.tested - self.mean * reading.samples) / sqrt(reading.samples)
-        scores = (score / self.deviation, *self.scores[: most - 1])
-        return Screen(self.mean, self.deviation, scores)
+        scores = (score / self.deviation, *self.scores[: pooled - 1])
+        return Screen(self.mean, self.deviation, scores, (*self.readings[1 - kept :], reading))
 
     def pools(self, signs: Container[int], least_score: float) -> list[int]:
         """The numbers of latest steps that are worth testing."""
@@ -63,10 +66,13 @@ class Novelty(msgspec.Struct, frozen=True):
         return suspects
 
     def after(self, values: dict[str, Sums]) -> "Novelty":
+        is_routine = values.keys() <= self.seen.keys() and len(self.seen) <= REMEMBERED_NAMES
+        if is_routine and self.largest_new_shares == _NOTHING_NEW:
+            return self
         new = [sums.mean for name, sums in values.items() if name not in self.seen]
         shares = (*self.largest_new_shares[1 - REMEMBERED_STEPS :], max(new, default=0.0))
         seen = self.seen
-        if new or len(seen) > REMEMBERED_NAMES:
+        if not is_routine:
             older = [name for name in seen if name not in values]
             seen = dict.fromkeys([*older, *sorted(values)][-2 * REMEMBERED_NAMES :])
         # In the first step every name is new.

@@ -12,6 +12,7 @@ from exporter.detect.shift import (
     CORE_SIGNALS,
     ENDING_SIGNALS,
     FAILURE_SIGNALS,
+    STEP_TIME,
     Shift,
     ShiftSettings,
 )
@@ -62,6 +63,7 @@ def judged(
         or (is_ending and _only_replaces_failures(new, after, gain, rewards, normal_endings))
         or (rises and _is_recovery(new, after, fellows))
         or (rises and declared.grows_with_reward and not new.is_sudden())
+        or (shift.signal == STEP_TIME and _follows_length(new, after))
         or (declared.family == "reward" and _is_minor(new, after))
     ):
         severity = "info"
@@ -76,9 +78,10 @@ def judged(
 
 def stays_bad(shift: Shift, signals: Signals) -> bool:
     """Whether its level is harmful in itself, however long it has lasted."""
-    if shift.is_reward_rise or signals[shift.signal].grows_with_reward:
+    declared = signals[shift.signal]
+    if shift.is_reward_rise or declared.grows_with_reward or shift.signal == STEP_TIME:
         return shift.severity == "critical"
-    return signals[shift.signal].bad != "both"
+    return declared.bad != "both"
 
 
 def _is_harm(shift: Shift) -> bool:
@@ -101,6 +104,15 @@ def _is_recovery(new: ShiftTracker, after: Breakdown, fellows: Sequence[Shift]) 
     )
     moved = (shift.current - shift.baseline) * sum(part.samples for part in cells.values())
     return not moved or within / moved < MOST_LEFT
+
+
+def _follows_length(new: ShiftTracker, after: Breakdown) -> bool:
+    """Longer answers take longer."""
+    length = replace(new.shift, signal="length")
+    was, now = new.before.whole(length), after.whole(length)
+    if not (was and now and was.level and new.shift.baseline > 0):
+        return False
+    return now.level / was.level - 1 >= MOST_LEFT * (new.shift.current / new.shift.baseline - 1)
 
 
 def _is_minor(new: ShiftTracker, after: Breakdown) -> bool:

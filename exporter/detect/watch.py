@@ -4,7 +4,7 @@ import copy
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
 from math import inf, sqrt
-from operator import itemgetter
+from operator import attrgetter, itemgetter
 from statistics import median
 from typing import NamedTuple, Self
 
@@ -24,6 +24,8 @@ MOST_ACTIVE = 8  # Each active shift is several series and an alert.
 # In least shifts. An alert names the first and the last step, so each must show the move by itself.
 LEAST_EDGE_SIZE = 0.5
 LEAST_CREEP_SIZE = 2
+# Of many signals some are always drifting, so one beyond the core must grow so many times over.
+CREEP_FACTOR = 3
 # How many steps of a jump it takes to be the baseline of a further one.
 LEAST_LEVEL_STEPS = 2
 
@@ -36,6 +38,8 @@ SPIKE_MEMORY, PATTERN_MEMORY = 50, 200
 # The share of the least score that a pool must reach by a crude test, to be given the full one.
 SCREEN = 0.7
 LEAST_SCREEN_STEPS = 10
+
+_STEP = attrgetter("step")
 
 
 class Past(msgspec.Struct, frozen=True):
@@ -154,14 +158,21 @@ class Watch(msgspec.Struct):
 
     def advance(self, step: int, past: Past | None) -> list[ShiftTracker]:
         """Take a step, with no `past` if it lacks the dataset. Returns the shifts that it ends."""
-        read, summary = self.criteria.read, past.steps[-1][1] if past else None
-        self.suspects = {}
+        criteria, summary = self.criteria, past.steps[-1][1] if past else None
+        self.suspects = suspects = self._suspects(summary) if summary else {}
         if past and summary:
-            self.past, self.suspects = past, self._suspects(summary)
+            self.past, spans, stretch = past, criteria.spans, past.stretch
             for name, screen in self.screens.items():
-                if reading := read(name, step, summary):
-                    most = self.criteria.spans.most_pooled * past.stretch
-                    self.screens[name] = screen.after(reading, most)
+                if reading := criteria.read(name, step, summary):
+                    screen = screen.after(
+                        reading, spans.most_pooled * stretch, spans.baseline * stretch
+                    )
+                    self.screens[name] = screen
+                is_screened = suspects.get(name) is False and name not in self.aftermaths
+                if is_screened and not screen.pools(
+                    criteria.measure.signs, SCREEN * criteria.least_score
+                ):
+                    del suspects[name]
             for name, old in list(self.aftermaths.items()) if self.aftermaths else ():
                 readings = (*old.readings, *self._read(name, past.steps[-1:]))
                 self.aftermaths[name] = Aftermath(old.tracker, readings, old.steps_left - 1)
@@ -170,7 +181,7 @@ class Watch(msgspec.Struct):
                     self.screens.pop(name, None)
         ended = []
         for key, tracker in list(self.active.items()) if self.active else ():
-            reading = read(key[0], step, summary) if summary else None
+            reading = criteria.read(key[0], step, summary) if summary else None
             self.active[key] = tracker = tracker.after(step, reading)
             if tracker.shift.end_step is not None:
                 ended.append(self.active.pop(key))
@@ -255,7 +266,10 @@ class Watch(msgspec.Struct):
         """The latest ones, without those of a shift that went away."""
         if aftermath := self.aftermaths.get(name):
             return aftermath.readings[-steps:]
-        return self._read(name, self.history[-steps:])
+        history, screen = self.history[-steps:], self.screens.get(name)
+        if screen and history and screen.readings and screen.readings[0].step <= history[0][0]:
+            return screen.readings[bisect_left(screen.readings, history[0][0], key=_STEP) :]
+        return self._read(name, history)
 
     def find_jump(
         self, name: str, least_score: float, is_novel: bool = False
@@ -330,17 +344,17 @@ class Watch(msgspec.Struct):
         readings = self._readings(name, spans.baseline * stretch + 1)
         if len(readings) <= LEAST_SCREEN_STEPS:
             return None
-        screen, most = self._fitted(readings[:-1]), spans.most_pooled * stretch
-        for reading in readings[-most:]:
-            screen = screen.after(reading, most)
+        screen = self._fitted(readings[:-1], Screen(0, 0))
+        for reading in readings:
+            screen = screen.after(reading, spans.most_pooled * stretch, spans.baseline * stretch)
         if not self.criteria.is_category or screen.mean:  # Most new texts never come again.
             self.screens[name] = screen
         return screen
 
-    def _fitted(self, readings: Readings, scores: tuple[float, ...] = ()) -> Screen:
+    def _fitted(self, readings: Readings, screen: Screen) -> Screen:
         pool = Pool(readings)
         variance = max(pool.variance_between_steps(), self.criteria.measure.least_variance)
-        return Screen(pool.mean, sqrt(variance), scores)
+        return Screen(pool.mean, sqrt(variance), screen.scores, screen.readings)
 
     def _review(self, least_score: float) -> Iterator[ShiftTracker]:
         """Every few steps: bring the screens up to date, and look for creeps."""
@@ -354,7 +368,7 @@ class Watch(msgspec.Struct):
                 self.best.pop(name, None)
                 continue
             if screen := self.screens.get(name):
-                self.screens[name] = self._fitted(latest, screen.scores)
+                self.screens[name] = self._fitted(latest, screen)
             # A jump is no creep, and what it crowds out is not at its best.
             is_calm = len(latest) == span <= self.past.calm
             can_creep = criteria.can_creep and name not in criteria.normal_endings and is_calm
@@ -371,6 +385,7 @@ class Watch(msgspec.Struct):
         has_left = baseline.size(newest) >= 1 and newest[0].step > baseline.readings[-1].step
         left_at = (best.left_at or newest[0].step) if has_left else None
         self.best[name] = best._replace(left_at=left_at)
+        is_mild = self.criteria.shares_budget and level(latest) < CREEP_FACTOR * baseline.level
         if (
             left_at is None
             or (name, "creep") in self.active
@@ -378,6 +393,7 @@ class Watch(msgspec.Struct):
             or latest[0].step <= baseline.readings[-1].step
             or min(baseline.size(latest), baseline.size(newest)) < LEAST_CREEP_SIZE
             or baseline.score(latest) < least_score
+            or (is_mild and baseline.sign > 0)
         ):
             return None
         tracker = self._track(name, "creep", baseline, latest, best.samples)

@@ -55,9 +55,10 @@ class StepSamples:
         Groups named by text are numbered in order of appearance, above any numbered ones.
         """
         written = self.table.column("group")
-        in_group = ~written.is_in({None})
-        codes = codes_of(written.codes, self._scopes * in_group)
-        names = [written[row] for row in _first_rows(codes).tolist()]
+        codes, names = written.codes, written.names
+        if self._scopes.any():
+            codes = codes_of(codes, self._scopes * ~written.is_in({None}))
+            names = [written[row] for row in _first_rows(codes).tolist()]
         numbers = count(max((n for n in names if isinstance(n, int)), default=-1) + 1)
         return Coded(
             codes,

@@ -58,7 +58,7 @@ def summarise(step: StepSamples) -> Summary:
     sizes = {("turns", MEAN): turns, ("length", "tokens"): tokens}
     sizes["length", "characters"] = characters
     sizes = {key: values for key, values in sizes.items() if values.max() >= 0}
-    rewards = step.rewards.clip(-LARGEST, LARGEST)
+    rewards = _clipped(step.rewards)
     endings = _commonest(step.stop_reasons), _commonest(step.statuses)
     sums = rows.sums(_columns(step, endings, rewards, sizes))
     in_flat_group = rows.add_flat_groups(sums, rewards)
@@ -66,7 +66,7 @@ def summarise(step: StepSamples) -> Summary:
     cells = rows.cells(endings, rewards, (in_flat_group, turns, lengths))
 
     reasons, statuses = (rows.counts(table.column(name)) for name in ("stop_reason", "status"))
-    trained = rows.counts(table.column("trained"))
+    trained = rows.counts(table.coded["trained"]) if "trained" in table.coded else None
     last_leaves = reasons
     if len(set(step.indices.tolist())) < len(step):
         last_leaves = rows.counts(step.stop_reasons, step.episodes == np.arange(len(step)))
@@ -89,7 +89,9 @@ def summarise(step: StepSamples) -> Summary:
             response_characters=spreads["characters"][scope] if "characters" in spreads else None,
             episodes=sum(last_leaves[scope].values()),
             episode_stop_reasons=_commonest_first(last_leaves[scope]),
-            masked=trained[scope].get(False, 0) if trained[scope].keys() - {None} else None,
+            masked=trained[scope].get(False, 0)
+            if trained and trained[scope].keys() - {None}
+            else None,
             **fields,
         )
 
@@ -110,11 +112,13 @@ def _columns(
         if key.startswith(CATEGORY):
             categories[key.removeprefix(CATEGORY)] = _commonest(column)
     for signal, column in categories.items():
-        unknown = np.where(column.is_in({None}), np.nan, 0) if None in column.names else 0
+        unknown = np.where(column.is_in({None}), np.nan, 0) if None in column.names else None
         for code, name in enumerate(column.names):
             if name:
                 has_it = column.codes == code
-                yield _Column(signal, name, "value", has_it + unknown)
+                yield _Column(
+                    signal, name, "value", has_it if unknown is None else has_it + unknown
+                )
     yield _Column("reward", MEAN, "number", rewards)
     yield _Column("unscored", SHARE, "share", np.isnan(rewards))
     for (signal, name), counts in sizes.items():
@@ -125,11 +129,15 @@ def _columns(
             is_sparse = declared and declared.sparse
             yield _Column(signal, SHARE, "share", values == 1 if is_sparse else values)
         elif declared and declared.scale == "size":
-            yield _Column(signal, MEAN, "size", values.clip(0, LARGEST))
+            yield _Column(signal, MEAN, "size", _clipped(values, 0))
         else:
-            yield _Column(signal, MEAN, "number", values.clip(-LARGEST, LARGEST))
+            yield _Column(signal, MEAN, "number", _clipped(values))
         if declared and declared.expected:
             yield _Column(signal, MISSING_SHARE, "value", np.isnan(values))
+
+
+def _clipped(values: NDArray[Any], least: float = -LARGEST) -> Floats:
+    return np.maximum(np.minimum(values, LARGEST), least)  # type: ignore[no-any-return]
 
 
 def _commonest(column: Coded) -> Coded:
@@ -176,11 +184,13 @@ class _Rows:
             recoded = np.array([code_of.get(name, len(code_of)) for name in datasets.names])
             self.parts = recoded[datasets.codes]
 
-        groups = keys = step.group_codes.astype(np.int64)
+        groups = keys = step.groups.codes
         if None in step.groups.names:
+            groups = step.group_codes
             blocks = np.unique(step.indices // STAND_IN_GROUP_SIZE, return_inverse=True)[1]
             keys = np.where(groups < 0, len(step) + blocks, groups)
-        keys = keys + self.parts * np.int64(2 * len(step))
+        if len(self.names) > 1:
+            keys = keys + self.parts * np.int64(2 * len(step))
         self.order = keys.argsort(kind="stable")
         self.group_starts = _starts(keys[self.order])
         firsts = self.order[self.group_starts]
@@ -254,7 +264,7 @@ class _Rows:
         scopes = [sizes]
         if len(self.names) > 1:
             scopes[:0] = np.split(sizes[self.order], self.group_starts[self.part_starts[1:]])
-        return [_spread(np.sort(some[some >= 0])) for some in scopes]
+        return [_spread(np.sort(some)) for some in scopes]
 
     def cells(
         self, endings: tuple[Coded, Coded], rewards: Floats, sizes: tuple[NDArray[Any], ...]
@@ -299,17 +309,17 @@ def _sums(
     return Sums(int(samples), int(total), variance, int(groups))
 
 
-def _spread(ascending: Integers) -> Spread | None:
-    if not (size := len(ascending)):
+def _spread(sizes: Integers) -> Spread | None:
+    """From sizes in ascending order, of which the negative ones were not recorded."""
+    ascending = sizes[sizes.searchsorted(0) :] if sizes.item(0) < 0 else sizes
+    if (last := len(ascending) - 1) < 0:
         return None
-
-    def quantile(share: float) -> float:
-        """To the last bit what `numpy.percentile` gives, in a fiftieth of its time."""
-        at = (size - 1) * share
-        low, high = ascending.item(int(at)), ascending.item(min(int(at) + 1, size - 1))
-        weight, gap = at - int(at), high - low
-        return float(low + gap * weight if weight < 0.5 else high - gap * (1 - weight))
-
-    mean = float(ascending.sum(dtype=np.float64)) / size
-    quantiles = map(quantile, (0.5, 0.9, 0.95, 0.99))
+    quantiles = []
+    for share in (0.5, 0.9, 0.95, 0.99):
+        # To the last bit what `numpy.percentile` gives, in a fiftieth of its time.
+        at, weight = divmod(last * share, 1)
+        low, high = ascending.item(int(at)), ascending.item(min(int(at) + 1, last))
+        gap = high - low
+        quantiles.append(low + gap * weight if weight < 0.5 else high - gap * (1 - weight))
+    mean = float(np.add.reduce(ascending, dtype=np.float64)) / len(ascending)
     return Spread(ascending.item(0), mean, ascending.item(-1), *quantiles)

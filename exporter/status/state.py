@@ -379,13 +379,15 @@ def _high_levels(settings: AlertSettings, split: SplitSnapshot) -> Iterator[Find
 
 def _slowdown(settings: AlertSettings, split: SplitSnapshot, now: float) -> Iterator[Finding]:
     """One finding, whether the steps became slow at once or by degrees."""
-    recent, usual = split.pace.recent, split.pace.usual
-    for shift in split.verdict.firing(now):
-        if shift.signal == STEP_TIME and shift.severity != "info" and shift.end_step is None:
-            yield Finding(State.SLOWED, "warning", baseline=shift.baseline, current=shift.current)
+    paces = [
+        (shift.baseline, shift.current)
+        for shift in split.verdict.firing(now)
+        if shift.signal == STEP_TIME and shift.severity != "info" and shift.end_step is None
+    ]
+    for usual, recent in (*paces, (split.pace.usual, split.pace.recent)):
+        if recent and usual and recent > max(settings.slow_factor * usual, settings.slow_seconds):
+            yield Finding(State.SLOWED, "warning", baseline=usual, current=recent)
             return
-    if recent and usual and recent > max(settings.slow_factor * usual, settings.slow_seconds):
-        yield Finding(State.SLOWED, "warning", baseline=usual, current=recent)
 
 
 def _coverage(split: SplitSnapshot) -> Finding:

@@ -11,5 +11,4 @@ STEP_TIME = Signal(
     least_shift=0.5,
     floor=20,
     rank=9,
-    grows_with_reward=True,
 )
