@@ -230,7 +230,7 @@ groups:
           runbook_url: "{{ $labels.url }}/runbook#rolloutdumpunreadable"
 
       - alert: RolloutPathFault
-        expr: max without (alert) (rollout:path_finding{alert="RolloutPathFault"})
+        expr: max without (alert) ({__name__=~"rollout:(path|run)_finding", alert="RolloutPathFault"})
         # Time for a trainer to create its folder. A path with live runs pages sooner, below.
         for: 10m
         annotations:

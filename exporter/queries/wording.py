@@ -202,7 +202,7 @@ def _describe_state(finding: Finding, ago: str) -> str:
             return f"no dump for {ago}, so it is taken to be over"
         case State.UNREACHABLE:
             fault = _FAULTS[finding.fault] if finding.fault else f"has not answered for {ago}"
-            return f"{finding.path} {fault}, so nothing under it is being watched"
+            return f"{finding.path or 'its folder'} {fault}, so nothing under it is being watched"
         case State.STALE if split is None:
             return "the exporter cannot write its index, so new steps are not being counted"
         case State.STALE:
@@ -226,6 +226,10 @@ def _describe_state(finding: Finding, ago: str) -> str:
             return (
                 f"train steps slowed from {duration(finding.baseline or 0)} to "
                 f"{duration(finding.current or 0)}; the trainer may be dropping samples"
+            )
+        case State.UNREADABLE if finding.name == "rows":
+            return (
+                f"{counted(count, 'row')} of its newest dumps cannot be read, and are not counted"
             )
         case State.UNREADABLE:
             return f"{counted(count, 'dump')} cannot be read, so some samples are not counted"

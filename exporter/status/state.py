@@ -48,7 +48,7 @@ class State(StrEnum):
     RETIRED = "retired"
     """It has been silent for so long that nobody is waiting for it."""
     UNREACHABLE = "unreachable"
-    """Its PATH is missing, emptied or unreadable, or does not answer."""
+    """Its folder or PATH is missing, emptied or unreadable, or does not answer."""
     STALE = "stale"
     """The numbers are of the past: the index cannot be written, or eval has stopped."""
     SILENT = "silent"
@@ -62,7 +62,7 @@ class State(StrEnum):
     """Something is at a bad level, whether or not it ever moved there."""
     SLOWED = "slowed"
     UNREADABLE = "unreadable"
-    """Some of its dumps cannot be read."""
+    """Some of its dumps, or many rows of the newest, cannot be read."""
     RECOVERED = "recovered"
     """A shift is over, but its alert is still firing."""
     UNRECORDED = "unrecorded"
@@ -183,6 +183,13 @@ def state_of(
     can_see = not findings
     if run.unreadable_files:
         findings.append(Finding(State.UNREADABLE, "warning", current=run.unreadable_files))
+    if run.skipped_rows:
+        skipped = Finding(State.UNREADABLE, "warning", name="rows", current=run.skipped_rows)
+        findings.append(replace(skipped, is_quiet=True))
+    # The rest of its PATH can be seen, so if this lasts, its silence pages.
+    if run.missing_since is not None and can_see:
+        missing = Finding(State.UNREACHABLE, "warning", since=run.missing_since)
+        findings.append(replace(missing, fault=PathFault.MISSING))
     for name in run.splits:
         findings += _split_findings(store.config.alerts, run, name, now, can_see)
     order = list(State)

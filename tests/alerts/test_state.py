@@ -6,7 +6,7 @@ import pytest
 
 from exporter.config import AlertSettings
 from tests.alerts.runs import HEALTHY, HOUR, MINUTE, TIMEOUTS, dump, history, rows
-from tests.support.dumps import samples, write, write_pt
+from tests.support.dumps import lines, samples, write, write_pt
 
 
 def verdict(rig, split="train"):
@@ -105,6 +105,22 @@ def test_a_vanished_path_is_said_at_once_and_pages_in_place_of_a_stall(rig):
     assert verdict(rig.wait(HOUR))[:2] == ("unreachable", "critical")
     assert alerts(rig) == ["StorageUnreachable"]
     assert (verdict(rig.wait(6 * HOUR))[0], alerts(rig)) == ("retired", [])
+
+
+def test_a_run_whose_folder_has_gone_is_not_green(rig):
+    for run in (rig.run, rig.dumps / "other"):
+        history(run, HEALTHY)
+    rig.scan()
+    shutil.rmtree(rig.run)
+    words = "its folder does not exist, so nothing under it is being watched"
+    assert (verdict(rig.scan()), alerts(rig)) == (("unreachable", "warning", words), ["PathFault"])
+
+
+def test_a_run_with_a_third_of_its_rows_skipped_is_not_green(rig):
+    for step in range(10):
+        write(rig.run / f"{step}.jsonl", lines(rows()) + b"no JSON\n" * 40)
+    state, severity, words = verdict(rig.settle())
+    assert (state, severity, "rows of its newest dumps" in words) == ("unreadable", "warning", True)
 
 
 def test_a_path_that_never_existed_is_a_warning(rig):
