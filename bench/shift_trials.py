@@ -11,12 +11,10 @@ import numpy as np
 from bench.shift_baselines import BASELINES, firing_steps
 from bench.shift_cases import AddedIncident, Incident
 from bench.shift_curves import Curve
-from bench.shift_model import DRIFT_PERIOD, FLAGS, NUMBERS, REASONS, SMALL_SHARE, Model, Run
+from bench.shift_model import DRIFT_PERIOD, REASONS, SMALL_SHARE, Model, Run
 from exporter.detect.detector import Detector
 from exporter.detect.levels import Level
 from exporter.detect.shift import SEVERITIES, Shift, ShiftSettings
-from exporter.signals.registry import BUILT_IN, Signals
-from exporter.signals.signal import Signal
 from exporter.signals.summary import Summary
 
 DETECTOR = "detector"
@@ -32,21 +30,8 @@ TRIALS_PER_RUN = 5
 SMALL_DATASET_CALM_STEPS = 100
 
 
-# Stand-ins for the signals that are not built in yet.
-SIGNALS = Signals(
-    [
-        *(Signal(name=name, kind="flag", subject=name, role="cause") for name in FLAGS),
-        *(
-            Signal(name=n, kind="number", subject=n, scale="relative", least_shift=0.5, floor=v)
-            for n, v in NUMBERS.items()
-        ),
-        *BUILT_IN,
-    ]
-)
-
-
 def replayed(steps: Iterable[Summary], split: str = "train") -> Detector:
-    detector = Detector(ShiftSettings(), split, signals=SIGNALS)
+    detector = Detector(ShiftSettings(), split)
     for step, summary in enumerate(steps):
         detector.observe(step, summary)
     return detector

@@ -21,8 +21,8 @@ _SIGNS = {"up": (1,), "down": (-1,), "both": (1, -1)}
 RISE = "reward rise"
 # Reward must have held still for so many steps before a rise is odd.
 PLATEAU_STEPS = 20
-# So it takes about a dozen groups to show a rise, and four steps to show that they are slower.
-PROOF_PER_GROUP, PROOF_PER_STEP = 1.4, 6
+# So it takes about 15 groups to show a rise, and four steps to show that they are slower.
+PROOF_PER_GROUP, PROOF_PER_STEP = 1.1, 6
 
 
 class Spans(NamedTuple):

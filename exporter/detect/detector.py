@@ -35,7 +35,7 @@ FOLLOWING_STEPS = 15
 MOST_ACTIVE_IN_DATASETS = 64
 SOLE_DATASET_SCORE = 2.0
 # A dataset has few groups to show a rise of reward in, and that is only a warning.
-RISE_SCORE = 0.8
+RISE_SCORE = 0.76
 # A dataset that has been absent for so many steps loses its baselines.
 DATASET_MEMORY = 500
 

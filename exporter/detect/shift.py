@@ -44,7 +44,7 @@ class ShiftSettings(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_
     least_reward_shift: Share = 0.1
     """The smallest fall of mean reward, relative to the range of the rewards in a step."""
 
-    least_reward_rise: Share = 0.25
+    least_reward_rise: Share = 0.27
     """The same for a rise after a plateau."""
 
     least_flat_shift: Share = 0.2

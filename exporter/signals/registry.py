@@ -20,7 +20,6 @@ class Signals:
     def __init__(self, declared: Iterable[Signal]) -> None:
         named = {signal.name: signal for signal in declared}
         self._named = {signal.name: signal for signal in sorted(named.values(), key=_order)}
-        self._orders = {signal.name: _order(signal) for signal in self}
         self.with_levels = [s for s in self if s.above is not None or s.below is not None]
         self.ruining = [s.name for s in self if s.ruins and s.bad != "never"]
 
@@ -42,7 +41,7 @@ class Signals:
 
     def order(self, name: str) -> tuple[int, int, bool, str]:
         """Sorts names so that the most telling comes first."""
-        return self._orders.get(name) or (*_order(self[name])[:3], name)
+        return (*_order(self[name])[:3], name)
 
     def subject(self, name: str) -> str:
         return self[name].subject.replace("{}", name.partition(".")[2])

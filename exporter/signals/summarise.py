@@ -38,6 +38,8 @@ STAND_IN_GROUP_SIZE = 8
 # How many numbers are summed at once, which bounds the memory for a huge step.
 MOST_AT_ONCE = 2**18
 
+_DERIVED = [(signal, signal.derive) for signal in BUILT_IN if signal.read and signal.derive]
+
 
 class _Column(NamedTuple):
     signal: str
@@ -123,7 +125,8 @@ def _columns(
     yield _Column("unscored", SHARE, "share", np.isnan(rewards))
     for (signal, name), counts in sizes.items():
         yield _Column(signal, name, "size", np.where(counts < 0, np.nan, counts))
-    for signal, values in step.table.signals.items():
+    derived: dict[str, Any] = {signal.name: derive(step) for signal, derive in _DERIVED}
+    for signal, values in (step.table.signals | derived).items():
         declared = BUILT_IN.get(signal)
         if values.dtype == FLAG:
             is_sparse = declared and declared.sparse
