@@ -20,6 +20,7 @@ from exporter.ledger.catalog import Catalog
 from exporter.ledger.database import Database, is_damage
 from exporter.ledger.roots import Root
 from exporter.queries.context import QueryContext
+from exporter.queries.filling import Filler, check_function
 from exporter.queries.links import Links
 from exporter.status.snapshots import SnapshotStore
 
@@ -38,6 +39,8 @@ class Service:
         clock: Callable[[], float] = time.time,
         reader: Reader | None = None,
     ) -> None:
+        for signal in config.declared:
+            check_function(signal)
         self._database = Database(state_folder)
         try:
             self.catalog, self.snapshots = _load(self._database, config, roots, clock)
@@ -53,6 +56,10 @@ class Service:
             Watcher(root, self.catalog, self.snapshots, reader, claims) for root in roots
         ]
         self._loops: list[WatchLoop] = []
+        # They read dumps through workers of their own, and so hold up no request.
+        self._fill_pool = WorkerPool(config.read_timeout, 1)
+        context = QueryContext(self.catalog, self.snapshots, self._fill_pool, Links(None))
+        self.fillers = [Filler(context, signal) for signal in config.declared if signal.fill]
 
     def queries(self, url: str | None) -> QueryContext:
         """`url` is where links lead; without one the answers have none."""
@@ -65,6 +72,12 @@ class Service:
         ]
         for loop in self._loops:
             loop.start()
+        for filler in self.fillers:
+            filler.start()
+
+    def fill_everything(self) -> bool:
+        """Says whether there was anything to fill in."""
+        return sum(sum(iter(filler.turn, False)) for filler in self.fillers) > 0
 
     def read_everything(
         self, progress: Callable[[int, int], None] = lambda done, total: None
@@ -77,10 +90,16 @@ class Service:
             while watcher.turn(scan=False, final=True):
                 progress(max(total - self._unread(), 0), total)
             watcher.turn(scan=False, final=True)  # Gives up on what the last one left pending.
+        if self.fill_everything():
+            for watcher in self.watchers:
+                watcher.turn(scan=False, final=True)
 
     def close(self) -> None:
         for loop in self._loops:
             loop.stop()
+        for filler in self.fillers:
+            filler.close()
+        self._fill_pool.close()
         self.pool.close()
         self.request_pool.close()
         deadline = time.monotonic() + SECONDS_TO_STOP

@@ -13,6 +13,7 @@ from exporter.config import Config
 from exporter.formats.registry import format_of
 from exporter.ledger import counting
 from exporter.ledger.batch import MOST_SAMPLES, TOO_MANY_SAMPLES
+from exporter.ledger.filled import carried
 from exporter.ledger.novelty import Holder, Novelty, is_same_batch, novel
 from exporter.ledger.packing import Chunk, Packed, as_damage, unpack
 from exporter.ledger.pieces import PieceRows, Whole, facts_of, tally_endings
@@ -339,7 +340,7 @@ def _with_arrived(
         return arrived
     found = np.flatnonzero(novelty.same_as >= 0)
     both, same = SampleTable.joined([known, arrived]), novelty.same_as[found]
-    both = replace(both, numbers=both.numbers.copy())
+    both = replace(carried(both, same, len(known) + found), numbers=both.numbers.copy())
     both.numbers["withdrawn"][: len(known)] |= passed
     for column in _FIRST_SEEN:
         both.numbers[column][len(known) + found] = known.numbers[column][same]

@@ -291,6 +291,15 @@ class Source(NamedTuple):
     rows: int
 
 
+class Filled(NamedTuple):
+    """A signal whose values were added to a step's rows."""
+
+    state: str
+    """Changes with the signal's definition and with the step's samples."""
+    fault: str | None
+    """Why some samples got no value."""
+
+
 class Step(msgspec.Struct, kw_only=True, gc=False, omit_defaults=True):
     """A step, apart from its rows and its summary."""
 
@@ -345,6 +354,7 @@ class Step(msgspec.Struct, kw_only=True, gc=False, omit_defaults=True):
     """What the run's counters gain when it settles, by dataset; "" stands for the whole run."""
     dropped: bool = False
     """Retention has left only what is needed to know its rows again."""
+    filled: dict[str, Filled] = {}
 
 
 class StoredSummary(msgspec.Struct, frozen=True, array_like=True):

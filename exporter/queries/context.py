@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from dataclasses import replace as replace_field
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -25,7 +26,9 @@ from exporter.queries.answers import Answers, Recent
 from exporter.queries.links import Links, label_of
 from exporter.queries.parameters import NotFound, SampleQuery, StepQuery
 from exporter.queries.pools import Pools
+from exporter.signals.registry import Signals
 from exporter.signals.step import StepSamples
+from exporter.signals.table import Coded, Values
 from exporter.status.snapshots import RunSnapshot, SnapshotStore
 from exporter.trainers.layout import Layout
 from exporter.trainers.places import Split
@@ -51,6 +54,13 @@ class OpenStep:
     """All samples of the step, and a position among them, where `samples` holds only some."""
     file: Callable[[int], tuple[str, Layout, bytes]]
     """The path, layout and bookmark of one of its files."""
+    signals: Signals
+
+    @cached_property
+    def columns(self) -> dict[str, Values | Coded]:
+        """Of each signal that the step records."""
+        names = self.signals.among(self.summary.stats.sums)
+        return {name: self.signals.values(name, self.samples) for name in names}
 
     def only(self, positions: Sequence[int] | Positions) -> "OpenStep":
         """Some of its samples, which do not keep the others in memory."""
@@ -273,7 +283,7 @@ class QueryContext:
                 layout = self.layouts.named(found.origin.layout)
                 return found.path, layout, self.catalog.index.bookmark(found) or b""
 
-        return OpenStep(run, step, decode_summary(summary), samples, whole, file)
+        return OpenStep(run, step, decode_summary(summary), samples, whole, file, self.config.declared)
 
     def _loss(self, file: File) -> str | None:
         """A file that is being rewritten has not lost its rows, but is about to replace them."""

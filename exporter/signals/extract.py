@@ -15,7 +15,7 @@ from exporter.formats.format import Row
 from exporter.signals import values
 from exporter.signals.columns import Columns, map_distinct
 from exporter.signals.conversation import Conversation, conversations
-from exporter.signals.registry import BUILT_IN
+from exporter.signals.own import SignalEntry, with_own
 from exporter.signals.signal import Rows
 from exporter.signals.table import MISSING, Coded, SampleTable, blank_numbers
 from exporter.signals.tags import may_have_tags
@@ -47,12 +47,14 @@ class ReadingSettings(msgspec.Struct, frozen=True, omit_defaults=True):
     reward_columns: dict[str, float] = {}
     versions: dict[str, int] = {}
     """Of the signals that are stored."""
+    signals: tuple[SignalEntry, ...] = ()
+    """The user's own, by path and by pattern."""
 
 
 def sample_keys(layout: Layout, settings: ReadingSettings) -> set[str]:
     """The top-level keys that `extract` can look at."""
     paths = _rules(layout, *_named_fields(settings)).paths
-    paths = paths.union(*(signal.reads(layout) for signal in BUILT_IN))
+    paths = paths.union(*(signal.reads(layout) for signal in with_own(settings.signals)))
     return {*paths, *(path.partition(".")[0] for path in paths)}
 
 
@@ -100,7 +102,7 @@ def extract(columns: Columns, layout: Layout, settings: ReadingSettings) -> Samp
     table = SampleTable(numbers, coded, _previews(columns, layout, read))
     rewards = settings.reward_keys, tuple(settings.reward_columns)
     texts: Conversations = read if _has_text(columns, layout) else list
-    BUILT_IN.read(Rows(columns, layout, table, texts, rules.paths, *rewards))
+    with_own(settings.signals).read(Rows(columns, layout, table, texts, rules.paths, *rewards))
     return table
 
 

@@ -39,6 +39,10 @@ class Signals:
         """Its own declaration, or else that of its family."""
         return self._named.get(name) or self._named.get(f"{name.partition('.')[0]}.*")
 
+    def among(self, names: Iterable[str]) -> list[str]:
+        """A step keeps the values of a signal that is no longer declared, but does not show them."""
+        return [name for name in names if self.get(name)]
+
     def order(self, name: str) -> tuple[int, int, bool, str]:
         """Sorts names so that the most telling comes first."""
         return (*_order(self[name])[:3], name)
@@ -51,7 +55,7 @@ class Signals:
         signal, table = self[name], step.table
         if signal.derive:
             return signal.derive(step)
-        if signal.kind == "category":
+        if signal.kind == "category" or CATEGORY + name in table.coded:
             return table.column(CATEGORY + name)
         is_recorded = signal.sparse and name in table.signals
         return np.nan_to_num(table.signal(name)) if is_recorded else table.signal(name)

@@ -1,9 +1,11 @@
 """The declaration of a signal, from which its column, summaries, metrics and alerts all follow."""
 
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
+
+from xxhash import xxh3_64_hexdigest
 
 from exporter.signals.columns import Columns
 from exporter.signals.conversation import Conversation, Piece
@@ -50,6 +52,24 @@ class Rows:
         return found if any(found) else []
 
 
+class Fill(NamedTuple):
+    """How some samples of each step are given a value after their dump was read."""
+
+    function: str | None
+    """The user's, as `module:function`."""
+    samples: int
+    timeout: float
+    version: str = ""
+    train_value: str | None = None
+    """In place of a function: what to take from a sample's row in the train dumps."""
+
+    @property
+    def definition(self) -> str:
+        """Values that were stored under another one are worked out again."""
+        name = (self.function or "").rpartition("/")[2]
+        return xxh3_64_hexdigest(f"{name} {self.version}".encode())
+
+
 @dataclass(frozen=True, kw_only=True)
 class Signal:
     """Gives each sample a flag, a number or a category, or nothing where it cannot be known."""
@@ -59,6 +79,10 @@ class Signal:
     kind: Kind
     subject: str
     """What a sentence says rose or fell. `{}` stands for the rest of a name in a family."""
+    takes_any_kind: bool = False
+    """Its values decide the kind: see `as_recorded`."""
+    source: str = "built_in"
+    """Or `path`, `pattern` or `python`."""
     unit: str = ""
     version: int = 1
     """Raise it when `read` gives other values, and the dumps are read again."""
@@ -74,6 +98,7 @@ class Signal:
     """Finishes what `read` gave, once the samples' step is known."""
     passage: Callable[[Conversation], Piece | None] | None = None
     """The text that raises this flag."""
+    fill: Fill | None = None
     is_estimate: bool = False
     """Only some samples of a step may be given a value."""
     sparse: bool = False
@@ -108,6 +133,22 @@ class Signal:
     def family(self) -> str | None:
         """`reward` for `reward.*`."""
         return self.name[:-2] if self.name.endswith(".*") else None
+
+    def as_recorded(self, names: Collection[str]) -> "Signal":
+        """`names` are what a summary holds of it."""
+        if not (names and (self.takes_any_kind or self.family)):
+            return self
+        kind: Kind = "number" if "mean" in names else "flag" if "share" in names else "category"
+        return self if kind == self.kind else self.of_kind(kind)
+
+    def of_kind(self, kind: Kind) -> "Signal":
+        name = self.name.replace("*", "{}")
+        if kind == "number":
+            return replace(self, kind=kind, subject=f"mean {name}", scale="range", least_shift=0.1)
+        subject = f"the share of samples with {name}" if kind == "flag" else name
+        # A least shift that the user has set stays.
+        least = Signal.least_shift if self.least_shift == 0.1 else self.least_shift
+        return replace(self, kind=kind, subject=subject, scale="share", least_shift=least)
 
 
 def is_name(key: Any) -> bool:

@@ -37,6 +37,7 @@ class Rig:
         self.elapsed = 0.0
         self.reads = []
         self.read = read_dump
+        self.fills = True
         self.service = None
 
     def now(self):
@@ -71,6 +72,8 @@ class Rig:
             more = watcher.turn()
             while more:
                 more = watcher.turn(scan=False)
+        if self.fills and self.service.fill_everything():
+            return self.scan()
         return self
 
     def wait(self, seconds):

@@ -9,7 +9,7 @@ import numpy as np
 
 from exporter.formats.format import Row
 from exporter.formats.torch.values import Lazy, LazyArray
-from exporter.signals.signal import Rows, Signal
+from exporter.signals.signal import Fill, Rows, Signal
 from exporter.signals.table import NUMBER, Values
 from exporter.trainers.layout import child, first_present, items_of
 
@@ -86,6 +86,7 @@ LOGPROB_GAP = Signal(
     subject="the mean gap between the trainer's and the sampler's log-probabilities",
     unit="nats",
     read=_read,
+    fill=Fill(None, samples=16, timeout=60, train_value="mean_abs_lp_diff"),
     is_estimate=True,
     scale="relative",
     least_shift=1,
