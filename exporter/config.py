@@ -14,6 +14,7 @@ from exporter import storage
 from exporter.detect.shift import NORMAL_ENDINGS, ShiftSettings
 from exporter.errors import UsageError
 from exporter.signals.extract import ReadingSettings
+from exporter.signals.own import SignalEntry, check_together, with_own
 from exporter.signals.registry import BUILT_IN, Signals
 from exporter.trainers.custom import CustomLayout, Name
 from exporter.trainers.places import Split
@@ -61,6 +62,7 @@ class Config(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=Tr
     stop_reason_field: Name | None = None
     reward_keys: tuple[Name, ...] = ("score", "reward")
     reward_columns: tuple[Name, ...] | dict[Name, float] = ()
+    signals: tuple[SignalEntry, ...] = ()
     repeated_rows: RepeatedRows = RepeatedRows.AUTO
 
     rescan_interval: Seconds = 10
@@ -83,10 +85,11 @@ class Config(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=Tr
         names = [layout.name for layout in self.layouts]
         if len(set(names)) < len(names):
             raise ValueError("two entries of `layouts` have the same name")
+        check_together(self.signals)
 
     @property
     def declared(self) -> Signals:
-        return BUILT_IN
+        return with_own(self.signals)
 
     @property
     def reading(self) -> ReadingSettings:
@@ -98,6 +101,7 @@ class Config(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=Tr
             stop_reason_field=self.stop_reason_field,
             reward_columns=columns if isinstance(columns, dict) else dict.fromkeys(columns, 1.0),
             versions={signal.name: signal.version for signal in BUILT_IN if signal.read},
+            signals=tuple(each.reading for each in self.signals if each.path or each.pattern),
         )
 
 
@@ -110,7 +114,8 @@ def load_config(path: str) -> Config:
         else run
         for run in config.runs
     )
-    return msgspec.structs.replace(config, runs=runs)
+    signals = tuple(entry.beside(beside) for entry in config.signals)
+    return msgspec.structs.replace(config, runs=runs, signals=signals)
 
 
 def load_yaml(path: str, shape: type[T]) -> T:

@@ -53,8 +53,6 @@ class Wanted(NamedTuple):
 
     keys: frozenset[str] | None = None
     """Top-level keys, or None for all."""
-    abridged: str | None = None
-    """A key of whose text only the start is needed at once. It may come as a LazyText."""
 
 
 class Chunk(NamedTuple):

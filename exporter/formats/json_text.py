@@ -15,8 +15,6 @@ from exporter.formats.format import Row
 from exporter.formats.torch.values import LazyText
 
 _REFUSED = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
-KEPT_CHARACTERS = 120
-_LONG_LINE = 2000
 _UNPACKERS = {"gz": "zcat", "zst": "zstdcat", "zstd": "zstdcat"}
 
 # Runs of characters that a writer stores in one way throughout. Left out are those that only some
@@ -33,32 +31,19 @@ class BadLine(Exception):
 
 
 class RowDecoder:
-    """Builds only the top-level `keys` of a row, or all of them.
+    """Builds only the top-level `keys` of a row, or all of them."""
 
-    Of a long string under the key `abridged`, a batch may hold a LazyText.
-    """
-
-    def __init__(self, keys: Collection[str] | None = None, abridged: str | None = None) -> None:
-        self._abridged = abridged
+    def __init__(self, keys: Collection[str] | None = None) -> None:
         self._decode: Callable[[bytes], Row] = msgspec.json.Decoder(Row).decode
-        self._decode_long: Callable[[bytes], Row] = self._decode
         if keys is not None:
-            self._decode = _decoder_of(frozenset(keys), None)
-            self._decode_long = _decoder_of(frozenset(keys), abridged)
+            self._decode = _decoder_of(frozenset(keys))
 
     def all_or_none(self, lines: list[bytes]) -> list[Row] | None:
         """The quick way through lines that are all strict JSON objects."""
-        key = self._abridged
         try:
-            if key is None or len(lines[0]) < _LONG_LINE:
-                return list(map(self._decode, lines))
-            rows = list(map(self._decode_long, lines))
-            for row in rows:
-                if key in row:
-                    row[key] = _abridged(memoryview(row[key]))
+            return list(map(self._decode, lines))
         except _REFUSED:
             return None
-        return rows
 
     def row(self, line: bytes) -> Row:
         try:
@@ -78,22 +63,10 @@ class RowDecoder:
 
 
 @lru_cache
-def _decoder_of(keys: frozenset[str], raw: str | None) -> Callable[[bytes], Row]:
-    fields = {key: msgspec.Raw if key == raw else Any for key in keys}
+def _decoder_of(keys: frozenset[str]) -> Callable[[bytes], Row]:
+    fields = dict.fromkeys(keys, Any)
     make_shape: Any = TypedDict
     return msgspec.json.Decoder(make_shape("Row", fields, total=False)).decode
-
-
-def _abridged(value: memoryview) -> Any:
-    """Decoding escapes costs twice as much as stepping over them."""
-    size = 2 * KEPT_CHARACTERS
-    while value[0] == ord('"') and size < len(value):
-        # A space is never part of an escape or of a longer character, so it is safe to cut there.
-        before, space, _ = bytes(value[:size]).rpartition(b" ")
-        if space and len(start := msgspec.json.decode(before + b'"')) >= KEPT_CHARACTERS:
-            return LazyText(partial(decode, value), start, len(value), 0)
-        size *= 4
-    return msgspec.json.decode(value)
 
 
 def decode(text: bytes | memoryview) -> Any:

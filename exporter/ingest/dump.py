@@ -37,7 +37,7 @@ from exporter.ledger.batch import (
 from exporter.ledger.pieces import in_pieces
 from exporter.signals import values
 from exporter.signals.columns import Columns
-from exporter.signals.extract import ReadingSettings, extract, previewed_key, sample_keys
+from exporter.signals.extract import ReadingSettings, extract, sample_keys
 from exporter.signals.table import MISSING, Coded, SampleTable
 from exporter.signals.usable import unusable
 from exporter.storage.store import Signature, is_recent
@@ -114,8 +114,7 @@ class Rules:
             placing = (*layout.step, *layout.step_fallback, *layout.split)
             paths = [path for path in placing if isinstance(path, str)]
             keys = of_samples.union(paths, (path.partition(".")[0] for path in paths))
-            abridged = previewed_key(layout, self.settings)
-            wanted = Wanted() if layout.reads_every_key else Wanted(keys, abridged)
+            wanted = Wanted() if layout.reads_every_key else Wanted(keys)
             self._keys[layout.name] = of_samples, wanted
         return self._keys[layout.name]
 

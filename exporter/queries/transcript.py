@@ -13,7 +13,7 @@ from exporter.queries.scan import episodes_of, has_side_file
 from exporter.signals import values
 from exporter.signals.table import MISSING
 from exporter.text import encodable, shortened
-from exporter.transcripts.content import Reading, Wanted, read_sample
+from exporter.transcripts.content import Passage, Reading, Wanted, read_sample
 from exporter.transcripts.messages import MessageRow, as_text, rows_of
 from exporter.transcripts.tokens import Token, TokenWindow
 from exporter.transcripts.train import TrainRow
@@ -56,13 +56,18 @@ class Transcript(NamedTuple):
     text: SampleText
     messages: list[MessageRow]
     tokens: TokenWindow
+    passages: list[Passage]
 
 
 def read_transcript(context: QueryContext, found: OpenSample, asked: TokensQuery) -> Transcript:
     """Raises Gone unless the dump still holds the sample."""
-    reading = _read(context, found, Wanted(tokens=(asked.start, asked.end)))
+    step, window = found.step, (asked.start, asked.end)
+    flags = (name for name in step.columns if step.signals[name].passage)
+    raised = tuple(name for name in flags if step.columns[name][found.position] == 1)
+    wanted = Wanted(tokens=window, flags=raised, entries=context.config.reading.signals)
+    reading = _read(context, found, wanted)
     text = _text(context, found, reading)
-    return Transcript(text, reading.content.messages, reading.tokens)
+    return Transcript(text, reading.content.messages, reading.tokens, reading.passages)
 
 
 def sample(context: QueryContext, asked: TextQuery) -> Rows[SampleText]:
@@ -107,7 +112,7 @@ def _episode_of(context: QueryContext, found: OpenSample) -> Episode:
 
 
 def _text(context: QueryContext, found: OpenSample, reading: Reading) -> SampleText:
-    content, train, _ = reading
+    content, train = reading.content, reading.train
     return SampleText(
         **asdict(sample_rows(context.links, found.step, [found.position])[0]),
         prompt=content.prompt,

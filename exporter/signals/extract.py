@@ -58,11 +58,6 @@ def sample_keys(layout: Layout, settings: ReadingSettings) -> set[str]:
     return {*paths, *(path.partition(".")[0] for path in paths)}
 
 
-def previewed_key(layout: Layout, settings: ReadingSettings) -> str | None:
-    """The top-level key of the response, if only its preview and length are made from it."""
-    return None
-
-
 def left_out_keys(table: SampleTable) -> list[str]:
     """The metadata keys that some sample has, but whose value is not in the table."""
     marks = filter(None, table.column(LEFT_OUT).names)

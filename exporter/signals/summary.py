@@ -111,6 +111,15 @@ class Summary(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True, 
         """How many samples recorded it."""
         return sums.samples if (sums := self.of(signal, name)) else 0
 
+    def recording(self, signal: str) -> int:
+        """How many samples have a value of a signal of any kind."""
+        sums = self.of(signal) or next(iter(self.sums.get(signal, {}).values()), None)
+        return sums.samples if sums and sums is not self.of(signal, MISSING_SHARE) else 0
+
+    def counts(self, signal: str) -> dict[str, int]:
+        """Of the commonest values of a category."""
+        return {name: int(sums.total) for name, sums in self.sums.get(signal, {}).items()}
+
     @property
     def reward_mean(self) -> float | None:
         return self.mean("reward")

@@ -8,14 +8,13 @@ from typing import Any
 
 from xxhash import xxh3_64_hexdigest
 
-from exporter.formats.json_text import KEPT_CHARACTERS
 from exporter.formats.torch.values import LazyArray, LazyText
 from exporter.masking import error_type, masked
 from exporter.text import encodable, shortened
 
 LONGEST_NAME = 256
 LONGEST_DETAIL = 4096
-PREVIEW_LENGTH = KEPT_CHARACTERS
+PREVIEW_LENGTH = 120
 LONGEST_METADATA_VALUE = 80
 _DETAIL_START = 1024
 _LONGEST_LOADED = 16 << 20

@@ -98,6 +98,8 @@ class RunSnapshot:
     missing_since: float | None
     """When its folder was found to have gone."""
     notes: tuple[str, ...]
+    signal_faults: tuple[tuple[str, str], ...] = ()
+    """Each function that failed in the newest step that it was given, with the cause."""
 
     @property
     def root(self) -> str:
@@ -231,6 +233,7 @@ class _RunBuilder:
             skipped_rows=run.skipped_rows,
             missing_since=run.missing_since,
             notes=tuple(run.notes),
+            signal_faults=tuple(_signal_faults(run, self._config)),
         )
         return self._last
 
@@ -267,6 +270,14 @@ class _RunBuilder:
 
 def endings_of(stats: Summary) -> Counts:
     return {"stop_reason": stats.stop_reasons, "status": stats.statuses}
+
+
+def _signal_faults(run: Run, config: Config) -> Iterable[tuple[str, str]]:
+    newest = (run.current_steps("train") or run.current_steps("eval"))[-config.steps_window :]
+    for name in (entry.name for entry in config.signals if entry.python):
+        filled = next((step.filled[name] for step in reversed(newest) if name in step.filled), None)
+        if filled and filled.fault:
+            yield name, filled.fault
 
 
 def _pace_of(steps: Sequence[Step]) -> Pace:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from exporter.formats.format import Row
 from exporter.formats.torch.values import LazyList, plain
 from exporter.signals.conversation import Conversation
+from exporter.signals.own import SignalEntry, with_own
 from exporter.text import encodable
 from exporter.trainers.layout import Layout
 from exporter.transcripts.leaf import shown
@@ -32,6 +33,18 @@ class Content(NamedTuple):
     conversation_note: str | None
 
 
+class Passage(NamedTuple):
+    """A stretch of a sample's text, and the name of what points at it."""
+
+    name: str
+    text: str
+    message: int
+    field: str | int
+    """`content`, `reasoning`, or the number of one of the message's calls."""
+    offset: int
+    is_response: bool
+
+
 class Wanted(NamedTuple):
     """The parts that cost extra reading."""
 
@@ -39,6 +52,10 @@ class Wanted(NamedTuple):
     train: bool = True
     tokens: tuple[int | None, int | None] | None = None
     """The start and end of the window."""
+    flags: tuple[str, ...] = ()
+    """Those whose passages are wanted,"""
+    entries: tuple[SignalEntry, ...] = ()
+    """and the user's own signals, which they may be among."""
 
 
 class Reading(NamedTuple):
@@ -47,6 +64,7 @@ class Reading(NamedTuple):
     content: Content
     train: TrainRow
     tokens: TokenWindow
+    passages: list[Passage]
 
 
 def read_sample(
@@ -66,12 +84,31 @@ def read_sample(
         tokens = TokenWindow([], 0)
         if wanted.tokens:
             tokens = token_window(row, train, leaf.path, *wanted.tokens)
-    yield Reading(content, train, tokens)
+        talk = _conversation(leaf.layout, row, beside) if wanted.flags else None
+        passages = list(_passages(talk, wanted)) if talk else []
+    yield Reading(content, train, tokens, passages)
+
+
+def _conversation(layout: Layout, row: Row, beside: Beside) -> Conversation:
+    messages = beside.messages or shown(row, layout.messages)
+    return Conversation(shown(row, layout.prompt), shown(row, layout.response), messages)
+
+
+def _passages(conversation: Conversation, wanted: Wanted) -> Iterator[Passage]:
+    for name in wanted.flags:
+        find = with_own(wanted.entries)[name].passage
+        if find and (piece := find(conversation)):
+            text = piece.text
+            if isinstance(piece.field, int):
+                # A call's name is shown apart from its arguments.
+                name_line = f"{conversation.recorded_calls(piece.message)[piece.field].name or ''}\n"
+                text = text[max(len(name_line) - piece.offset, 0) :] or text
+            is_response = piece.message >= conversation.first_reply
+            yield Passage(name, text, piece.message, piece.field, piece.offset, is_response)
 
 
 def sample_content(layout: Layout, row: Row, beside: Beside) -> Content:
-    prompt, response = shown(row, layout.prompt), shown(row, layout.response)
-    conversation = Conversation(prompt, response, beside.messages or shown(row, layout.messages))
+    conversation, response = _conversation(layout, row, beside), shown(row, layout.response)
     messages = message_rows(conversation) if conversation.is_recorded else []
     if not response and (replies := messages[conversation.first_reply :]):
         is_one_text = len(replies) == 1 and replies[0].text == replies[0].content

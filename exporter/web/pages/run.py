@@ -13,6 +13,7 @@ from exporter.signals.summary import Spread, Summary
 from exporter.status.state import state_of
 from exporter.web.charts import AMBER, BLUE, LINE_COLOURS, PURPLE, TEAL, Chart, Series
 from exporter.web.pages.common import happened, incidents, palette_of
+from exporter.web.pages.signals import signal_charts
 from exporter.web.pages.timeline import Timeline, of_dataset, turns_of
 
 HEAT_ROWS_OF_OVERVIEW, MOST_HEAT_ROWS = 12, 48
@@ -87,6 +88,7 @@ def run_page(context: QueryContext, asked: RunPageQuery) -> dict[str, Any] | Non
         "turns": quantiles("turns", turns_of),
         "lengths": quantiles("length", attrgetter(f"response_{unit}")),
         "unit": unit,
+        "signals": signal_charts(context, timeline, asked),
         "reward": timeline.axis.lines([reward], timeline.marks("reward")),
         "no_signal": timeline.axis.lines(
             no_signal, timeline.marks("flat_groups", "unscored"), as_percent=True

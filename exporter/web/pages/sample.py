@@ -1,12 +1,14 @@
 """A sample: its error and how it ended, and then everything that was recorded of it."""
 
 from bisect import bisect
+from functools import partial
 from http import HTTPStatus
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from starlette.exceptions import HTTPException
 
+from exporter.detect.shift import CORE_SIGNALS
 from exporter.errors import Gone
 from exporter.queries import runs
 from exporter.queries.causes import fold
@@ -16,6 +18,7 @@ from exporter.queries.rows import SampleRow
 from exporter.queries.samples import group_of, sample_rows
 from exporter.queries.transcript import read_transcript
 from exporter.transcripts.tokens import USUAL_WINDOW, Token
+from exporter.web.pages.marks import marked_in, passages_at
 from exporter.web.pages.navigation import ListQuery, beside, changed, list_of, row_in
 
 SIBLINGS_EACH_SIDE = 32
@@ -67,6 +70,8 @@ def sample_page(context: QueryContext, asked: SamplePageQuery) -> dict[str, Any]
         raise HTTPException(HTTPStatus.SEE_OTHER, headers={"Location": neighbour})
     detail = None if sample.stop_detail == sample.stop_reason else sample.stop_detail
     error = sample.error or (None if sample.stop_reason in normal else detail)
+    own = sorted(sample.signals.keys() - {*CORE_SIGNALS, "error"}, key=step.signals.order)
+    signals = {name: sample.signals[name] for name in own}
     shown: dict[str, Any] = {
         "error": error,
         "cause": error and fold(error),
@@ -75,14 +80,20 @@ def sample_page(context: QueryContext, asked: SamplePageQuery) -> dict[str, Any]
         "sample": sample,
         "siblings": siblings,
         "neighbours": _in_list(context, asked, listed, sample) if listed else in_group,
+        "flags": [
+            name
+            for name, value in signals.items()
+            if value is True and not step.signals[name].family
+        ],
+        "values": {name: value for name, value in signals.items() if value is not None},
         "leaf": leaves.index(position) + 1,
         "leaves": len(leaves),
         "file": step.leaf(position).path,
     }
     try:
-        text, messages, tokens = read_transcript(context, found, asked)
+        text, messages, tokens, passages = read_transcript(context, found, asked)
     except Gone as gone:
-        return shown | {"status": 410, "gone": str(gone), "text": None}
+        return shown | {"status": 410, "gone": str(gone), "text": None, "passages": []}
     metadata = text.metadata
     if isinstance(metadata, dict):
         elsewhere = {"messages"} if messages else set()
@@ -93,6 +104,9 @@ def sample_page(context: QueryContext, asked: SamplePageQuery) -> dict[str, Any]
         metadata = {"metadata": metadata}
     return shown | {
         "gone": None,
+        "passages": passages,
+        "passages_at": partial(passages_at, passages),
+        "marked_in": marked_in,
         "text": text,
         "messages": messages,
         "metadata": metadata,
