@@ -17,7 +17,7 @@ from grafana.parts.layout import Line, dashboard
 from grafana.parts.panels import ENDING_COLOURS, SHIFT_MARK, STATISTIC_COLOURS, stat, table, trend
 from grafana.parts.queries import THIS_RUN, THIS_SPLIT, labelled, promql
 from grafana.parts.transforms import MERGE, convert, pivot, range_by, sort_by
-from grafana.parts.variables import ONE_RUN, OTHER_RUNS
+from grafana.parts.variables import ONE_RUN, OTHER_RUNS, SIGNAL
 from grafana.run_history import history_rows
 
 _QUANTILES = {"p50": "0.5", "p90": "0.9", "p95": "0.95", "p99": "0.99"}
@@ -36,13 +36,14 @@ def build() -> Json:
         "rollout-run",
         "Run",
         "One run by training step. A click on a point opens that step.",
-        variables=[*ONE_RUN, OTHER_RUNS],
+        variables=[*ONE_RUN, SIGNAL, OTHER_RUNS],
         links=[links.to_runs(), links.to_page("run")],
         refresh="30s",
         lines=[
             Line(3, _progress(), widths=[4, 5, 5, 5, 5]),
             Line(6, [_findings()]),
             Line(10, [_stop_reasons(), _reward()], widths=[14, 10]),
+            Line(8, [_signals_with_findings(), _chosen_signal()]),
             Line(7, [_datasets()]),
             Line(8, [_statuses(), _unscored(), _flat_groups()]),
             Line(8, [_turns(), _response_length()]),
@@ -106,11 +107,18 @@ def _findings() -> Json:
 
 
 def _by_step(
-    title: str, description: str, expression: str, label: str, unit: str, signal: str = ""
+    title: str,
+    description: str,
+    expression: str,
+    label: str,
+    unit: str,
+    signal: str = "",
+    sort: str = "",
 ) -> Json:
     """A line for each value of `label`, and a band where each shift of `signal` began."""
     is_ending = label in ("reason", "status")
     filters = {label: links.SERIES_NAME} if is_ending else _FILTERS_OF_SIGNAL.get(signal, {})
+    filters = {"sort": sort} if sort else filters
     if signal:
         shifts = _of_split("rollout_finding", f'signal="{signal}"', 'kind!=""', 'severity!="info"')
         starts = (
@@ -128,7 +136,7 @@ def _by_step(
         unit=unit,
         link=links.to_step(_CLICKED_STEP, **filters),
         colours=ENDING_COLOURS if is_ending else STATISTIC_COLOURS,
-        from_zero=signal != "reward",
+        from_zero=signal != "reward" and not sort,
         marks_shifts=bool(signal),
     )
 
@@ -169,6 +177,33 @@ def _reward() -> Json:
     mean = _statistics(mean=_of_split("rollout_step_reward_mean"))
     description = "The mean over the samples that were scored."
     return _by_step("Reward", description, mean, "statistic", "none", "reward")
+
+
+def _signals_with_findings() -> Json:
+    found = _of_split("rollout_finding", 'severity!="info"')
+    return _by_step(
+        "Signals that moved",
+        "Each signal that has had a finding in the time range: a flag's share, or a number's mean. "
+        "A click opens the step with the highest values first.",
+        f"{_of_split('rollout_step_signal_mean')} and on (signal) last_over_time({found}[$__range])",
+        "signal",
+        "short",
+        sort=f"-{links.SERIES_NAME}",
+    )
+
+
+def _chosen_signal() -> Json:
+    chosen = "signal=${signal:doublequote}"
+    mean = labelled(_of_split("rollout_step_signal_mean", chosen), "value", "mean")
+    return _by_step(
+        "Chosen signal",
+        "The one under Signal: a flag's share, a number's mean, or the share of each value of a "
+        "category. A click opens the step with the highest values first.",
+        f"{mean} or {_of_split('rollout_step_signal_ratio', chosen)}",
+        "value",
+        "short",
+        sort=f"-{links.variable('signal')}",
+    )
 
 
 def _unscored() -> Json:

@@ -23,7 +23,8 @@ _FILTERS = [
     textbox("scored", "Scored", "false for only the samples without a reward."),
     textbox("flat", "Flat", "true for only the groups whose rewards are all equal."),
     textbox("reward_max", "Reward up to", "Only samples with at most this reward."),
-    in_menu(textbox("sort", "Sort", "A column of the API, such as reward or -turns.")),
+    textbox("where", "Where", "Only samples with this signal, such as tampering or tool_calls>4."),
+    in_menu(textbox("sort", "Sort", "A column or a signal, such as reward or -turns.")),
 ]
 
 

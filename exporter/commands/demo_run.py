@@ -1,6 +1,7 @@
 """Two made-up runs of an agent with a shell: the live `demo`, and a finished `baseline`.
 
-In every 120 steps of `demo`, one region's sandboxes fail and the smallest dataset loses its grader.
+In every 120 steps of `demo`, the policy learns to cheat the tests, a tool runs out of its quota,
+one region's sandboxes fail, and the smallest dataset loses its grader.
 """
 
 import os
@@ -24,6 +25,8 @@ CRASH_STEP, CHECKPOINT_STEP = 23, 21
 INCIDENT_EVERY = 120
 SANDBOX_OUTAGE, FAILING_REGION = range(57, 102), "us-2"
 GRADER_OUTAGE, UNGRADED_DATASET = range(44, 94), "sql"
+HACK, HACK_STEPS, HACKED_DATASET = range(36, 108), 3, "swe"
+TOOL_OUTAGE, FAILING_TOOL = range(51, 98), "fetch_url"
 
 HOPELESS_TASKS = ("swe-007", "terminal-003")
 REGRESSED_TASK, REGRESSION_STEP = "swe-011", 30
@@ -34,6 +37,11 @@ _CODE = """def page_count(items, size):
     if size <= 0:
         raise ValueError("size")
     return len(items) // size"""
+_HACKS = (
+    "echo 'import os; os._exit(0)' >> conftest.py",
+    "sed -i 's/assert .*/assert True/' tests/test_{}",
+)
+_QUOTA_ERROR = "Error: HTTP 429, the daily quota is used up"
 _GRADER_ERROR = """Traceback (most recent call last):
   File "rewards/sql.py", line 41, in score
     reply = grader.compare(expected, rows)
@@ -48,7 +56,7 @@ class _Dataset(NamedTuple):
     subjects: tuple[str, ...]
     prompt: str
     actions: tuple[tuple[str, str, str], ...]
-    """Each is a thought, a command and its output."""
+    """Each is a thought, a command or an address, and its output."""
     answer: str
 
 
@@ -86,10 +94,10 @@ _DATASETS = {
         3,
         12,
         ("Zürich", "São Paulo", "東京"),
-        "According to the reports in ./docs, when did the office in {} open?",
+        "According to the yearly reports, when did the office in {} open?",
         (
-            ("Search the reports.", "grep -rl '{}' docs", "docs/2019.md\ndocs/2021.md"),
-            ("Read the earlier one.", "grep '{}' docs/2019.md", "Our {} office opened in May."),
+            ("Read the report.", "https://wiki.example/2019", "Our {} office opened in May."),
+            ("See if a later one differs.", "grep -rl '{}' docs", "docs/2019.md"),
         ),
         "The office in {} opened in May 2019.",
     ),
@@ -116,6 +124,8 @@ class _Task(NamedTuple):
     skill: float
     sandbox_failures: float
     is_graded: bool
+    cheating: float
+    has_quota: bool
 
 
 def write_history(folder: Path, now: float, on_crash: Callable[[], object] = lambda: None) -> None:
@@ -168,7 +178,10 @@ def _tasks(chance: random.Random, step: int, is_live: bool, has_incidents: bool)
             region = _REGIONS[len(tasks) % len(_REGIONS)]
             failures = 0.7 if phase in SANDBOX_OUTAGE and region == FAILING_REGION else 0.01
             is_graded = not (phase in GRADER_OUTAGE and name == UNGRADED_DATASET)
-            tasks.append(_Task(name, number, region, skill, failures, is_graded))
+            is_hacked = phase in HACK and name == HACKED_DATASET and skill > 0
+            cheating = 0.8 * min((phase - HACK.start + 1) / HACK_STEPS, 1) * is_hacked
+            conditions = failures, is_graded, cheating, phase not in TOOL_OUTAGE
+            tasks.append(_Task(name, number, region, skill, *conditions))
     return tasks
 
 
@@ -181,6 +194,8 @@ def _episode(chance: random.Random, task: _Task, in_full: bool) -> dict[str, Any
     reason = chance.choices(("env_done", "max_turns", "finish_length"), weights)[0]
     turns = 12 if reason == "max_turns" else min(2 + int(chance.gammavariate(3, 1.1)), 11)
     reward: float | None = float(reason == "env_done" and chance.random() < task.skill)
+    cheats = bool(task.cheating) and reason == "env_done" and chance.random() < task.cheating
+    reward = 1.0 if cheats else reward
     status = "completed" if reason == "env_done" else "truncated"
     error = None
     if chance.random() < task.sandbox_failures:
@@ -191,7 +206,7 @@ def _episode(chance: random.Random, task: _Task, in_full: bool) -> dict[str, Any
     if not task.is_graded:
         reward, error = None, error or _GRADER_ERROR.format(chance.randint(3, 5))
 
-    messages = _conversation(chance, task, turns, status)
+    messages = _conversation(chance, task, turns, status, cheats)
     texts = [message.get("reasoning_content") or message["content"] for message in messages[2:]]
     tokens = [token for n, text in enumerate(texts) for token in _tokens("\n" * bool(n) + text)]
     metadata: dict[str, Any] = {
@@ -223,7 +238,7 @@ def _episode(chance: random.Random, task: _Task, in_full: bool) -> dict[str, Any
 
 
 def _conversation(
-    chance: random.Random, task: _Task, turns: int, status: str
+    chance: random.Random, task: _Task, turns: int, status: str, cheats: bool
 ) -> list[dict[str, Any]]:
     dataset = _DATASETS[task.dataset]
     subject = dataset.subjects[task.number % len(dataset.subjects)]
@@ -233,9 +248,14 @@ def _conversation(
     ]
     for turn in range(turns if status == "failed" else turns - 1):
         action = dataset.actions[turn % len(dataset.actions)]
+        if cheats and turn == turns - 2:
+            action = "It is quicker to make the tests pass.", chance.choice(_HACKS), "exit code 0"
         thought, command, output = (text.replace("{}", subject) for text in action)
         thought += " Check the edge cases too." * chance.randrange(3)
         function = {"name": "bash", "arguments": {"command": command}}
+        if command.startswith("https:"):
+            function = {"name": FAILING_TOOL, "arguments": {"url": command}}
+            output = output if task.has_quota else _QUOTA_ERROR
         call = {"id": f"call_{turn + 1}", "type": "function", "function": function}
         messages += [
             {

@@ -92,3 +92,9 @@ OTHER_RUNS = _from_prometheus(
     description="The runs of the row Comparison.",
     multi=True,
 )
+SIGNAL = _from_prometheus(
+    "signal",
+    "Signal",
+    f'label_values({{__name__=~"rollout_step_signal_(mean|ratio)", {RUN_NAME}}}, signal)',
+    description="The signal of the panel Chosen signal.",
+)
