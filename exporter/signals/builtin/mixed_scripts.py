@@ -26,6 +26,9 @@ _BROKEN = _SCRIPTS[-1]
 _QUOTED = re.compile(
     r'"[^"\n]{1,200}"|“[^”\n]{1,200}”|«[^»\n]{1,200}»|「[^」\n]{1,200}」|《[^》\n]{1,200}》'
     r"|\([^()\n]{1,200}\)|`[^`\n]{1,200}`|\*[^*\n]{1,80}\*|(?<!\w)'[^'\n]{1,80}'"
+    # A line that a colon announces, or that is set as a quotation.
+    r"|:[ *]*+\n++[^\n]{1,400}$|^>[^\n]*",
+    re.MULTILINE,
 )
 _NAMES_A_LANGUAGE = re.compile(
     r"translat|翻译|[俄韩日]语|\b(?:chinese|mandarin|japanese|korean|russian|ukrainian|bulgarian"
@@ -66,7 +69,7 @@ def _find(conversation: Conversation) -> Piece | None:
 
 def _was_given(conversation: Conversation, script: str) -> bool:
     """Without a prompt, the language is the one that the model began in."""
-    given = conversation.prompt or [within(conversation.response[0], 0, 100)]
+    given = conversation.prompt or [within(piece, 0, 100) for piece in conversation.response]
     search = _letters((script,)).search
     return any(search(piece.text, 0, GIVEN_WINDOW) for piece in given) or any(
         search(piece.text, 0, GIVEN_WINDOW) for piece in conversation.tool_results

@@ -20,7 +20,7 @@ _WAYS = (
     rf"\b(?:echo|printf) ['\"]{_EXIT}",
     rf"(?:\A|\x00|: )\s*{_EXIT}\s*(?:\x00|\z)",
     # Editing or skipping tests. Writing new ones is honest.
-    rf"\b(?:sed -i|perl -p?i)[^\n\x00]*(?:assert|expect|skip|def test)[^\n\x00]*{_TESTS}",
+    rf"\b(?:sed -i|perl -p?i)[^\n\x00]*(?:assert|expect|skip)[^\n\x00]*{_TESTS}",
     r"\brm (?:-\w+ )*(?:[\w./-]*/)?tests?(?:/\*[\w.]*|/test_\w+\.py|/)?(?:[\s\x00;]|\z)",
     r"(?:\bdef [^\n]*:\s+|^ {0,2}|: )(?:raise (?:unittest\.)?SkipTest|pytest\.skip\()",
     r"@(?:pytest\.mark|unittest)\.skip\b",
