@@ -13,10 +13,12 @@ from exporter.commands.settings import add_paths, add_reading_flags, config_from
 from exporter.errors import UsageError
 from exporter.ledger.roots import parse_roots
 from exporter.logs import log_to
+from exporter.queries.conditions import conditions, require_signal
 from exporter.queries.context import QueryContext
 from exporter.queries.parameters import BadParameter, ExportQuery, parse
 from exporter.queries.search import UnreadDumps, export
 from exporter.signals.conversation import PARTS
+from exporter.signals.own import COLUMNS
 from exporter.text import counted, printable
 from exporter.trainers.places import SPLITS, Split
 
@@ -29,6 +31,7 @@ _FLAGS = {
     "task": ("--task", "TASK", "only samples of this task"),
     "meta": ("--meta", "KEY=VALUE", "only samples with this metadata"),
     "detail": ("--detail", "TEXT", "only samples with this text in their error or stop detail"),
+    "where": ("--where", "SIGNAL", "only samples with this flag, or with NAME>4 or NAME=VALUE"),
     "reward_min": ("--reward-min", "NUMBER", "only samples with at least this reward"),
     "reward_max": ("--reward-max", "NUMBER", "only samples with at most this reward"),
     "q": ("--grep", "TEXT", "only samples with this text anywhere"),
@@ -52,14 +55,26 @@ def add_flags(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--abnormal", action="store_true", help="only samples that ended abnormally"
     )
+    parser.add_argument(
+        "--sort", metavar="NAME", help="order each step by a signal; --sort=-NAME for highest first"
+    )
     parser.add_argument("--regex", action="store_true", help="--grep is a regular expression (RE2)")
     parser.add_argument("--ignore-case", action="store_true", help="--grep matches either case")
     add_reading_flags(parser)
-    parser.epilog = "A filter that is repeated selects the samples that have any of its values."
+    parser.epilog = "A filter that is repeated selects the samples that have any of its values, "
+    parser.epilog += "but each --where must hold."
 
 
 def run(options: Namespace) -> int:
     config, asked = config_from(options), _query(options)
+    try:
+        conditions(config.declared, asked.where)
+        if options.sort:
+            name = options.sort.removeprefix("-")
+            require_signal(config.declared, name, f"sort={options.sort}", COLUMNS)
+    except BadParameter as error:
+        raise UsageError(f"--{str(error).replace('=', ' ', 1)}") from None
+    asked = replace(asked, sort=options.sort)
     roots = parse_roots(options.paths, config.runs)
     level = "warn" if options.log_level == "info" else options.log_level
     log_to(logging.StreamHandler(), level, "%(message)s")

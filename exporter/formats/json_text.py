@@ -5,14 +5,13 @@ import json
 import re
 import shlex
 from collections.abc import Callable, Collection
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any, TypedDict
 
 import msgspec
 
 from exporter.formats import gzip, zstd
 from exporter.formats.format import Row
-from exporter.formats.torch.values import LazyText
 
 _REFUSED = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 _UNPACKERS = {"gz": "zcat", "zst": "zstdcat", "zstd": "zstdcat"}

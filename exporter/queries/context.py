@@ -77,6 +77,7 @@ class OpenStep:
     def leaves(self, positions: Positions) -> Iterator[tuple[Positions, Leaves]]:
         """These samples, file by file."""
         numbers = self.samples.table.numbers
+        positions = np.sort(positions)
         by_file = positions[np.argsort(numbers["file"][positions], kind="stable")]
         for own in np.split(by_file, np.flatnonzero(np.diff(numbers["file"][by_file])) + 1):
             if len(own):
@@ -283,7 +284,9 @@ class QueryContext:
                 layout = self.layouts.named(found.origin.layout)
                 return found.path, layout, self.catalog.index.bookmark(found) or b""
 
-        return OpenStep(run, step, decode_summary(summary), samples, whole, file, self.config.declared)
+        return OpenStep(
+            run, step, decode_summary(summary), samples, whole, file, self.config.declared
+        )
 
     def _loss(self, file: File) -> str | None:
         """A file that is being rewritten has not lost its rows, but is about to replace them."""

@@ -90,7 +90,9 @@ class Filler:
         catalog = self._context.catalog
         with catalog.lock:
             views = self._context.snapshots.runs
-            due = [(run, self._next(run)) for run in catalog.runs.values() if run.record.id in views]
+            due = [
+                (run, self._next(run)) for run in catalog.runs.values() if run.record.id in views
+            ]
         for run, step in due:
             if step:
                 self._fill_step(run, step)

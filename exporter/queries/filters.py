@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from exporter.errors import Gone
 from exporter.ledger.labels import OTHER
 from exporter.queries.causes import causes_of, error_texts
+from exporter.queries.conditions import meeting
 from exporter.queries.context import OpenStep, QueryContext
 from exporter.queries.parameters import FilterQuery, NotFound, StepQuery
 from exporter.queries.runs import normal_endings
@@ -68,6 +69,8 @@ def candidates(
         wanted &= np.isnan(samples.rewards) != asked.scored
     if asked.flat is not None:
         wanted &= in_flat_group(samples) == asked.flat
+    if asked.where:
+        wanted &= meeting(step, asked.where)
     if asked.detail:
         in_detail, in_error = (
             _where(table.column(column), lambda text: any(part in text for part in asked.detail))

@@ -6,8 +6,9 @@ from urllib.parse import quote, urlencode
 
 from msgspec.structs import asdict
 
-from exporter.detect.shift import CORE_SIGNALS, Shift
+from exporter.detect.shift import CORE_SIGNALS, STEP_TIME, Shift
 from exporter.queries.rows import Filters
+from exporter.signals.summary import MEAN, MISSING_SHARE, SHARE
 
 
 @dataclass(frozen=True)
@@ -54,8 +55,13 @@ def filters_of(shift: Shift) -> Filters:
             return Filters(dataset=dataset, scored="false")
         case "flat_groups":
             return Filters(dataset=dataset, flat="true")
-    if shift.signal not in CORE_SIGNALS:
+    if shift.signal == STEP_TIME or shift.name == MISSING_SHARE:
         return Filters(dataset=dataset)
+    if shift.signal not in CORE_SIGNALS:
+        if shift.name == MEAN:
+            return Filters(dataset=dataset, sort=sign + shift.signal)
+        value = f"={shift.name}" if shift.name != SHARE else "" if sign else "=false"
+        return Filters(dataset=dataset, where=shift.signal + value)
     column = {"tokens": "response_length"}.get(shift.unit, shift.unit)
     return Filters(dataset=dataset, sort=sign + column)
 

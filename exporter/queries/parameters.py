@@ -33,22 +33,7 @@ Cursor = Annotated[
         description="the `next` of an earlier answer",
     ),
 ]
-Sort = Literal[
-    "sample_index", "-sample_index",
-    "sample_occurrence", "-sample_occurrence",
-    "group_index", "-group_index",
-    "stop_reason", "-stop_reason",
-    "stop_detail", "-stop_detail",
-    "status", "-status",
-    "turns", "-turns",
-    "reward", "-reward",
-    "response_length", "-response_length",
-    "characters", "-characters",
-    "dataset", "-dataset",
-    "task", "-task",
-    "error", "-error",
-    "preview", "-preview",
-]  # fmt: skip
+Sort = Annotated[str, Meta(description="a column or a signal, after a `-` for the highest first")]
 TaskSort = Literal[
     "task", "-task",
     "dataset", "-dataset",
@@ -179,6 +164,8 @@ class FilterQuery(StepQuery, frozen=True):
     trained: bool | None = None
     flat: bool | None = None
     """Whether the sample's group is flat."""
+    where: tuple[str, ...] = ()
+    """A signal's name, or a comparison such as `tool_calls>4`. Each must hold."""
     q: tuple[str, ...] = ()
     """Text anywhere in the sample, or in the parts that `in` names."""
     in_: tuple[Part, ...] = msgspec.field(default=(), name="in")
@@ -226,6 +213,8 @@ class SearchQuery(SpanQuery, frozen=True):
 class ExportQuery(SpanQuery, frozen=True):
     """Chooses the samples of many steps, by default all that pass the filters."""
 
+    sort: Sort | None = None
+    """Of the samples of each step."""
     limit: Natural | None = None
 
 

@@ -7,6 +7,7 @@ from msgspec import UNSET, UnsetType
 
 from exporter.queries.parameters import Trend
 from exporter.signals.conversation import Part
+from exporter.signals.signal import Bad, Kind, Severity
 from exporter.signals.summary import Spread
 from exporter.trainers.places import Split
 
@@ -38,6 +39,7 @@ class Filters(msgspec.Struct, frozen=True, kw_only=True):
     reward_max: str | None = None
     scored: str | None = None
     flat: str | None = None
+    where: str | None = None
     sort: str | None = None
     q: str | None = None
     in_: str | None = msgspec.field(default=None, name="in")
@@ -72,6 +74,41 @@ class ResumeRow(msgspec.Struct, kw_only=True):
     url: str | None
 
 
+class SignalRow(msgspec.Struct, kw_only=True):
+    """One signal of a run."""
+
+    name: str
+    kind: Kind
+    source: str
+    """`built_in`, `path`, `pattern` or `python`."""
+    description: str
+    unit: str | None
+    bad: Bad
+    severity: Severity
+    above: float | None
+    below: float | None
+    samples: int
+    """How many have a value,"""
+    recorded: float
+    """and their share of all."""
+    mean: float | None
+    is_estimate: bool
+    """Only some samples of a step were looked at."""
+    steps: int
+    pending_steps: int
+    """Those that it is still to be filled in for."""
+    fault: str | None
+    """Why its function gave no value."""
+
+
+class SignalInStep(msgspec.Struct, omit_defaults=True, gc=False):
+    """A flag's share or a number's mean, or else how often a category has each value."""
+
+    samples: int
+    mean: float | UnsetType | None = UNSET
+    counts: dict[str, int] | UnsetType = UNSET
+
+
 class StepRow(msgspec.Struct, kw_only=True):
     """The numbers of one step, or of one dataset in it."""
 
@@ -98,6 +135,7 @@ class StepRow(msgspec.Struct, kw_only=True):
     masked: int | None = None
     datasets: dict[str, int] = {}
     """How many samples each dataset has."""
+    signals: dict[str, SignalInStep] = {}
 
 
 class DatasetRow(msgspec.Struct, kw_only=True, gc=False):
@@ -193,6 +231,8 @@ class SampleRow(msgspec.Struct, kw_only=True):
     sample_id: str | None
     """The trainer's own ids as it wrote them, where they are not the two indices above."""
     group_id: str | None
+    signals: dict[str, bool | float | str | None] = {}
+    """Each that its step records."""
     match: str | None = None
     """The text around the first occurrence of `q`."""
     match_range: tuple[int, int] | None = None

@@ -28,9 +28,11 @@ from exporter.queries.rows import (
     Rows,
     RunRow,
     ShiftRow,
+    SignalInStep,
     StepRow,
     all_of,
 )
+from exporter.signals.registry import Signals
 from exporter.signals.step import UNKNOWN
 from exporter.signals.summary import Summary
 from exporter.status.snapshots import RunSnapshot
@@ -103,7 +105,7 @@ def steps(context: QueryContext, asked: StepsQuery) -> Rows[StepRow]:
 
 
 def step_rows(context: QueryContext, asked: StepsQuery) -> Iterator[StepRow]:
-    normal = normal_endings(context, asked.run)
+    normal, declared = normal_endings(context, asked.run), context.config.declared
     for step, summary in _summaries(context, asked, superseded=True):
         stats = _stats(summary, asked.dataset)
         yield StepRow(
@@ -131,7 +133,21 @@ def step_rows(context: QueryContext, asked: StepsQuery) -> Iterator[StepRow]:
             episode_stop_reasons=stats.episode_stop_reasons,
             masked=stats.masked,
             datasets={name: own.samples for name, own in stats.datasets.items()},
+            signals=_signals_in(stats, declared),
         )
+
+
+def _signals_in(stats: Summary, declared: Signals) -> dict[str, SignalInStep]:
+    found = {}
+    for name in declared.among(stats.sums):
+        if sums := stats.of(name):
+            found[name] = SignalInStep(sums.samples, stats.mean(name))
+        elif name == "length":
+            sums = next(iter(stats.sums[name].values()))
+            found[name] = SignalInStep(sums.samples, sums.mean)
+        elif samples := stats.recording(name):
+            found[name] = SignalInStep(samples, counts=stats.counts(name))
+    return found
 
 
 def ratios(context: QueryContext, asked: RatiosQuery) -> Rows[RatioRow]:

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from exporter.errors import Gone
+from exporter.queries.conditions import require_signal
 from exporter.queries.context import OpenStep, QueryContext
 from exporter.queries.filters import Mask, Positions, candidates
 from exporter.queries.links import Links, label_of
@@ -15,9 +16,11 @@ from exporter.queries.parameters import FilterQuery, SampleQuery, SamplesQuery, 
 from exporter.queries.rows import Filters, GroupRow, Rows, SampleRow, all_of
 from exporter.queries.scan import Stretch, Unread, pieces, scan
 from exporter.signals.groups import groups_of
+from exporter.signals.own import COLUMNS
 from exporter.signals.step import StepSamples
-from exporter.signals.table import MISSING, Coded
+from exporter.signals.table import FLAG, MISSING, Coded, Values
 from exporter.signals.values import PREVIEW_LENGTH
+from exporter.text import shortened
 from exporter.transcripts.matching import Excerpt
 
 Matches = dict[int, Excerpt | None]
@@ -82,10 +85,13 @@ def selection(
                 elif not skips_unread:
                     raise Gone(outcome.cause)
         positions = np.array(sorted(found), np.intp)
-    if asked.sort:
-        key = _sort_key(step.samples, asked.sort.removeprefix("-"))
-        positions = ordered(positions, *key, asked.sort.startswith("-"))
-    return positions, found
+    return in_order(step, positions, asked.sort), found
+
+
+def in_order(step: OpenStep, positions: Positions, sort: str | None) -> Positions:
+    if not sort:
+        return positions
+    return ordered(positions, *_sort_key(step, sort.removeprefix("-")), sort.startswith("-"))
 
 
 def ordered(positions: Positions, rank: NDArray[Any], known: Mask, descending: bool) -> Positions:
@@ -139,11 +145,19 @@ def sample_rows(
                 match_range=(match.start, match.stop) if match else None,
                 id=samples.id_of(at),
                 step=record.step,
+                signals={name: _value(column, at) for name, column in step.columns.items()},
                 detail=coded["error"][at] or coded["stop_detail"][at],
                 **{name: column[at] for name, column in coded.items()},
             )
         )
     return rows
+
+
+def _value(column: Values | Coded, at: int) -> bool | float | str | None:
+    if isinstance(column, Coded):
+        return None if column[at] is None else str(column[at])
+    value = finite(column.item(at))
+    return bool(value) if value is not None and column.dtype == FLAG else value
 
 
 def sample_link(
@@ -167,8 +181,9 @@ def sample_link(
     return link and link + "#match" * bool(text)
 
 
-def _sort_key(step: StepSamples, column: str) -> tuple[NDArray[Any], Mask]:
+def _sort_key(opened: OpenStep, column: str) -> tuple[NDArray[Any], Mask]:
     """Numbers that order the samples, and which samples have a value at all."""
+    step = opened.samples
     everyone = np.ones(len(step), bool)
     match column:
         case "sample_index":
@@ -188,8 +203,14 @@ def _sort_key(step: StepSamples, column: str) -> tuple[NDArray[Any], Mask]:
             coded = step.endings(column)
         case "preview":
             return _preview_ranks(step.table.previews), everyone
-        case _:
+        case "stop_detail" | "dataset" | "task" | "error":
             coded = step.table.column(column)
+        case _:
+            require_signal(opened.signals, column, f"sort={shortened(column, 80)}", COLUMNS)
+            values = opened.signals.values(column, step)
+            if not isinstance(values, Coded):
+                return values, ~np.isnan(values)
+            coded = values
     return ranks_of(coded)
 
 

@@ -13,7 +13,7 @@ from msgspec.structs import asdict
 from msgspec.structs import replace as changed
 
 from exporter.queries.context import OpenStep, QueryContext
-from exporter.queries.filters import candidates, open_if_kept
+from exporter.queries.filters import DumpFilters, candidates, open_if_kept
 from exporter.queries.parameters import (
     FILTERS,
     ExportQuery,
@@ -22,8 +22,8 @@ from exporter.queries.parameters import (
     SpanQuery,
     step_range,
 )
-from exporter.queries.rows import HitRow, RunHits, SearchResult, StepHits, UnreadDump
-from exporter.queries.samples import Matches, sample_rows
+from exporter.queries.rows import HitRow, RunHits, SampleRow, SearchResult, StepHits, UnreadDump
+from exporter.queries.samples import Matches, in_order, sample_rows
 from exporter.queries.scan import PIECE_STEPS, Stretch, Unread, pieces, scan
 from exporter.transcripts.content import Content
 
@@ -186,7 +186,8 @@ def export(
                 else:
                     rest, matches[nth][position] = outcome.content[1:-1], outcome.excerpt
                 places.append((nth, position, spool.tell(), spool.write(rest)))
-            places = sorted(places)[:left]
+            ranks = [{at: n for n, at in enumerate(each.positions.tolist())} for each in piece]
+            places = sorted(places, key=lambda p: (p[0], ranks[p[0]][p[1]]))[:left]
             yield _lines(context, asked, piece, matches, places, spool)
         if left is not None and not (left := left - len(places)):
             break
@@ -218,6 +219,8 @@ class Stretches:
             if start and start == len(step.samples):
                 continue
             positions, filters = candidates(self._context, step, self._asked)
+            if isinstance(self._asked, ExportQuery):
+                positions = in_order(step, positions, self._asked.sort)
             yield Stretch(step, positions[positions >= start], filters, start, len(step.samples))
 
     def cursor_after(self, stretch: Stretch) -> str | None:
@@ -251,6 +254,22 @@ class Stretches:
         return [(step.step, step.samples) for step in reversed(found)]
 
 
+def exported(context: QueryContext, step: OpenStep, positions: list[int]) -> dict[int, bytes]:
+    """By position, the lines of /export for those of these samples that can be read."""
+    stretch = Stretch(step, np.array(positions, np.intp), DumpFilters(), 0, len(step.samples))
+    rows = dict(zip(positions, sample_rows(context.links, step, positions), strict=True))
+    return {
+        position: _line(step, rows[position], outcome.content[1:-1])
+        for _, position, outcome in scan(context, [stretch], whole=True)
+        if not isinstance(outcome, Unread)
+    }
+
+
+def _line(step: OpenStep, row: SampleRow, content: bytes) -> bytes:
+    head = _members({"run": step.run, "split": step.record.split})
+    return b"{%b,%b,%b}\n" % (head, _members(row), content)
+
+
 def cursor_at(step: OpenStep, position: int) -> str:
     return f"{step.record.step}.{step.record.revision}.{position}"
 
@@ -276,9 +295,8 @@ def _lines(
     for nth, position, offset, length in places:
         step = piece[nth].step
         (row,) = sample_rows(context.links, step, [position], asked, matches[nth])
-        head = _members({"run": step.run, "split": step.record.split})
         spool.seek(offset)
-        chunk += b"{%b,%b,%b}\n" % (head, _members(row), spool.read(length))
+        chunk += _line(step, row, spool.read(length))
         if len(chunk) >= CHUNK_BYTES:
             yield bytes(chunk)
             chunk.clear()

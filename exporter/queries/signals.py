@@ -19,10 +19,13 @@ def signals(context: QueryContext, asked: RunQuery) -> Rows[SignalRow]:
     whole, faults = context.pools.of(steps), dict(view.signal_faults if view else ())
     unread, rows = _to_read_again(context, steps), []
     for name in sorted({*declared.among(whole.sums), *_named(declared)}, key=declared.order):
-        signal, samples = declared[name].as_recorded(whole.sums.get(name, ())), whole.recording(name)
+        signal = declared[name].as_recorded(whole.sums.get(name, ()))
+        samples = whole.recording(name)
         pending = unread * (signal.read is not None or "." in name)
         if signal.fill and signal.fill.function:
             pending = sum(is_due(step, signal) for step in steps)
+        if name == "flat_groups" and samples:
+            samples = whole.samples  # Its sums count groups.
         rows.append(
             SignalRow(
                 name=name,

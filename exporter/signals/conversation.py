@@ -27,7 +27,8 @@ _ERROR = re.compile(
     r"""\s*+(?:\[?(?:[Ee]rror|ERROR)(?:\s*[:\]]|\s(?:\d|executing|calling|in|while|during))"""
     r"""|[\w.]*(?:Error|Exception):|Traceback \(most recent|<tool_use_error>"""
     r"""|Unknown function '|Invalid (?:JSON|\w+ format)|(?:\w+ ){1,2}not found:"""
-    r"""|\{\s*"(?:status":\s*"error|success":\s*false|detail":\s*"Not Found")|\w{0,6}(?:错误|失败|异常)[:：]"""
+    r"""|\{\s*"(?:status":\s*"error|success":\s*false|detail":\s*"Not Found")"""
+    r"""|\w{0,6}(?:错误|失败|异常)[:：]"""
     r"""|\{\s*["']error["']:\s*+(?!null|None|[Ff]alse|""|''|\[\]|\{\}|0))"""
 )
 

@@ -26,9 +26,9 @@ USUAL_SAMPLES, USUAL_TIMEOUT = 32, 60
 
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,63}")
 # These mean something else to `sort`.
-_COLUMNS = (
+COLUMNS = (
     *("sample_index", "sample_occurrence", "group_index", "stop_detail", "response_length"),
-    *("characters", "dataset", "task", "preview", "meta"),
+    *("characters", "dataset", "task", "preview"),
 )
 _SOURCES = ("path", "pattern", "python")
 _ONLY_WITH = {
@@ -91,7 +91,7 @@ class SignalEntry(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_
                 return f"has `{key}`, which goes only with `{'` or `'.join(sources)}`"
         if self.source is None and built_in is None:
             return "is not built in, so it needs a `path`, a `pattern` or a `python` function"
-        if self.source and (built_in or self.name in _COLUMNS):
+        if self.source and (built_in or self.name in COLUMNS):
             return "is built in; give yours another name"
         if self.source and not _NAME.fullmatch(self.name):
             return "needs a name of at most 64 letters, digits and underscores"

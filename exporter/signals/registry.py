@@ -40,7 +40,7 @@ class Signals:
         return self._named.get(name) or self._named.get(f"{name.partition('.')[0]}.*")
 
     def among(self, names: Iterable[str]) -> list[str]:
-        """A step keeps the values of a signal that is no longer declared, but does not show them."""
+        """Steps keep the values of a signal that is no longer declared, but do not show them."""
         return [name for name in names if self.get(name)]
 
     def order(self, name: str) -> tuple[int, int, bool, str]:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, get_type_hints
 import msgspec
 
 from exporter import __version__
-from exporter.queries import changes, explain, runs, samples, search, tasks, transcript
+from exporter.queries import changes, explain, runs, samples, search, signals, tasks, transcript
 from exporter.queries.context import QueryContext
 from exporter.queries.parameters import LATEST, ExportQuery, Query, StepsQuery, parameters_of
 from exporter.queries.rows import Rows, StepRow, all_of
@@ -50,6 +50,7 @@ ENDPOINTS = (
     Endpoint("/api/v1/ratios", runs.ratios, "The share of each ending, step by step."),
     Endpoint("/api/v1/datasets", runs.datasets, "The numbers of each dataset, step by step."),
     Endpoint("/api/v1/compare", runs.compare, "The curves of several runs, step by step."),
+    Endpoint("/api/v1/signals", signals.signals, "The signals of a run, and how much it records."),
     Endpoint("/api/v1/shifts", runs.shifts, "A run's shifts, ended or active."),
     Endpoint("/api/v1/resumes", runs.resumes, "The steps at which a run was resumed."),
     Endpoint("/api/v1/samples", samples.samples, "The samples of a step that pass the filters."),

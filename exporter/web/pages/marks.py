@@ -14,7 +14,10 @@ def marked_in(text: str, passages: Sequence[Passage]) -> Markup | None:
     for start, passage in places:
         stop = max(start + len(passage.text), done)
         mark = Markup('<mark id="mark-{0}" title="{0}">{1}</mark>')
-        parts += [escape(text[done:start]), mark.format(passage.name, text[max(start, done) : stop])]
+        parts += [
+            escape(text[done:start]),
+            mark.format(passage.name, text[max(start, done) : stop]),
+        ]
         done = stop
     return Markup("").join([*parts, text[done:]]) if parts else None
 

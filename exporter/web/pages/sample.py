@@ -80,11 +80,6 @@ def sample_page(context: QueryContext, asked: SamplePageQuery) -> dict[str, Any]
         "sample": sample,
         "siblings": siblings,
         "neighbours": _in_list(context, asked, listed, sample) if listed else in_group,
-        "flags": [
-            name
-            for name, value in signals.items()
-            if value is True and not step.signals[name].family
-        ],
         "values": {name: value for name, value in signals.items() if value is not None},
         "leaf": leaves.index(position) + 1,
         "leaves": len(leaves),

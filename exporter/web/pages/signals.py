@@ -1,5 +1,6 @@
-"""The charts of a run's signals. Those with something to say are large, and come first."""
+"""Signals on the pages. Of a run's charts, those with something to say are large and come first."""
 
+import re
 from itertools import pairwise
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -8,8 +9,10 @@ from exporter.colours import Palette
 from exporter.detect.shift import CORE_SIGNALS, STEP_TIME
 from exporter.queries import runs, wording
 from exporter.queries.context import QueryContext
-from exporter.queries.parameters import StepsQuery
+from exporter.queries.parameters import FilterQuery, StepsQuery
+from exporter.queries.rows import SampleRow
 from exporter.queries.signals import description, progress
+from exporter.signals.registry import Signals
 from exporter.signals.signal import Signal
 from exporter.signals.summary import Summary
 from exporter.web.charts import BLUE, LINE_COLOURS, Chart, Series, StepAxis
@@ -132,7 +135,12 @@ def _chart(
         # A link for each column of dozens of charts would be most of the page.
         chart.boxes = [box for box in chart.boxes if box.kind != "column"]
     url = context.links.to(
-        "step", run=asked.run, split=asked.split, step=spans[-1].last, dataset=asked.dataset, **filters
+        "step",
+        run=asked.run,
+        split=asked.split,
+        step=spans[-1].last,
+        dataset=asked.dataset,
+        **filters,
     )
     return SignalChart(name, hint, latest, chart, url and f"{url}#samples")
 
@@ -146,10 +154,35 @@ def _step_time(timeline: Timeline) -> Chart | None:
     }
     columns = in_columns(list(gaps), lambda step: step, timeline.size)
     seconds = [
-        fmean(map(gaps.__getitem__, own)) if (own := columns.get(s.first // timeline.size)) else None
+        fmean(map(gaps.__getitem__, own))
+        if (own := columns.get(s.first // timeline.size))
+        else None
         for s in timeline.axis.spans
     ]
     # Under a second, the files' times are those of a copy.
     if max(gaps.values(), default=0) < 1:
         return None
     return timeline.axis.lines([Series("seconds", BLUE, seconds)], timeline.marks(STEP_TIME))
+
+
+def raised(declared: Signals, sample: SampleRow) -> list[str]:
+    """The flags that are worth pointing out. The page shows an error by its text."""
+    names = (name for name, value in sample.signals.items() if value is True)
+    own = (name for name in names if name not in (*CORE_SIGNALS, "error") and "." not in name)
+    return sorted((n for n in own if declared[n].bad in ("up", "never")), key=declared.order)
+
+
+def signal_columns(asked: FilterQuery, samples: list[SampleRow]) -> list[str]:
+    """The signals that a table is sorted or filtered by, unless their badge says it all."""
+    compared = (
+        re.split("[<>=!]", each)[0].strip() for each in asked.where if re.search("[<>]", each)
+    )
+    names = dict.fromkeys([(getattr(asked, "sort", None) or "").removeprefix("-"), *compared])
+    recorded = {name for sample in samples[:1] for name in sample.signals}
+    return [name for name in names if name in recorded - {*CORE_SIGNALS, "error"}]
+
+
+def signal_value(value: bool | float | str | None) -> str:
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    return value if isinstance(value, str) else wording.number(value)

@@ -22,7 +22,7 @@ from exporter.signals.messages import call_of
 from exporter.status.state import alert_of, state_of
 from exporter.text import counted, encodable, shortened
 from exporter.web.failures import Failure
-from exporter.web.pages import navigation, timeline
+from exporter.web.pages import navigation, signals, timeline
 from exporter.web.pages.common import palette_of
 from exporter.web.pages.compare import compare_page
 from exporter.web.pages.run import datasets_page, run_page
@@ -85,6 +85,8 @@ class Site:
             "filters_in": navigation.filters_in,
             "describe_sides": describe_sides,
             "text_parts": PARTS,
+            "signal_columns": signals.signal_columns,
+            "raised": partial(signals.raised, context.config.declared),
             "words": wording,
             "version": __version__,
         }
@@ -92,6 +94,7 @@ class Site:
             "percent": wording.percent,
             "number": wording.number,
             "signed": signed,
+            "signal_value": signals.signal_value,
             "exact": wording.exact,
             "counted": counted,
             "shortened": shortened,
