@@ -181,11 +181,12 @@ def _reward() -> Json:
 
 def _signals_with_findings() -> Json:
     found = _of_split("rollout_finding", 'severity!="info"')
+    means = _of_split("rollout_step_signal_mean")
     return _by_step(
         "Signals that moved",
         "Each signal that has had a finding in the time range: a flag's share, or a number's mean. "
         "A click opens the step with the highest values first.",
-        f"{_of_split('rollout_step_signal_mean')} and on (signal) last_over_time({found}[$__range])",
+        f"{means} and on (signal) last_over_time({found}[$__range])",
         "signal",
         "short",
         sort=f"-{links.SERIES_NAME}",

@@ -2,7 +2,7 @@
 
 import copy
 from bisect import bisect_left
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import count
 from math import inf, log, sqrt
 from typing import Self
@@ -75,7 +75,7 @@ class Detector:
     ) -> None:
         self._settings, self._split, self._signals = settings, split, signals
         self._normal_endings, self._spans = frozenset(normal_endings), Spans.of(split, settings)
-        self._known: dict[str, dict[str, Criteria]] = {}
+        self._known: dict[object, dict[str, Criteria]] = {}
         self._state = State(scopes={None: Scope()})
 
     def observe(self, step: int, summary: Summary, reading: str = "") -> None:
@@ -197,7 +197,7 @@ class Detector:
 
     def _resume(self, shift: Shift) -> None:
         """It ends here if its signal is no longer judged."""
-        criteria = self._criteria(shift.signal).get(key_of(shift))
+        criteria = self._criteria(shift.signal, [shift.name]).get(key_of(shift))
         if criteria is None:
             last = max((shift.detected_step, *self._state.numbers[-1:]))
             self._state.ended += (replace(shift, end_step=last + 1, outcome="new_normal"),)
@@ -215,12 +215,15 @@ class Detector:
         else:
             self._keep(ShiftTracker.resumed(shift, criteria))
 
-    def _criteria(self, name: str) -> dict[str, Criteria]:
-        if name not in self._known:
-            self._known[name] = criteria_of(
-                name, self._signals.get(name), self._settings, self._split, self._normal_endings
+    def _criteria(self, name: str, recorded: Collection[str]) -> dict[str, Criteria]:
+        """`recorded` is what a summary holds of the signal."""
+        if (signal := self._signals.get(name)) and signal.takes_any_kind:
+            signal = signal.as_recorded(recorded)
+        if (key := (name, signal and signal.kind)) not in self._known:
+            self._known[key] = criteria_of(
+                name, signal, self._settings, self._split, self._normal_endings
             )
-        return self._known[name]
+        return self._known[key]
 
     def _watch_of(self, shift: Shift, dataset: str | None) -> Watch | None:
         scope = self._state.scopes.get(dataset)
@@ -280,7 +283,7 @@ class Detector:
         watches = self._state.scopes[dataset].watches
         for name in summary.sums:
             if name not in watches:
-                for key, criteria in self._criteria(name).items():
+                for key, criteria in self._criteria(name, summary.sums[name]).items():
                     if key == RISE and dataset:
                         criteria = replace(criteria, least_score=criteria.least_score * RISE_SCORE)
                     watches.setdefault(key, Watch(criteria, dataset, first_step=past.steps[0][0]))
@@ -326,7 +329,10 @@ class Detector:
         self, tracker: ShiftTracker, step: int, parts: dict[str | None, Summary]
     ) -> ShiftTracker | None:
         shift = tracker.shift
-        criteria, part = self._criteria(shift.signal)[key_of(shift)], parts.get(shift.dataset)
+        criteria, part = (
+            self._criteria(shift.signal, [shift.name])[key_of(shift)],
+            parts.get(shift.dataset),
+        )
         return tracker.still_lasting(criteria.read(shift.name, step, part) if part else None)
 
     def _is_cheated(self) -> bool:
@@ -484,7 +490,9 @@ class Detector:
         """The whole run's samples in the shift's steps, as far as those are recent."""
         recent, shift = self._state.scopes[None].past.steps[-RECENT_STEPS:], new.shift
         steps = (each for each in recent if each[0] >= new.readings[0].step)
-        return Breakdown.of(steps, None, self._criteria(shift.signal)[key_of(shift)], shift.name)
+        return Breakdown.of(
+            steps, None, self._criteria(shift.signal, [shift.name])[key_of(shift)], shift.name
+        )
 
 
 def _copied(scope: Scope) -> Scope:

@@ -61,7 +61,7 @@ def check_function(signal: Signal) -> None:
     except (TimeoutError, WorkerCrashed) as error:
         fault = Fault(str(error).replace("reading", "importing it"))
     if fault:
-        raise UsageError(f"the signal `{signal.name}` cannot use {function}: {fault.cause}")
+        raise UsageError(f"the signal `{signal.name}` cannot use {function}: {fault}")
 
 
 class Filler:
@@ -147,7 +147,7 @@ class Filler:
         chosen = np.sort(by_chance[~asked[by_chance]][: max(self._fill.samples - asked.sum(), 0)])
         ask = self._ask_function if self._fill.function else self._ask_train_dumps
         answers = ask(opened, chosen.tolist())
-        faults = [each.cause for each in answers.values() if isinstance(each, Fault)]
+        faults = [each for each in answers.values() if isinstance(each, Fault)]
         has_failed = len(faults) == len(answers) and len(chosen) > 0
         if answers or self._fill.function is None:
             self._failures[own] = self._failures.get(own, 0) + 1 if has_failed else 0
@@ -161,7 +161,7 @@ class Filler:
         if faults and self._failures[own] <= 1:
             log.warning("the signal %s failed at step %d: %s", name, step.step, faults[0])
         if not self._stopping.is_set():
-            self._store(opened, answers, faults[0] if faults else None)
+            self._store(opened, answers, faults[0].cause if faults else None)
         del self._retry_at[step.id]
 
     def _ask_function(self, step: OpenStep, rows: list[int]) -> dict[int, Any]:

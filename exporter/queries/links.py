@@ -6,6 +6,7 @@ from urllib.parse import quote, urlencode
 
 from msgspec.structs import asdict
 
+from exporter.detect.levels import ENDINGS, Level
 from exporter.detect.shift import CORE_SIGNALS, STEP_TIME, Shift
 from exporter.queries.rows import Filters
 from exporter.signals.summary import MEAN, MISSING_SHARE, SHARE
@@ -64,6 +65,14 @@ def filters_of(shift: Shift) -> Filters:
         return Filters(dataset=dataset, where=shift.signal + value)
     column = {"tokens": "response_length"}.get(shift.unit, shift.unit)
     return Filters(dataset=dataset, sort=sign + column)
+
+
+def filters_of_level(level: Level) -> Filters:
+    if level.kind in ("above", "below"):
+        return Filters(sort="-" * (level.kind == "above") + level.signal)
+    if level.signal == ENDINGS or level.signal in CORE_SIGNALS:
+        return Filters()
+    return Filters(where=level.signal)
 
 
 def filters_for_phrase(phrase: str, part: str, dataset: str | None) -> Filters:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from exporter.detect.levels import ENDINGS, Level
 from exporter.detect.shift import CORE_SIGNALS, Shift
 from exporter.ledger.roots import PathFault
-from exporter.queries.links import Links
+from exporter.queries.links import Links, filters_of_level
 from exporter.queries.rows import ShiftRow, StepRow
 from exporter.signals.registry import BUILT_IN
 from exporter.signals.summary import MEAN, MISSING_SHARE, SHARE
@@ -175,7 +175,8 @@ def link_to(finding: Finding, run: str, links: Links) -> str | None:
     if finding.shift:
         return links.shift(run, finding.split, finding.shift)
     if finding.levels:
-        return links.to("step", run=run, split=finding.split, step=finding.step)
+        step, chosen = finding.step or 0, filters_of_level(finding.levels[0])
+        return links.samples(run, finding.split, step, step, chosen)
     ending = {"reason" if finding.signal == "stop_reason" else "status": finding.name}
     return links.to(
         "step", run=run, split=finding.split, step=finding.step, dataset=finding.dataset, **ending
@@ -233,6 +234,8 @@ def _describe_state(finding: Finding, ago: str) -> str:
             )
         case State.UNREADABLE:
             return f"{counted(count, 'dump')} cannot be read, so some samples are not counted"
+        case State.UNRECORDED if finding.cause:
+            return f"the function of the signal {finding.signal} fails: {finding.cause}"
         case State.UNRECORDED:
             return f"{split} steps record no {_fields(finding)}, so failures cannot be seen"
         case State.UNJUDGED:

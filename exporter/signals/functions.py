@@ -24,6 +24,11 @@ class Fault(NamedTuple):
     """Why a function gave no value."""
 
     cause: str
+    message: str = ""
+    """It may quote the sample, so it is for the log alone."""
+
+    def __str__(self) -> str:
+        return ": ".join(filter(None, self))
 
 
 def located(name: str, folder: str) -> tuple[str, str]:
@@ -46,14 +51,14 @@ def call(name: str, samples: list[bytes], progress: Progress) -> Iterator[Any]:
     try:
         function = _imported(name)
     except (Exception, SystemExit) as error:
-        yield Fault(_described(error))
+        yield _fault(error)
         return
     yield None
     for sample in samples:
         try:
             yield _plain(function(msgspec.json.decode(sample)))
         except (Exception, SystemExit) as error:
-            yield Fault(f"it raised {_described(error)}")
+            yield _fault(error)
 
 
 @cache
@@ -83,8 +88,9 @@ def _plain(value: Any) -> Any:
     return Fault(f"it returned a {type(value).__name__}, not a boolean, a number, text or None")
 
 
-def _described(error: BaseException) -> str:
+def _fault(error: BaseException) -> Fault:
     frames = traceback.extract_tb(error.__traceback__)
     own = [f for f in frames if f.filename != __file__ and "importlib" not in f.filename]
     place = f" ({os.path.basename(own[0].filename)}:{own[0].lineno})" if own else ""
-    return encodable(shortened(masked(f"{type(error).__name__}: {error}"), 200) + place)
+    cause = encodable(f"it raised {type(error).__name__}{place}")
+    return Fault(cause, encodable(shortened(masked(str(error)), 300)))

@@ -138,7 +138,8 @@ class Signal:
         """`names` are what a summary holds of it."""
         if not (names and (self.takes_any_kind or self.family)):
             return self
-        kind: Kind = "number" if "mean" in names else "flag" if "share" in names else "category"
+        is_number = "mean" in names or (self.expected and "missing" in names)
+        kind: Kind = "number" if is_number else "flag" if "share" in names else "category"
         return self if kind == self.kind else self.of_kind(kind)
 
     def of_kind(self, kind: Kind) -> "Signal":

@@ -108,6 +108,8 @@ class Finding:
     """When the last dump or the last good scan was."""
     path: str | None = None
     fault: PathFault | None = None
+    cause: str | None = None
+    """Why a function of the user's gave no value."""
     unrecorded: tuple[str, ...] = ()
     """The fields that the newest steps lack."""
     shift: Shift | None = None
@@ -183,6 +185,8 @@ def state_of(
     can_see = not findings
     if run.unreadable_files:
         findings.append(Finding(State.UNREADABLE, "warning", current=run.unreadable_files))
+    for signal, cause in run.signal_faults:
+        findings.append(Finding(State.UNRECORDED, "warning", signal=signal, cause=cause))
     if run.skipped_rows:
         skipped = Finding(State.UNREADABLE, "warning", name="rows", current=run.skipped_rows)
         findings.append(replace(skipped, is_quiet=True))

@@ -101,10 +101,8 @@ def _passages(conversation: Conversation, wanted: Wanted) -> Iterator[Passage]:
             text = piece.text
             if isinstance(piece.field, int):
                 # A call's name is shown apart from its arguments.
-                name_line = (
-                    f"{conversation.recorded_calls(piece.message)[piece.field].name or ''}\n"
-                )
-                text = text[max(len(name_line) - piece.offset, 0) :] or text
+                call = conversation.recorded_calls(piece.message)[piece.field]
+                text = text[max(len(call.text) - len(call.arguments) - piece.offset, 0) :] or text
             is_response = piece.message >= conversation.first_reply
             yield Passage(name, text, piece.message, piece.field, piece.offset, is_response)
 

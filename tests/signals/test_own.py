@@ -59,8 +59,8 @@ def signal_row(rig, name):
 
 
 def paged(rig):
-    found = rig.scrape().select("rollout_finding", role="lead")
-    leads = [each.labels for each in found if each.labels["severity"] != "info"]
+    found = rig.scrape().select("rollout_finding")
+    leads = [f.labels for f in found if f.labels["severity"] != "info" and "alert" in f.labels]
     return [(each.get("alert"), each.get("signal"), each["severity"]) for each in leads]
 
 
@@ -90,7 +90,7 @@ def test_one_entry_reaches_the_api_the_pages_the_metrics_the_alert_and_the_comma
     marked = 'cat &lt;b&gt;/<mark id="mark-peeks" title="peeks">answers.txt</mark>'
     assert marked in rig.get(found[0]["url"]).text
 
-    given = rig.dumps, "--config", rig.dumps.parent / "config.yml"
+    given = rig.dumps, "--config.file", rig.dumps.parent / "config.yml"
     report = subprocess.run([COMMAND, "report", *given, "--fail-on-shift"], capture_output=True)
     assert report.returncode
     assert b"peeks" in report.stdout
@@ -121,6 +121,17 @@ def test_a_path_is_a_flag_a_number_or_a_category_by_its_values(rig):
         answer = rig.api("samples", step=0, where=wrong)
         assert answer.status_code == 400
         assert cause in answer.json()["error"]
+
+
+@pytest.mark.parametrize(("usual", "later"), [(False, True), (1.5, 9.0), ("fine", "late")])
+def test_a_shift_of_a_path_is_found_whatever_its_kind(rig, usual, later):
+    for step in range(14):
+        write_jsonl(rig.run / f"{step}.jsonl", samples(64, verdict=later if step > 11 else usual))
+    rig.start(**configured(rig, "{name: verdict, path: verdict}")).settle()
+    assert paged(rig) == [("RolloutSignalShift", "verdict", "warning")]
+    (shift,) = rig.rows("shifts")
+    chosen = {key: value for key, value in shift["filters"].items() if value}
+    assert len(rig.rows("samples", step=13, **chosen)) == 64
 
 
 def test_a_level_is_reported_whatever_the_past(rig):
@@ -181,7 +192,8 @@ def test_a_function_is_called_once_for_a_sample_and_again_only_when_it_changes(r
     for step in range(3):
         append(log, lines(samples(4, step=step)))
     rig.start(**configured(rig, entry, code=COUNTED)).settle()
-    assert calls(rig) == [2] * 4 + [1] * 4 + [0] * 4
+    # The newest step of a log waits until it has settled.
+    assert calls(rig) == [1] * 4 + [0] * 4 + [2] * 4
 
     append(log, lines(sample(n, step=2) for n in range(4, 8)))
     rig.settle()
@@ -199,7 +211,7 @@ def test_a_function_is_called_once_for_a_sample_and_again_only_when_it_changes(r
 @pytest.mark.parametrize(
     ("body", "cause"),
     [
-        ("raise KeyError('score')", "it raised KeyError: 'score' (checks.py:2)"),
+        ("raise KeyError('score')", "it raised KeyError (checks.py:2)"),
         ("return [1]", "it returned a list"),
         ("time.sleep(600)", "it gave no answer in 0.2 s"),
     ],
