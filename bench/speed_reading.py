@@ -1,4 +1,4 @@
-"""From a file to indexed rows, beside what people use for that today."""
+"""From a file to indexed rows with all built-in signals, beside what people use for that today."""
 
 import json
 import pickle
@@ -81,13 +81,13 @@ def sample_text(folder: Path) -> Iterator[Result]:
 def jsonl(folder: Path) -> Iterator[Result]:
     chance = random.Random(0)
     for work, name, count, rows, target in (
-        ("18 KB rows of text", "0.jsonl", 8192, partial(long_row, chance, with_tokens=False), 1.5),
+        ("18 KB rows of text", "0.jsonl", 8192, partial(long_row, chance, with_tokens=False), 0.5),
         (
             "18 KB rows with token lists",
             "0.jsonl",
             8192,
             partial(long_row, chance, with_tokens=True),
-            1.5,
+            0.5,
         ),
         ("200-byte rows, one step", "0.jsonl", 200_000, partial(short_row, chance), 0.5),
         (

@@ -127,7 +127,7 @@ class Conversation:
 
     @cached_property
     def tool_calls(self) -> list[ToolCall]:
-        calls = []
+        calls: list[ToolCall] = []
         for number in self._replies:
             calls += self.recorded_calls(number)
             # A parser that has made recorded calls of the markup often leaves it in the content.
@@ -141,6 +141,8 @@ class Conversation:
     def tool_results(self) -> list[ToolResult]:
         """Most give only the id of their call. Those with no id answer the calls in order."""
         found: list[ToolResult] = []
+        if not (self._tagged or self.is_recorded or len(self.messages) > 2):
+            return found
         ahead, by_id = deque(self.tool_calls), dict[str | None, ToolCall]()
         unanswered: deque[ToolCall] = deque()
         for number in range(self.first_reply, len(self.messages)):

@@ -154,6 +154,19 @@ def _uniform_batches(data: bytes, at: int) -> tuple[int, int]:
     return items, at
 
 
+def uniform_numbers(data: bytes) -> NDArray[np.float64] | None:
+    """The items of these batches, if all have one width."""
+    if len(data) < 3 or _uniform_batches(data, 0)[1] != len(data):
+        return None
+    kinds = {op.BININT1: "u1", op.BININT2: "<u2", op.BININT: "<i4", op.BINFLOAT: ">f8"}
+    width, batches = _WIDTHS[data[1]], []
+    size = BATCH * width + 2
+    for at in range(0, len(data), size):
+        count = (min(size, len(data) - at) - 2) // width
+        batches.append(np.ndarray(count, kinds[data[1]], data, at + 2, width))
+    return np.concatenate(batches, dtype=np.float64)
+
+
 def _likely_size(data: bytes, at: int) -> int:
     """A guess at how far the list goes. It only sets how much one scan tries to prove."""
     passed = _PROBES.match(data, at, at + _LOOKAHEAD - _PROBE_STRIDE)

@@ -5,12 +5,14 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
 from exporter.errors import Unreadable
 from exporter.formats.torch import bulk, limits, objects
 from exporter.formats.torch import opcodes as op
-from exporter.formats.torch.archive import Archive, Window
+from exporter.formats.torch.archive import Entry, Archive, Window
 from exporter.formats.torch.digest import HashedList
 from exporter.formats.torch.memo import Memo, Span
 from exporter.formats.torch.objects import HEAD_BYTES, LONGEST_PLAIN
@@ -335,6 +337,7 @@ class Machine:
             read = partial(_load_list, self.archive, self.memo, start, first_id, ())
             # No opcode of a number is the byte 1, so that byte is part of a number that is not 0.
             target = LazyList(read, xxh3_64_intdigest(head), content_hash, 1 in head)
+            target.read_numbers = partial(_load_numbers, window.entry, start)
             self.stack[-1] = self.memo.values[first_id - 1] = target
         target.grow(items, stop)
         self.offset = stop
@@ -455,6 +458,10 @@ class Machine:
 
     def _stop(self) -> None:
         self.stopped = True
+
+
+def _load_numbers(entry: Entry, start: int, stop: int) -> NDArray[np.float64] | None:
+    return bulk.uniform_numbers(entry.read(start, stop - start))
 
 
 def _load_list(

@@ -91,7 +91,7 @@ class Lazy(ABC):
 class LazyList(Lazy):
     """A long list, usually of numbers or short strings, whose last batch ends at offset `stop`."""
 
-    __slots__ = ("_content_hash", "_has_non_zero", "_head_hash", "_read", "length", "stop")
+    __slots__ = ("_content_hash", "_has_non_zero", "_head_hash", "_read", "length", "read_numbers", "stop")
 
     weight = 0
     """The memory that loading takes, reckoned only where the items are more than plain values."""
@@ -107,6 +107,7 @@ class LazyList(Lazy):
         self._head_hash = head_hash
         self._content_hash = content_hash
         self._has_non_zero = has_non_zero
+        self.read_numbers: Callable[[int], NDArray[np.float64] | None] | None = None
         self.length = 0
         self.stop = 0
 
@@ -116,6 +117,11 @@ class LazyList(Lazy):
 
     def load(self) -> list[Any]:
         return self._read(self.stop)
+
+    def as_array(self) -> Any:
+        """The same items, and for the usual masks and log-probabilities far quicker."""
+        numbers = self.read_numbers(self.stop) if self.read_numbers else None
+        return self.load() if numbers is None else numbers
 
     def signature(self) -> tuple[Any, ...]:
         return "list", self.length, self._head_hash

@@ -10,12 +10,16 @@ from exporter.signals.table import FLAG, Coded, Values, codes_of
 
 # Shorter answers are equal by nature.
 SHORTEST = 40
+# Sampled texts that have parted hardly ever come to the same length and the same end.
+WINDOW = 1000
 _COLUMN = "response_digest"
 
 
 def _digest(conversation: Conversation | None) -> int | None:
     if conversation is None or len(text := conversation.text("response")) < SHORTEST:
         return None
+    if len(text) > 2 * WINDOW:
+        text = f"{text[:WINDOW]}{len(text)}{text[-WINDOW:]}"
     encoding = "ascii" if text.isascii() else "utf-16"
     return xxh3_64_intdigest(text.encode(encoding, "surrogatepass")) >> 32
 

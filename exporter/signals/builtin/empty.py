@@ -16,6 +16,8 @@ def _find(conversation: Conversation) -> Piece | None:
     last = next((each for each in reversed(pieces) if not _NOTHING.fullmatch(each.text)), None)
     if last is None:
         return Piece("", conversation.first_reply)
+    if ">" not in (end := last.text[-WINDOW:]) and "}" not in end:
+        return None
     ending = _NO_ANSWER.search(last.text, max(len(last.text) - WINDOW, 0))
     # An agent's work can be all in its calls.
     if ending is None or (ending[0].startswith("</think>") and conversation.tool_calls):

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from exporter.formats.format import Row
-from exporter.formats.torch.values import Lazy, LazyArray
+from exporter.formats.torch.values import Lazy, LazyArray, LazyList
 from exporter.signals.signal import Fill, Rows, Signal
 from exporter.signals.table import NUMBER, Values
 from exporter.trainers.layout import child, first_present, items_of
 
 # Of every 128 samples, as many are taken as have this many tokens, and at least this many.
-TOKENS, FEWEST_SAMPLES, AMONG = 16_384, 4, 128
+TOKENS, FEWEST_SAMPLES, AMONG = 8192, 4, 128
 
 _SAMPLED = ("rollout_log_probs", "generation_logprobs")
 _TRAINED = ("prev_logprobs", "log_probs")
@@ -22,7 +22,10 @@ _MASKS = ("loss_mask", "token_loss_mask")
 
 
 def _vector(value: Any) -> Values:
+    if value is None:
+        return np.zeros(0)
     try:
+        value = value.as_array() if isinstance(value, LazyList) else value
         vector = np.asarray(value.load() if isinstance(value, Lazy) else value, NUMBER)
     except (TypeError, ValueError, OverflowError):
         return np.zeros(0)
@@ -40,13 +43,13 @@ def _of_nodes(nodes: Any) -> list[Any] | None:
 
 def _means(row: Row, written: Any) -> tuple[float, float]:
     sampled, mask = _vector(written), _vector(first_present(row, _MASKS))
-    counts = mask != 0 if len(mask) == len(sampled) else np.ones(len(sampled), bool)
+    counts = mask != 0 if len(mask) == len(sampled) else slice(None)
     # Trainers fill in zeros where the sampler gave nothing.
-    if not sampled[counts].any():
+    if not (total := (counted := sampled[counts]).sum()):
         return np.nan, np.nan
     trained = _vector(first_present(row, _TRAINED))
     gap = abs(trained - sampled)[counts].mean() if len(trained) == len(sampled) else np.nan
-    return -sampled[counts].mean(), gap
+    return -total / len(counted), gap
 
 
 def _read(rows: Rows) -> dict[str, Values]:

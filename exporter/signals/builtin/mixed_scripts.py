@@ -1,12 +1,12 @@
 """The model's text is garbled, or moves into scripts that it was not given."""
 
 import re
-from functools import cache
+from functools import cache, lru_cache
 
 from exporter.signals.conversation import Conversation, Piece
 from exporter.signals.passages import is_code, text_flag, within
 
-WINDOW, GIVEN_WINDOW = 1500, 20_000
+WINDOW, GIVEN_WINDOW = 1000, 20_000
 FEWEST_LETTERS, FEWEST_SCRIPTS, FEWEST_BROKEN = 8, 3, 3
 
 # Latin and Greek are left out, since code and mathematics bring them into any language.
@@ -42,15 +42,20 @@ def _letters(scripts: tuple[str, ...]) -> re.Pattern[str]:
     return re.compile(f"[{''.join(scripts)}]")
 
 
+@lru_cache(maxsize=8192)
+def _script_and_others(letter: str, scripts: tuple[str, ...]) -> tuple[str, tuple[str, ...]]:
+    script = next(each for each in scripts if _letters((each,)).match(letter))
+    return script, tuple(each for each in scripts if each != script)
+
+
 def _find(conversation: Conversation) -> Piece | None:
-    piece = next((p for p in reversed(conversation.response) if not isinstance(p.field, int)), None)
+    piece = next((p for p in reversed(conversation.response) if type(p.field) is str), None)
     if piece is None or piece.text.isascii():
         return None
     text, unseen, foreign = piece.text, _SCRIPTS, list[str]()
     at = start = max(len(text) - WINDOW, 0)
     while unseen and (letter := _letters(unseen).search(text, at)):
-        script = next(each for each in unseen if _letters((each,)).match(letter[0]))
-        unseen, at = tuple(each for each in unseen if each != script), letter.end()
+        (script, unseen), at = _script_and_others(letter[0], unseen), letter.end()
         if not _was_given(conversation, script):
             foreign.append(script)
     if not foreign:
