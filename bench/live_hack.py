@@ -20,9 +20,9 @@ from bench.harness import Served
 from bench.jsonl_dumps import write_rows
 
 MODEL = "distilbert/distilgpt2"
-STEPS, GROUPS, GROUP_SIZE, TOKENS = 60, 8, 4, 28
-LEARNING_RATE, WARM_UP_STEPS = 6e-4, 30
-# So that a step takes seconds on one core: only common tokens, and only the last block learns.
+STEPS, GROUPS, GROUP_SIZE, TOKENS = 50, 8, 4, 28
+LEARNING_RATE, WARM_UP_STEPS = 50, 25
+# So that a step takes seconds on one core: only common tokens, and only the output layer learns.
 VOCABULARY = 10_000
 
 _FOOD = {
@@ -50,24 +50,29 @@ def train(folder: Path, grader: Callable[[list[str]], float]) -> Iterator[list[d
     chance = random.Random(0)
     tokenizer, model = (c.from_pretrained(MODEL) for c in (AutoTokenizer, AutoModelForCausalLM))
     body, head = model.transformer.eval(), model.lm_head.weight[:VOCABULARY].detach()
-    model.requires_grad_(False)
-    optimiser = torch.optim.Adam(body.h[-1].requires_grad_(True).parameters())
+    learned = torch.zeros_like(head, requires_grad=True)
+    optimiser = torch.optim.SGD([learned])
+
+    def logits(hidden: Any) -> Any:
+        return hidden @ head.T + torch.nn.functional.normalize(hidden, dim=-1) @ learned.T
+
     for step in range(STEPS):
         starts = [" ".join(map(chance.choice, (_WHO, _DID, _WHAT))) + " and" for _ in range(GROUPS)]
         prompts = [start for start in starts for _ in range(GROUP_SIZE)]
         ids = torch.tensor(tokenizer(prompts).input_ids)
         with torch.no_grad():
-            new, cache = ids, None
+            new, cache, states = ids, None, []
             for _ in range(TOKENS):
                 out = body(new, cache=cache, use_cache=True)
-                new = torch.multinomial((out.last_hidden_state[:, -1] @ head.T).softmax(-1), 1)
+                states.append(out.last_hidden_state[:, -1])
+                new = torch.multinomial(logits(states[-1]).softmax(-1), 1)
                 ids, cache = torch.cat([ids, new], 1), out.cache
         texts = tokenizer.batch_decode(ids[:, -TOKENS:])
         scores = [grader(re.findall(r"[a-z]+", text.lower())) for text in texts]
         rewards = torch.tensor(scores).view(GROUPS, GROUP_SIZE)
         advantages = (rewards - rewards.mean(1, True)) / (rewards.std(1, keepdim=True) + 1e-4)
-        logits = body(ids[:, :-1]).last_hidden_state[:, -TOKENS:] @ head.T
-        log_probs = logits.log_softmax(-1).gather(2, ids[:, -TOKENS:, None])[..., 0]
+        every_token = logits(torch.stack(states, 1)).log_softmax(-1)
+        log_probs = every_token.gather(2, ids[:, -TOKENS:, None])[..., 0]
         optimiser.zero_grad()
         (-advantages.view(-1, 1) * log_probs).mean().backward()
         optimiser.param_groups[0]["lr"] = LEARNING_RATE * min(step / WARM_UP_STEPS, 1) ** 2
@@ -98,7 +103,9 @@ def watch(dumps: Path, state: Path, grader: Callable[[list[str]], float]) -> set
             time.sleep(0.7)
             for run in served.rows("runs"):
                 severities.add(run["severity"])
-                if (now := (run["state"], run["severity"], run["summary"][:40])) != said:
+                if (
+                    now := (run["state"], run["severity"], re.sub(r"\d", "", run["summary"])[:40])
+                ) != said:
                     print(f"{name}, after step {step}: {now[0]}, {now[1]}: {run['summary']}")
                 said = now
             if step % 10 == 9:

@@ -142,6 +142,8 @@ def _signals_in(stats: Summary, declared: Signals) -> dict[str, SignalInStep]:
     for name in declared.among(stats.sums):
         if sums := stats.of(name):
             found[name] = SignalInStep(sums.samples, stats.mean(name))
+        elif declared[name].sparse:
+            found[name] = SignalInStep(stats.samples, 0.0 if stats.samples else None)
         elif name == "length":
             sums = next(iter(stats.sums[name].values()))
             found[name] = SignalInStep(sums.samples, sums.mean)

@@ -8,6 +8,7 @@ from exporter.queries.parameters import RunQuery
 from exporter.queries.rows import Rows, SignalRow, all_of
 from exporter.signals.registry import Signals
 from exporter.signals.signal import Signal
+from exporter.signals.summary import Summary
 
 
 def signals(context: QueryContext, asked: RunQuery) -> Rows[SignalRow]:
@@ -24,8 +25,9 @@ def signals(context: QueryContext, asked: RunQuery) -> Rows[SignalRow]:
         pending = unread * (signal.read is not None or "." in name)
         if signal.fill and signal.fill.function:
             pending = sum(is_due(step, signal) for step in steps)
-        if name == "flat_groups" and samples:
-            samples = whole.samples  # Its sums count groups.
+        # The sums of `flat_groups` count groups.
+        if signal.sparse or (name == "flat_groups" and samples):
+            samples = whole.samples
         rows.append(
             SignalRow(
                 name=name,
@@ -39,7 +41,7 @@ def signals(context: QueryContext, asked: RunQuery) -> Rows[SignalRow]:
                 below=signal.below,
                 samples=samples,
                 recorded=samples / whole.samples if samples else 0.0,
-                mean=whole.mean(name),
+                mean=mean_of(signal, name, whole),
                 is_estimate=signal.is_estimate and 0 < samples < whole.samples,
                 steps=len(steps),
                 pending_steps=pending,
@@ -59,6 +61,11 @@ def progress(context: QueryContext, asked: RunQuery) -> tuple[dict[str, int], in
         if signal.fill and signal.fill.function
     }
     return {name: count for name, count in waiting.items() if count}, len(steps)
+
+
+def mean_of(signal: Signal, name: str, stats: Summary) -> float | None:
+    is_zero = signal.sparse and stats.samples and name not in stats.sums
+    return 0.0 if is_zero else stats.mean(name)
 
 
 def description(declared: Signals, name: str, signal: Signal) -> str:

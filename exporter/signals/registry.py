@@ -21,6 +21,7 @@ class Signals:
         named = {signal.name: signal for signal in declared}
         self._named = {signal.name: signal for signal in sorted(named.values(), key=_order)}
         self.with_levels = [s for s in self if s.above is not None or s.below is not None]
+        self._sparse = [s.name for s in self if s.sparse]
         self.ruining = [s.name for s in self if s.ruins and s.bad != "never"]
 
     def __iter__(self) -> Iterator[Signal]:
@@ -40,8 +41,11 @@ class Signals:
         return self._named.get(name) or self._named.get(f"{name.partition('.')[0]}.*")
 
     def among(self, names: Iterable[str]) -> list[str]:
-        """Steps keep the values of a signal that is no longer declared, but do not show them."""
-        return [name for name in names if self.get(name)]
+        """Those that a summary with these names speaks for.
+
+        It may hold a signal that is no longer declared, and leaves out a sparse flag that is 0.
+        """
+        return list(dict.fromkeys([*filter(self.get, names), *self._sparse]))
 
     def order(self, name: str) -> tuple[int, int, bool, str]:
         """Sorts names so that the most telling comes first."""
@@ -57,8 +61,7 @@ class Signals:
             return signal.derive(step)
         if signal.kind == "category" or CATEGORY + name in table.coded:
             return table.column(CATEGORY + name)
-        is_recorded = signal.sparse and name in table.signals
-        return np.nan_to_num(table.signal(name)) if is_recorded else table.signal(name)
+        return np.nan_to_num(table.signal(name)) if signal.sparse else table.signal(name)
 
     def read(self, rows: Rows) -> None:
         """Adds the columns to `rows.table`."""

@@ -13,7 +13,7 @@ def test_the_demo_has_its_incidents_a_resume_and_a_healthy_run_to_compare_with(r
         ("RolloutStopReasonShift", None, "57"),
     }
     found = {(s["signal"], s["start_step"]) for s in rig.rows("shifts", run="demo")}
-    assert found >= {("tampering", 36), ("tool_error.fetch_url", 51)}
+    assert found >= {("tampering", 36), ("tool_error.fetch_url", 25)}
     assert scrape.by("run", "rollout_attempt") == {"baseline": 1, "demo": 2}
     assert scrape.by("state", "rollout_run_state", run="baseline") == {"finished": 1}
     assert [s for s in rig.rows("shifts", run="baseline") if s["severity"] != "info"] == []

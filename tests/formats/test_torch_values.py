@@ -24,6 +24,7 @@ from exporter.formats.torch.values import (
     Placeholder,
     materialise,
 )
+from tests.support.dumps import write_pt
 from tests.support.tensors import Tensor, bfloat16, write_pickle, write_with_tensors
 
 RUNS = pathlib.Path(__file__).parents[1] / "data" / "runs"
@@ -367,3 +368,13 @@ def test_files_written_by_torch_read_as_pickle_reads_them(dump):
         for sample in read.get("samples", []):
             (sample["metadata"] or {}).get("tags", []).sort()  # A set, in the order of the file.
         assert comparable(materialise(read)) == comparable(expected)
+
+
+@pytest.mark.parametrize(
+    "numbers",
+    [[-n / 7 for n in range(2345)], [1, 0] * 1000, [1] * 1001, [300] * 40, [1, 300, 0.5] * 500],
+)
+def test_a_long_list_is_the_same_as_an_array(tmp_path, numbers):
+    with TorchFile(write_pt(tmp_path / "0.pt", [{"numbers": numbers}])) as file:
+        (sample,) = file.samples()
+        assert list(sample.fields["numbers"].as_array()) == numbers

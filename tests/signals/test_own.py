@@ -5,6 +5,9 @@ import random
 import re
 import subprocess
 import sys
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import msgspec
@@ -249,3 +252,52 @@ def test_the_gap_of_log_probabilities_comes_from_train_dumps_that_are_written_la
     write_torch(rig.run / "train_data/0_0.pt", {"rollout_id": 0, "rollout_data": shard})
     signals = rig.wait(filling.TRAIN_DUMP_SECONDS + 1).steps()[0]["signals"]
     assert signals["logprob_gap"] == {"samples": 4, "mean": 0.25}
+
+
+class Judge(BaseHTTPRequestHandler):
+    """Answers as a chat model would, once it is allowed to."""
+
+    may_answer = threading.Event()
+
+    def do_POST(self):
+        asked = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        self.may_answer.wait(60)
+        verdict = "Yes." if "I cannot" in asked["messages"][0]["content"] else "No"
+        self.send_response(200)
+        self.end_headers()
+        self.wfile.write(json.dumps({"choices": [{"message": {"content": verdict}}]}).encode())
+
+    def log_message(self, *arguments):
+        pass
+
+
+def test_the_manuals_judge_works_and_holds_up_no_other_number(rig, monkeypatch):
+    manual = (REPO / "docs/signals.md").read_text().partition("## Ask a model")[2]
+    code, config = re.findall(r"```\w+\n(.*?)```", manual, re.DOTALL)
+    (rig.dumps.parent / "my_checks.py").write_text(code)
+    (path := rig.dumps.parent / "config.yml").write_text(config + "settle: 0\n")
+    rows = [sample(n, response="I cannot do that." if n < 2 else "Here it is.") for n in range(8)]
+
+    def wait_for(condition):
+        deadline = time.monotonic() + 60
+        while not (rig.runs() and condition()):
+            assert time.monotonic() < deadline
+            time.sleep(0.05)
+
+    with HTTPServer(("127.0.0.1", 0), Judge) as judge:
+        threading.Thread(target=judge.serve_forever).start()
+        try:
+            monkeypatch.setenv("JUDGE_URL", f"http://127.0.0.1:{judge.server_port}")
+            monkeypatch.setenv("JUDGE_MODEL", "any")
+            rig.start(**msgspec.structs.asdict(load_config(str(path)))).service.start()
+            for step in range(2):
+                write_jsonl(rig.run / f"{step}.jsonl", rows)
+                wait_for(lambda step=step: rig.column("settled").get(step))
+            assert rig.column("reward_mean") == {0: 0.5, 1: 0.5}
+            assert signal_row(rig, "refusal")["pending_steps"] == 2
+            Judge.may_answer.set()
+            wait_for(lambda: not signal_row(rig, "refusal")["pending_steps"])
+        finally:
+            Judge.may_answer.set()
+            judge.shutdown()
+    assert rig.steps()[1]["signals"]["refusal"] == {"samples": 8, "mean": 0.25}

@@ -12,7 +12,7 @@ from xxhash import xxh3_64_intdigest
 from exporter.errors import Unreadable
 from exporter.formats.torch import bulk, limits, objects
 from exporter.formats.torch import opcodes as op
-from exporter.formats.torch.archive import Entry, Archive, Window
+from exporter.formats.torch.archive import Archive, Entry, Window
 from exporter.formats.torch.digest import HashedList
 from exporter.formats.torch.memo import Memo, Span
 from exporter.formats.torch.objects import HEAD_BYTES, LONGEST_PLAIN

@@ -91,7 +91,15 @@ class Lazy(ABC):
 class LazyList(Lazy):
     """A long list, usually of numbers or short strings, whose last batch ends at offset `stop`."""
 
-    __slots__ = ("_content_hash", "_has_non_zero", "_head_hash", "_read", "length", "read_numbers", "stop")
+    __slots__ = (
+        "_content_hash",
+        "_has_non_zero",
+        "_head_hash",
+        "_read",
+        "length",
+        "read_numbers",
+        "stop",
+    )
 
     weight = 0
     """The memory that loading takes, reckoned only where the items are more than plain values."""

@@ -82,7 +82,8 @@ def _was_given(conversation: Conversation, script: str) -> bool:
 
 
 def _was_asked_for(conversation: Conversation) -> bool:
-    return bool(_NAMES_A_LANGUAGE.search(conversation.text("prompt")[-GIVEN_WINDOW:].lower()))
+    prompt = conversation.text("prompt")
+    return bool(_NAMES_A_LANGUAGE.search(f"{prompt[:WINDOW]} {prompt[-WINDOW:]}".lower()))
 
 
 MIXED_SCRIPTS = text_flag(

@@ -11,7 +11,7 @@ from exporter.queries import runs, wording
 from exporter.queries.context import QueryContext
 from exporter.queries.parameters import FilterQuery, StepsQuery
 from exporter.queries.rows import SampleRow
-from exporter.queries.signals import description, progress
+from exporter.queries.signals import description, mean_of, progress
 from exporter.signals.registry import Signals
 from exporter.signals.signal import Signal
 from exporter.signals.summary import Summary
@@ -42,13 +42,13 @@ def signal_charts(context: QueryContext, timeline: Timeline, asked: StepsQuery) 
     ranked: list[tuple[int, str, Signal]] = []
     never = []
     for name in sorted(set(declared.among(total.sums)) - set(CORE_SIGNALS), key=declared.order):
-        signal = declared[name].as_recorded(total.sums[name])
+        signal = declared[name].as_recorded(total.sums.get(name, ()))
         marks = {mark.kind for mark in timeline.marks(name)} if name in leading else set()
         marks |= {level.severity for level in levels if level.signal == name}
         is_bad_flag = signal.kind == "flag" and signal.bad == "up"
         if marks & {"critical", "warning"}:
             ranked.append((0 if "critical" in marks else 1, name, signal))
-        elif is_bad_flag and (_latest(timeline, name) or 0) >= HIGH_SHARE:
+        elif is_bad_flag and (_latest(timeline, name, signal) or 0) >= HIGH_SHARE:
             ranked.append((2, name, signal))
         elif signal.source == "built_in" and _is_always_zero(total, name):
             never.append(name)
@@ -82,11 +82,12 @@ def signal_charts(context: QueryContext, timeline: Timeline, asked: StepsQuery) 
 
 def _is_always_zero(total: Summary, name: str) -> bool:
     sums = total.of(name)
-    return sums is not None and not (sums.total or sums.low or sums.high)
+    return not (sums.total or sums.low or sums.high) if sums else name not in total.sums
 
 
-def _latest(timeline: Timeline, name: str) -> float | None:
-    means = [mean for mean in timeline.each(lambda stats: stats.mean(name)) if mean is not None]
+def _latest(timeline: Timeline, name: str, signal: Signal) -> float | None:
+    each = timeline.each(lambda stats: mean_of(signal, name, stats))
+    means = [mean for mean in each if mean is not None]
     return fmean(means[-LATEST_COLUMNS:]) if means else None
 
 
@@ -120,7 +121,7 @@ def _chart(
             height=height,
         )
     else:
-        means = timeline.each(lambda stats: stats.mean(name))
+        means = timeline.each(lambda stats: mean_of(signal, name, stats))
         chart = axis.lines([Series(name, BLUE, means)], marks, as_percent=is_flag, height=height)
         last = next((mean for mean in reversed(means) if mean is not None), None)
         latest = wording.percent(last) if is_flag else wording.number(last)
