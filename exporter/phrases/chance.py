@@ -2,13 +2,14 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from exporter.phrases.tokens import Corpus, Mask, Places, is_first
-from exporter.signals.table import codes_of
+from exporter.signals.table import Coded, codes_of
 
 Floats = NDArray[np.float64]
 
@@ -35,6 +36,28 @@ class Samples:
     """A group of an unknown task has a code of its own."""
     datasets: Places
     rewards: Floats
+
+    @classmethod
+    def of(
+        cls,
+        later: int,
+        steps: Places,
+        groups: NDArray[np.integer],
+        tasks: Coded,
+        datasets: Coded,
+        rewards: Floats | None = None,
+    ) -> "Samples":
+        """The first so many are the later side. A group's first sample speaks for its task."""
+        _, firsts, codes = np.unique(groups, return_index=True, return_inverse=True)
+        named = np.where(tasks.is_in({None}), len(tasks.names) + codes, tasks.codes)
+        return cls(
+            is_now=np.arange(len(steps)) < later,
+            steps=steps,
+            groups=codes,
+            tasks=named[firsts][codes],
+            datasets=datasets.codes[firsts][codes].astype(np.intp),
+            rewards=np.full(len(steps), np.nan) if rewards is None else rewards,
+        )
 
 
 class Seed(NamedTuple):
@@ -72,8 +95,14 @@ class Shuffles:
         self._sizes, later = np.bincount(stratum), np.bincount(stratum, is_now)
         self._spreads = later * (self._sizes - later) / (self._sizes * (self._sizes - 1))
         self._sides = is_now - (later / self._sizes)[stratum]
-        order = np.argsort(stratum + np.random.default_rng(0).random((SHUFFLES, len(stratum))))
-        self._shuffled = np.vstack([self._sides, self._sides[order]]).T.astype(np.float32)
+        self._strata = stratum
+
+    @cached_property
+    def _shuffled(self) -> NDArray[np.float32]:
+        """The sides as they are, and then a column for each shuffle."""
+        chance = np.random.default_rng(0).random((SHUFFLES, len(self._strata)))
+        order = np.argsort(self._strata + chance)
+        return np.vstack([self._sides, self._sides[order]]).T.astype(np.float32)
 
     def excess(self, has: Mask | Floats) -> float:
         """How much more of it the later side has than its share. It adds up over samples."""

@@ -256,21 +256,17 @@ def _samples(stretches: list[Stretch], later: int) -> Samples:
     steps = [stretch.step for stretch in stretches]
     nth = np.repeat(np.arange(len(steps)), [len(step.samples) for step in steps])
     own = np.concatenate(list(map(_groups, steps)))
-    _, firsts, groups = np.unique(
-        nth * (own.max() + 1) + own, return_index=True, return_inverse=True
-    )
     tasks, datasets = (
         Coded.joined([step.samples.table.column(name) for step in steps])
         for name in ("task", "dataset")
     )
-    named = np.where(tasks.is_in({None}), len(tasks.names) + groups, tasks.codes)
-    return Samples(
-        is_now=nth < later,
-        steps=np.array([step.record.step for step in steps])[nth],
-        groups=groups,
-        tasks=named[firsts][groups],
-        datasets=datasets.codes[firsts][groups].astype(np.intp),
-        rewards=np.concatenate([step.samples.rewards for step in steps]),
+    return Samples.of(
+        int(np.count_nonzero(nth < later)),
+        np.array([step.record.step for step in steps])[nth],
+        nth * (own.max() + 1) + own,
+        tasks,
+        datasets,
+        np.concatenate([step.samples.rewards for step in steps]),
     )
 
 

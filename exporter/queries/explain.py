@@ -1,7 +1,9 @@
-"""Explains a shift: the errors behind it, and the values among whose samples it is concentrated."""
+"""Explains a shift: by its errors, by fields and signals, and by what changed in the text."""
 
+import time
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache, cached_property, partial
+from functools import cache, partial
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -9,28 +11,37 @@ from msgspec import UNSET
 from msgspec.structs import replace
 
 from exporter.detect.shift import ENDING_SIGNALS, SEVERITIES, Shift
+from exporter.errors import DumpError
+from exporter.ingest.pool import WorkerCrashed
 from exporter.ledger.records import Step
 from exporter.queries import wording
 from exporter.queries.causes import causes_of, error_texts
+from exporter.queries.changes import Ranges, change_rows, signed, start
 from exporter.queries.context import OpenStep, QueryContext
 from exporter.queries.filters import Mask, Positions, has_ending, open_if_kept
 from exporter.queries.leads import Codes, Field, Floats, Sampling, find_leads
 from exporter.queries.links import filters_of
-from exporter.queries.parameters import BadParameter, ExplainQuery
+from exporter.queries.parameters import BadParameter, ChangesQuery, ExplainQuery
 from exporter.queries.rows import Explanation, ExplanationRow, Filters, LeftOut
 from exporter.queries.runs import covers, normal_endings, shifts_of
 from exporter.queries.samples import finite, sample_link
+from exporter.queries.shifted import Pool, side_by_side
+from exporter.queries.signal_leads import signal_leads
+from exporter.signals.conversation import PARTS
 from exporter.signals.extract import left_out_keys
-from exporter.signals.registry import BUILT_IN
 from exporter.signals.step import UNKNOWN
 from exporter.signals.summary import MEAN, MISSING_SHARE, SHARE
-from exporter.signals.table import CATEGORY, MISSING, Coded
+from exporter.signals.table import CATEGORY, FLAG, MISSING, Coded
 
 MOST_SHIFTS = 12
 POOLED_STEPS = 20
 POOLED_SAMPLES = 50_000
 MOST_CAUSES = 8
 MOST_VALUES = 20
+MOST_SIGNALS, MOST_PHRASES, MOST_TEXTS_COMPARED = 6, 4, 3
+TEXT_SECONDS = 10.0
+# A lead that is the shift in other words comes after all others.
+SAME_AS_HITS = 0.98
 
 _NOT_INDEXED = "its values are fractions, long texts, lists or dicts, or there are too many keys"
 _ALL_DIFFERENT = "no two samples share a value"
@@ -43,7 +54,13 @@ class Subject(NamedTuple):
     detected: bool
 
 
-def explain(context: QueryContext, asked: ExplainQuery) -> Explanation:
+Ranked = tuple[float, ExplanationRow]
+"""A row, after the share of the samples whose part in the shift it accounts for."""
+
+
+def explain(context: QueryContext, asked: ExplainQuery, patience: float = TEXT_SECONDS) -> Explanation:
+    """`patience` is how many seconds to wait for the text, which is in the dumps."""
+    deadline = time.monotonic() + patience
     if (step := context.step(asked)) is None:
         return Explanation([], 0)
 
@@ -55,13 +72,22 @@ def explain(context: QueryContext, asked: ExplainQuery) -> Explanation:
 
     rows: list[ExplanationRow] = []
     left_out: list[LeftOut] = []
+    compared: set[object] = set()
     for subject in _subjects(context, step, asked):
+        shift = subject.shift
         shifted, earlier = _steps_to_compare(context, step, subject)
         now, before = _open(shifted, opened), _open(earlier, opened)
-        if subject.shift.dataset is not None and asked.dataset is None:
-            rows += _dataset_against_rest(context, subject, now, before)
-        comparison = Comparison(context, subject, now, before)
-        rows += [*comparison.causes(), *comparison.leads(comparison.field_names())]
+        comparison, ranked = Comparison(context, subject, now, before), list[Ranked]()
+        if shift.dataset is not None and asked.dataset is None:
+            ranked += _dataset_against_rest(context, subject, now, before)
+        ranked += [*comparison.causes(), *comparison.leads(comparison.field_names())]
+        ranked += comparison.signals([row for _, row in ranked])
+        # A click on an ending of a quiet step is no reason to read the dumps.
+        is_worth_reading = subject.detected or shift.signal not in ENDING_SIGNALS
+        if is_worth_reading and shift.dataset not in compared and len(compared) < MOST_TEXTS_COMPARED:
+            compared.add(shift.dataset)
+            ranked += comparison.phrases(deadline)
+        rows += [row for _, row in sorted(ranked, key=lambda pair: -round(pair[0], 6))]
         left_out += comparison.left_out
     rows = list(map(_with_words, rows))
     return Explanation(rows, len(rows), left_out=list(dict.fromkeys(left_out)) or UNSET)
@@ -69,20 +95,20 @@ def explain(context: QueryContext, asked: ExplainQuery) -> Explanation:
 
 def _dataset_against_rest(
     context: QueryContext, subject: Subject, now: list[OpenStep], before: list[OpenStep]
-) -> list[ExplanationRow]:
+) -> list[Ranked]:
     """The lead that names the shift's own dataset, if it passes the test like any other."""
     dataset = subject.shift.dataset
     everywhere = subject._replace(shift=replace(subject.shift, dataset=None))
     leads = Comparison(context, everywhere, now, before).leads(["dataset"])
-    return [replace(row, dataset=dataset) for row in leads if row.value == dataset]
+    return [(share, replace(row, dataset=dataset)) for share, row in leads if row.value == dataset]
 
 
 def _with_words(row: ExplanationRow) -> ExplanationRow:
     shown, lead_in = (wording.percent, "") if row.unit == "ratio" else (wording.number, "mean ")
-    here = "of samples" if row.field == "stop_detail" else "here"
+    here = "of samples" if row.rest_rate is None else "here"
     rates = {here: row.rate, "elsewhere": row.rest_rate, "before": row.baseline_rate}
     words = (f"{shown(rate)} {where}" for where, rate in rates.items() if rate is not None)
-    return replace(row, comparison=lead_in + ", ".join(words))
+    return replace(row, comparison=lead_in + ", ".join(words) + row.comparison)
 
 
 def _subjects(context: QueryContext, step: OpenStep, asked: ExplainQuery) -> list[Subject]:
@@ -102,16 +128,16 @@ def _subjects(context: QueryContext, step: OpenStep, asked: ExplainQuery) -> lis
     if covering or signal is None or (signal in ENDING_SIGNALS and name is None):
         return [Subject(shift, True) for shift in covering.values()][:MOST_SHIFTS]
     length = "tokens" if step.summary.stats.response_tokens else "characters"
-    if not (signal in step.summary.stats.sums or BUILT_IN.get(signal)):
+    if not (signal in step.summary.stats.sums or step.signals.get(signal)):
         raise BadParameter(f"step {step.record.step} has no signal named {signal}")
     number = step.record.step
     own = (
-        MEAN if step.summary.stats.of(signal, MEAN) or BUILT_IN[signal].kind == "number" else SHARE
+        MEAN if step.summary.stats.of(signal, MEAN) or step.signals[signal].kind == "number" else SHARE
     )
     described = Shift(
         signal=signal,
         name=name or (length if signal == "length" else own),
-        direction="down" if BUILT_IN[signal].bad == "down" else "up",
+        direction="down" if step.signals[signal].bad == "down" else "up",
         start_step=number,
         detected_step=number,
         baseline=0,
@@ -149,82 +175,6 @@ def _open(records: Sequence[Step], opened: Callable[[int], OpenStep | None]) -> 
             break
         steps += filter(None, [opened(record.step)])
     return steps
-
-
-def _measure(step: OpenStep, shift: Shift) -> Floats:
-    """For each sample, 0 or 1 if the signal is a share, or else its number. NaN if it has none."""
-    samples = step.samples
-    match shift.signal:
-        case "stop_reason" | "status":
-            return has_ending(step, shift.signal, shift.name).astype(float)
-        case "length":
-            numbers = samples.table.numbers[
-                "response_length" if shift.unit == "tokens" else shift.unit
-            ]
-            return np.where(numbers == MISSING, np.nan, numbers)
-    values = samples.table.coded.get(CATEGORY + shift.signal) or BUILT_IN.values(
-        shift.signal, samples
-    )
-    if isinstance(values, Coded):
-        return np.where(values.is_in({None}), np.nan, values.is_in({shift.name}))
-    return (np.isnan(values) if shift.name == MISSING_SHARE else values).astype(float)
-
-
-class Pool:
-    """The samples of several steps that have the signal and are in the shift's dataset."""
-
-    def __init__(self, shift: Shift, steps: list[OpenStep]) -> None:
-        self.parts: list[tuple[OpenStep, Positions]] = []
-        values = [np.zeros(0)]
-        for step in steps:
-            measured = _measure(step, shift)
-            wanted = ~np.isnan(measured)
-            if shift.dataset is not None:
-                wanted &= step.samples.table.column("dataset").is_in({shift.dataset})
-            at = np.flatnonzero(wanted)
-            self.parts.append((step, at))
-            values.append(measured[at])
-        self.values = np.concatenate(values)
-        self.steps = np.repeat(np.arange(len(steps)), [len(at) for _, at in self.parts])
-
-    def column(self, name: str) -> Coded:
-        """It may have names that none of these samples has."""
-        whole = ((step.samples.table.column(name), at) for step, at in self.parts)
-        columns = [Coded(column.codes[at], column.names) for column, at in whole]
-        return columns[0] if len(columns) == 1 else Coded.joined(columns)
-
-    def error_texts(self, chosen: Mask) -> Coded:
-        return Coded.joined(
-            [
-                error_texts(step.samples.table, at[chosen[self.steps == nth]])
-                for nth, (step, at) in enumerate(self.parts)
-            ]
-        )
-
-    def place_of(self, row: int) -> tuple[OpenStep, int]:
-        nth = int(self.steps[row])
-        step, at = self.parts[nth]
-        return step, int(at[row - np.searchsorted(self.steps, nth)])
-
-    @cached_property
-    def groups(self) -> Codes:
-        """A sample in no group is a group with the other leaves of its episode."""
-        codes, used = [np.zeros(0, np.int64)], 0
-        for step, at in self.parts:
-            samples = step.samples
-            own = samples.group_codes[at].astype(np.int64)
-            if (own < 0).any():
-                own = np.where(own < 0, len(samples.groups.names) + samples.episodes[at], own)
-            codes.append(used + own)
-            used += int(own.max(initial=-1)) + 1
-        return np.concatenate(codes)
-
-    def tasks(self) -> Codes:
-        tasks = self.column("task")
-        own = np.where(tasks.is_in({None}), len(tasks.names) + self.groups, tasks.codes)
-        of_group = np.zeros(int(self.groups.max()) + 1, np.int64)
-        of_group[self.groups] = own
-        return of_group[self.groups]
 
 
 class Totals(NamedTuple):
@@ -276,7 +226,7 @@ class Comparison:
         if shift.signal == "reward" and self.hits.any():
             self.filters = replace(self.filters, reward_max=repr(float(values[self.hits].max())))
 
-    def causes(self) -> Iterator[ExplanationRow]:
+    def causes(self) -> Iterator[Ranked]:
         if self.subject.shift.signal in ("turns", "length"):
             return
         now, before = self.now, self.before
@@ -290,7 +240,7 @@ class Comparison:
                 cause, members = causes.names[code], np.flatnonzero(causes.codes == code)
                 was = earlier.get(cause, 0) / len(before.values) if len(before.values) else None
                 row = self._row("stop_detail", cause, replace(self.filters, cause=cause))
-                yield replace(
+                yield count / len(now.values) - (was or 0) * self.subject.detected, replace(
                     row,
                     count=count,
                     rate=count / len(now.values),
@@ -302,7 +252,7 @@ class Comparison:
                     example_url=sample_link(self.context.links, *now.place_of(rows[members[0]])),
                 )
 
-    def leads(self, field_names: list[str]) -> Iterator[ExplanationRow]:
+    def leads(self, field_names: list[str]) -> Iterator[Ranked]:
         if not self.hits.any():
             return
         fields, totals = {}, {}
@@ -323,14 +273,105 @@ class Comparison:
             if len(codes) > MOST_VALUES:
                 why = f"only the {MOST_VALUES} strongest of its {len(codes):,} leads are shown"
                 self.left_out.append(LeftOut(name, why))
+            # The values of one field are one lead: twelve dead hosts, and not one at a time.
+            members = np.isin(fields[name].codes, codes)
+            usual = self.hits[~members].mean() if not members.all() else 0
+            share = float((self.hits[members] - usual).sum() / len(members))
+            if len(codes) == 1 and fields[name].may_be_effect[codes[0]]:
+                share *= 0.99
             for code in codes[:MOST_VALUES]:
-                yield self._lead(name, names[code], fields[name].codes == code, code, now, before)
+                own = fields[name].codes == code
+                yield share, self._lead(name, names[code], own, code, now, before)
+
+    def signals(self, found: list[ExplanationRow]) -> list[Ranked]:
+        """Those that `found` has not named already. Their rates are shares of the samples."""
+        shift, step, later = self.subject.shift, self.now.parts[0][0], len(self.now.values)
+        if not self.hits.any():
+            return []
+        told = {shift.signal, "flat_groups", *(r.field.replace("metadata.", "meta.") for r in found)}
+        told |= {"error"} if "stop_detail" in told else set()
+        names = {name for each, _ in self.now.parts for name in each.columns} - told
+        # Reward is what the other signals do harm to, so it explains only itself.
+        if not shift.signal.startswith("reward"):
+            names = {name for name in names if step.signals[name].role != "outcome"}
+        pools = self.now, self.before
+        columns = {
+            name: np.concatenate([pool.signal(name) for pool in pools])
+            for name in sorted(names, key=step.signals.order)
+        }
+        samples, hits = side_by_side(*pools), np.concatenate([self.hits, self.hits_before])
+        flags = {name for name in names if getattr(step.columns.get(name), "dtype", None) == FLAG}
+        flags |= {name for name in names if step.signals[name].kind == "flag"}
+        ranked = []
+        for lead in signal_leads(samples, hits, columns, flags, self.subject.detected):
+            has, declared = lead.has[:later], step.signals[lead.name]
+            where = lead.name + {"true": "", "false": "=false"}.get(lead.value, lead.value)
+            known, known_before = lead.known[:later].sum(), lead.known[later:].sum()
+            row = replace(
+                self._row(f"signal.{lead.name}", lead.value, Filters(dataset=shift.dataset, where=where)),
+                count=int(has.sum()),
+                rate=float(has.sum() / known),
+                baseline_rate=float(lead.has[later:].sum() / known_before) if known_before else None,
+                samples=int(known),
+                groups=len(np.unique(self.now.groups[has])),
+                unit="ratio",
+                comparison=self._with_and_without(has),
+            )
+            is_restated = declared.role != "cause" and (lead.has == hits).mean() >= SAME_AS_HITS
+            weight = {"cause": 1, "symptom": 0.8, "outcome": 0.5}[declared.role]
+            ranked.append((lead.strength * (0.01 if is_restated else weight), row))
+        return sorted(ranked, key=lambda pair: -pair[0])[:MOST_SIGNALS]
+
+    def phrases(self, deadline: float) -> Iterator[Ranked]:
+        """A phrase can account for no more of the shift than it has moved itself."""
+        if not (len(self.now.values) and len(self.before.values)):
+            return
+        step, shift = self.now.parts[0][0], self.subject.shift
+        asked = ChangesQuery(step.run, step.record.split, shift.dataset, in_=PARTS)
+        sides = ([each.record for each, _ in pool.parts] for pool in (self.now, self.before))
+        ranges = Ranges(*(sorted(side, key=lambda record: record.step) for side in sides))
+        try:
+            found = start(self.context, asked, ranges).result(max(deadline - time.monotonic(), 0))
+        except (OSError, DumpError, WorkerCrashed) as error:
+            self.left_out.append(LeftOut("text", str(error) or "it is still being compared"))
+            return
+        if not found.is_whole:
+            self.left_out.append(LeftOut("text", found.notes[0]))
+        rise = max(self.hits.mean() - self.hits_before.mean(), 0)
+        changed = zip(change_rows(self.context, asked, found), found.phrases, strict=True)
+        for change, (phrase, _) in islice(changed, MOST_PHRASES):
+            assert found.now
+            moved = change.rate - change.baseline_rate
+            row = replace(
+                self._row("text", change.phrase, change.filters),
+                count=phrase.samples,
+                rate=change.rate,
+                baseline_rate=change.baseline_rate,
+                samples=found.now.samples,
+                groups=phrase.groups,
+                unit="ratio",
+                comparison=f"; advantage {signed(change.advantage)}" if change.advantage else "",
+                example=change.example,
+                example_url=change.example_url,
+                url=change.url,
+            )
+            yield min(abs(moved), rise) * (0.95 if moved > 0 else 0.5), row
+
+    def _with_and_without(self, has: Mask) -> str:
+        if has.all():
+            return ""
+        shift, values = self.subject.shift, self.now.values
+        shown = wording.percent if shift.unit == "ratio" else wording.number
+        own, rest = (shown(finite(values[side].mean())) for side in (has, ~has))
+        return f"; {wording.describe_subject(replace(shift, dataset=None))} is {own} with it and {rest} without"
 
     def _lead(
         self, name: str, value: str, members: Mask, code: int, now: Totals, before: Totals
     ) -> ExplanationRow:
         key, shift = name.removeprefix("metadata."), self.subject.shift
         narrowed = {"meta": f"{key}={value}"} if key != name else {key.removeprefix("stop_"): value}
+        if name.startswith(CATEGORY):
+            narrowed = {"where": f"{name.removeprefix(CATEGORY)}={value}"}
         # No filter selects long or short samples, so those links list all, the most extreme first.
         if shift.signal not in ("turns", "length"):
             members = members & self.hits
@@ -375,10 +416,13 @@ class Comparison:
     def field_names(self) -> list[str]:
         tables = [step.samples.table for step, _ in self.now.parts]
         skipped = sorted({key for table in tables for key in left_out_keys(table)})
-        self.left_out += [LeftOut(f"metadata.{key}", _NOT_INDEXED) for key in skipped]
+        untested = (key for key in skipped if not any(f"meta.{key}" in t.signals for t in tables))
+        self.left_out += [LeftOut(f"metadata.{key}", _NOT_INDEXED) for key in untested]
         metadata = {name for t in tables for name in t.coded if name.startswith("metadata.")}
         ending = [] if self.subject.shift.signal in ENDING_SIGNALS else ["stop_reason"]
-        return ["dataset", *sorted(metadata), "task", *ending]
+        categories = {name for t in tables for name in t.coded if name.startswith(CATEGORY)}
+        categories -= {CATEGORY + self.subject.shift.signal}
+        return ["dataset", *sorted(metadata), *sorted(categories), "task", *ending]
 
     def _totals(self, name: str, column: Coded) -> tuple[Totals, Totals]:
         size, earlier = len(column.names), self.before.column(name)

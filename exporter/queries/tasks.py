@@ -1,75 +1,50 @@
-"""Follows tasks across steps: which never succeed, which have regressed, and each one's history."""
+"""Follows tasks across steps: which are always, never, newly or no longer solved, or broken."""
 
-from collections.abc import Container, Iterator
 from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from exporter.queries.context import OpenStep, QueryContext
-from exporter.queries.filters import Mask, open_if_kept
+from exporter.queries.context import QueryContext
+from exporter.queries.filters import Mask, Positions, open_if_kept
 from exporter.queries.leads import Floats
-from exporter.queries.parameters import StepsQuery, TaskQuery, TasksQuery, Trend, step_range
+from exporter.queries.parameters import BadParameter, TaskQuery, TasksQuery, Trend
+from exporter.queries.prompts import prompts_of
 from exporter.queries.rows import TaskRow, TaskRows, TaskStepRow
 from exporter.queries.runs import normal_endings
 from exporter.queries.samples import finite, ordered, ranks_of
+from exporter.queries.visits import COUNTS, Visited, Visits, endings, extreme, visited
 from exporter.signals.groups import mean_of
-from exporter.signals.step import UNKNOWN, StepSamples
 from exporter.signals.table import Coded
+from exporter.text import printable
 
 T = TypeVar("T")
+Columns = dict[str, NDArray[Any]]
 
-MOST_STEPS = 2000
-MOST_SAMPLES = 500_000
+MOST_STEPS_OF_A_TASK = 5000
 LEAST_SAMPLES_TO_COMPARE = 4
-
-_SUMS = ("samples", "scored", "reward", "ended", "abnormal")
-_VISIT = np.dtype(
-    [("task", "i4"), ("step", "i8"), *((name, "f8") for name in (*_SUMS, "lowest", "highest"))]
-)
-"""One task in one step."""
-
-
-class Span:
-    """The newest steps of a range, as many as one answer may read."""
-
-    def __init__(self, context: QueryContext, asked: StepsQuery) -> None:
-        self._context, self._run, self._split = context, asked.run or "", asked.split
-        found = []
-        if asked.run is not None:
-            highest = min(asked.last or MOST_STEPS + 1, MOST_STEPS + 1)
-            first, last = step_range(asked)
-            found = context.steps(
-                self._run, asked.split, first, last, superseded=False, highest=highest
-            )
-        sizes = np.cumsum([step.samples for step in reversed(found)])
-        count = max(min(int(np.count_nonzero(sizes <= MOST_SAMPLES)), MOST_STEPS), 1)
-        self._numbers = [step.step for step in found[-count:]]
-        self._complete = len(self._numbers) == len(found)
-
-    def __iter__(self) -> Iterator[OpenStep]:
-        """In ascending order."""
-        for number in self._numbers:
-            if step := open_if_kept(self._context, self._run, self._split, number):
-                yield step
-            else:
-                self._complete = False
-
-    def answer(self, rows: list[T], total: int) -> TaskRows[T]:
-        first, last = min(self._numbers, default=None), max(self._numbers, default=None)
-        return TaskRows(rows, total, from_step=first, to_step=last, complete=self._complete)
+# A change is half of the dataset's range or more, and this many standard errors.
+LEAST_CHANGE, LEAST_SCORE = 0.5, 3.0
+HARDLY_SOLVED = 0.2
 
 
 def task(context: QueryContext, asked: TaskQuery) -> TaskRows[TaskStepRow]:
     if asked.task is None:
         return TaskRows([], 0)
-    span, normal, rows = Span(context, asked), normal_endings(context, asked.run), []
-    for step in span:
+    found, normal, rows = visited(context, asked), normal_endings(context, asked.run), []
+    codes = [code for code, (_, name) in enumerate(found.tasks) if name == asked.task]
+    numbers = np.unique(found.visits["step"][np.isin(found.visits["task"], codes)]).tolist()
+    if len(numbers) > MOST_STEPS_OF_A_TASK:
+        numbers = numbers[-MOST_STEPS_OF_A_TASK:]
+        found = found._replace(from_step=numbers[0], complete=False, is_reading=False)
+    for step in filter(None, (open_if_kept(context, asked.run or "", asked.split, n) for n in numbers)):
         samples, datasets = step.samples, step.samples.table.column("dataset")
-        own = _wanted(samples, asked) & samples.table.column("task").is_in({asked.task})
+        own = samples.table.column("task").is_in({asked.task})
+        if asked.dataset is not None:
+            own &= datasets.is_in({asked.dataset})
         for code in np.unique(datasets.codes[own]).tolist():
             at = np.flatnonzero(own & (datasets.codes == code))
-            ended, abnormal = (int(mask[at].sum()) for mask in _endings(samples, normal))
+            ended, abnormal = (int(mask[at].sum()) for mask in endings(samples, normal))
             rewards, dataset = samples.rewards[at], datasets.names[code]
             place = {"run": asked.run, "split": asked.split, "step": step.record.step}
             rows.append(
@@ -84,134 +59,163 @@ def task(context: QueryContext, asked: TaskQuery) -> TaskRows[TaskStepRow]:
                     url=context.links.to("step", **place, dataset=dataset, task=asked.task),
                 )
             )
-    return span.answer(rows, len(rows))
+    return _answer(found, rows, len(rows))
 
 
 def tasks(context: QueryContext, asked: TasksQuery) -> TaskRows[TaskRow]:
-    span, normal = Span(context, asked), normal_endings(context, asked.run)
-    code_of: dict[tuple[str | None, str], int] = {}
-    visits = [_visits(step, asked, normal, code_of) for step in span]
-    if not code_of:
-        return span.answer([], 0)
-    keys = list(code_of)
-    datasets = Coded.of([dataset for dataset, _ in keys])
-    columns, trends = _by_task(np.concatenate(visits), datasets, asked.success)
+    found = visited(context, asked)
+    if not len(found.visits):
+        return _answer(found, [], 0)
+    chosen, columns, trends = _chosen(found, asked)
+    page = chosen[asked.offset :][: asked.limit].tolist()
+    seen = {found.tasks[columns["code"][at]]: int(columns["last_step"][at]) for at in page}
+    prompts = prompts_of(context, asked.run or "", asked.split, seen)
 
-    chosen = np.argsort(-columns["samples"], kind="stable")
-    if asked.trend:
-        chosen = chosen[trends[asked.trend][chosen]]
-    match asked.sort.removeprefix("-"):
-        case "task":
-            rank, known = ranks_of(Coded.of([name for _, name in keys]))
-        case "dataset":
-            rank, known = ranks_of(datasets)
-        case column:
-            rank, known = columns[column], np.isfinite(columns[column])
-    chosen = ordered(chosen, rank, known, asked.sort.startswith("-"))
-
-    def row(code: int) -> TaskRow:
-        dataset, name = keys[code]
+    def row(at: int) -> TaskRow:
+        dataset, name = key = found.tasks[columns["code"][at]]
+        has_changed = trends["regressed"][at] or trends["newly_solved"][at]
         return TaskRow(
             task=name,
             dataset=dataset,
-            steps=int(columns["steps"][code]),
-            samples=int(columns["samples"][code]),
-            reward_mean=finite(columns["reward_mean"][code]),
-            abnormal_ratio=finite(columns["abnormal_ratio"][code]),
-            first_step=int(columns["first_step"][code]),
-            last_step=int(columns["last_step"][code]),
-            reward_change=finite(columns["reward_change"][code]),
-            trend=next((trend for trend, has_it in trends.items() if has_it[code]), None),
+            prompt=prompts[key],
+            steps=int(columns["steps"][at]),
+            samples=int(columns["samples"][at]),
+            reward_mean=finite(columns["reward_mean"][at]),
+            abnormal_ratio=finite(columns["abnormal_ratio"][at]),
+            first_step=int(columns["first_step"][at]),
+            last_step=int(columns["last_step"][at]),
+            reward_change=finite(columns["reward_change"][at]),
+            change_step=int(columns["change_step"][at]) if has_changed else None,
+            trend=next((trend for trend, has_it in trends.items() if has_it[at]), None),
             url=context.links.to(
                 "task", run=asked.run, split=asked.split, dataset=dataset, task=name
             ),
         )
 
-    page = chosen[asked.offset :][: asked.limit].tolist()
-    return span.answer(list(map(row, page)), len(chosen))
+    return _answer(found, list(map(row, page)), len(chosen))
 
 
-def _wanted(samples: StepSamples, asked: StepsQuery) -> Mask:
-    if asked.dataset is None:
-        return np.ones(len(samples), bool)
-    return samples.table.column("dataset").is_in({asked.dataset})
+def task_ids(context: QueryContext, asked: TasksQuery) -> str:
+    """One on each line, whatever the page. A list that lacks some steps is refused."""
+    found = visited(context, asked)
+    if not found.complete:
+        advice = "ask again to read further" if found.is_reading else "choose a shorter range"
+        raise BadParameter(f"not every step of this range could be read; {advice}")
+    if not len(found.visits):
+        return ""
+    chosen, columns, _ = _chosen(found, asked)
+    names = dict.fromkeys(found.tasks[code][1] for code in columns["code"][chosen].tolist())
+    return "".join(f"{printable(name)}\n" for name in names)
 
 
-def _endings(samples: StepSamples, normal: Container[str]) -> tuple[Mask, Mask]:
-    """Which samples record an ending, and which an abnormal one, as in `runs.abnormal_ratio`."""
-    endings = samples.statuses if samples.stop_reasons.names == [UNKNOWN] else samples.stop_reasons
-    abnormal = endings.is_in({n for n in endings.names if n != UNKNOWN and n not in normal})
-    return ~endings.is_in({UNKNOWN}) | (UNKNOWN in normal), abnormal
+def _answer(found: Visited, rows: list[T], total: int) -> TaskRows[T]:
+    return TaskRows(
+        rows,
+        total,
+        from_step=found.from_step,
+        to_step=found.to_step,
+        complete=found.complete,
+        reading=found.is_reading,
+    )
 
 
-def _visits(
-    step: OpenStep,
-    asked: StepsQuery,
-    normal: Container[str],
-    code_of: dict[tuple[str | None, str], int],
-) -> NDArray[np.void]:
-    """Two datasets may use one task id, so a task is known by both. New ones join `code_of`."""
-    samples = step.samples
-    names, datasets = samples.table.column("task"), samples.table.column("dataset")
-    at = np.flatnonzero(_wanted(samples, asked) & ~names.is_in({None}))
-    pairs = datasets.codes[at].astype(np.int64) * len(names.names) + names.codes[at]
-    distinct, members = np.unique(pairs, return_inverse=True)
-    visits = np.zeros(len(distinct), _VISIT)
-    visits["step"] = step.record.step
-    visits["task"] = [
-        code_of.setdefault((datasets.names[dataset], names.names[name]), len(code_of))
-        for dataset, name in (divmod(pair, len(names.names)) for pair in distinct.tolist())
-    ]
-    rewards = samples.rewards[at]
-    ended, abnormal = (mask[at] for mask in _endings(samples, normal))
-    weights = (None, ~np.isnan(rewards), np.nan_to_num(rewards), ended, abnormal)
-    for name, weight in zip(_SUMS, weights, strict=True):
-        visits[name] = np.bincount(members, weight, len(distinct))
-    visits["lowest"] = _extreme(np.fmin, members, rewards, len(distinct))
-    visits["highest"] = _extreme(np.fmax, members, rewards, len(distinct))
-    return visits
+def _chosen(found: Visited, asked: TasksQuery) -> tuple[Positions, Columns, dict[Trend, Mask]]:
+    columns, trends = _by_task(found, asked.success)
+    chosen = np.argsort(-columns["samples"], kind="stable")
+    if asked.trend:
+        chosen = chosen[trends[asked.trend][chosen]]
+    match column := asked.sort.removeprefix("-"):
+        case "task" | "dataset":
+            keys = (found.tasks[code] for code in columns["code"].tolist())
+            rank, known = ranks_of(Coded.of([key[column == "task"] for key in keys]))
+        case _:
+            rank, known = columns[column], np.isfinite(columns[column])
+    return ordered(chosen, rank, known, asked.sort.startswith("-")), columns, trends
 
 
-def _by_task(
-    visits: NDArray[np.void], datasets: Coded, success: float | None
-) -> tuple[dict[str, NDArray[Any]], dict[Trend, Mask]]:
-    """The columns of TaskRow, and which tasks have each trend."""
-    visits = visits[np.argsort(visits["task"], kind="stable")]
-    codes, steps = visits["task"], np.bincount(visits["task"])
+@np.errstate(all="ignore")
+def _by_task(found: Visited, success: float | None) -> tuple[Columns, dict[Trend, Mask]]:
+    """The columns of TaskRow, and which tasks have each trend. The first that applies is shown."""
+    visits = found.visits[np.argsort(found.visits["task"], kind="stable")]
+    used, codes, steps = np.unique(visits["task"], return_inverse=True, return_counts=True)
     ends = np.cumsum(steps)
-    is_recent = ends[codes] - np.arange(len(visits)) <= np.ceil(steps / 3)[codes]
-    total = {name: np.bincount(codes, visits[name]) for name in _SUMS}
-    with np.errstate(all="ignore"):
-        (scored, reward), (scored_before, reward_before) = (
-            [np.bincount(codes, visits[name] * part) for name in ("scored", "reward")]
-            for part in (is_recent, ~is_recent)
-        )
-        change = reward / scored - reward_before / scored_before
-        columns = {
-            "steps": steps,
-            "samples": total["samples"],
-            "reward_mean": total["reward"] / total["scored"],
-            "abnormal_ratio": total["abnormal"] / total["ended"],
-            "first_step": visits["step"][ends - steps],
-            "last_step": visits["step"][ends - 1],
-            "reward_change": change,
-        }
-        # Rewards have any scale, so success is measured against the range of the task's dataset.
-        low, high = (
-            _extreme(pick, datasets.codes[codes], visits[name], len(datasets.names))[datasets.codes]
-            for pick, name in ((np.fmin, "lowest"), (np.fmax, "highest"))
-        )
-        best = _extreme(np.fmax, codes, visits["highest"], len(steps))
-        failed = best <= np.where(low < high, low / 2 + high / 2, 0)
-        regressed = (change < 0) & (change <= (low - high) / 2)
+    total = {name: np.bincount(codes, visits[name]) for name in (*COUNTS, "reward")}
+
+    # Rewards have any scale, so success is measured against the range of the task's dataset.
+    datasets = Coded.of([found.tasks[code][0] for code in used.tolist()]).codes
+    low, high = (bound[datasets] for bound in _usual_range(visits, datasets[codes]))
+    middle = np.where(low < high, low / 2 + high / 2, 0)
+    best, worst = (
+        extreme(pick, codes, visits[name], len(used))
+        for pick, name in ((np.fmax, "highest"), (np.fmin, "lowest"))
+    )
+    means = visits["reward"] / visits["scored"]
+    solved = np.nan_to_num(np.clip((means - low[codes]) / (high - low)[codes], 0, 1))
+    cuts, change, earlier = _last_change(codes, solved, visits["scored"], ends - steps)
+
+    is_regressed, is_new = change < 0, (change > 0) & (earlier <= HARDLY_SOLVED)
+    cuts = np.where(is_regressed | is_new, cuts, ends - np.ceil(steps / 3).astype(int))
+    is_recent = np.arange(len(visits)) >= cuts[codes]
+    recent, before = (
+        np.bincount(codes, visits["reward"] * part) / np.bincount(codes, visits["scored"] * part)
+        for part in (is_recent, ~is_recent)
+    )
+    columns: Columns = {
+        "code": used,
+        "steps": steps,
+        "samples": total["samples"],
+        "reward_mean": total["reward"] / total["scored"],
+        "abnormal_ratio": total["abnormal"] / total["ended"],
+        "first_step": visits["step"][ends - steps],
+        "last_step": visits["step"][ends - 1],
+        "reward_change": recent - before,
+        "change_step": np.where(is_regressed | is_new, visits["step"][cuts], np.nan),
+    }
     return columns, {
-        "never_succeeded": failed if success is None else best < success,
-        "regressed": regressed & (np.minimum(scored, scored_before) >= LEAST_SAMPLES_TO_COMPARE),
+        # Where nothing is scored, the dumps record no rewards, and no task is to blame.
+        "broken": (total["failed"] == total["samples"]) & total["scored"].any(),
+        "regressed": is_regressed,
+        "newly_solved": is_new,
+        "never_succeeded": best <= middle if success is None else best < success,
+        "always_solved": worst > middle if success is None else worst >= success,
     }
 
 
-def _extreme(pick: np.ufunc, codes: NDArray[Any], values: Floats, size: int) -> Floats:
-    """For each code, the lowest or highest of its values. NaN if it has none."""
-    extremes = np.full(size, np.nan)
-    pick.at(extremes, codes, values)
-    return extremes
+def _usual_range(visits: Visits, datasets: NDArray[np.integer]) -> tuple[Floats, Floats]:
+    """Each dataset's lowest and highest reward, but for a few that lie far outside the others."""
+    low, high = np.full((2, int(datasets.max()) + 1), np.nan)
+    order = np.flatnonzero(visits["scored"])
+    order = order[np.argsort(datasets[order], kind="stable")]
+    for own in filter(len, np.split(order, np.flatnonzero(np.diff(datasets[order])) + 1)):
+        lows, highs = np.sort(visits["lowest"][own]), np.sort(visits["highest"][own])[::-1]
+        few = (1 + len(own) // 100) * (len(own) >= 8)
+        # In a hard dataset the few are the successes, which only a wide range of the rest rules out.
+        means = visits["reward"][own] / visits["scored"][own]
+        is_wide = np.count_nonzero(means > lows[few] / 2 + highs[few] / 2) > few
+        width = highs[few] - lows[few] if is_wide else np.inf
+        low[datasets[own[0]]] = lows[lows >= lows[few] - width / 2][0]
+        high[datasets[own[0]]] = highs[highs <= highs[few] + width / 2][0]
+    return low, high
+
+
+def _last_change(
+    codes: Positions, solved: Floats, weights: NDArray[np.integer], firsts: Positions
+) -> tuple[Positions, Floats, Floats]:
+    """For each task: the visit at which it last changed, by how much, and its level until then.
+
+    The cut that parts its visits best is taken, and then the same is done with the later part.
+    """
+    counts, sums = (np.append(0, np.cumsum(each)) for each in (weights, solved * weights))
+    here, ends = np.arange(len(codes)), np.append(firsts[1:], len(codes))
+    cuts, change, starts = firsts, np.zeros(len(firsts)), firsts
+    for _ in range(3):
+        before, after = counts[here] - counts[starts][codes], counts[ends][codes] - counts[here]
+        was, now = (sums[here] - sums[starts][codes]) / before, (sums[ends][codes] - sums[here]) / after
+        mean = (was * before + now * after) / (before + after)
+        scores = np.abs(now - was) / np.sqrt(mean * (1 - mean) * (1 / before + 1 / after))
+        scores[(np.minimum(before, after) < LEAST_SAMPLES_TO_COMPARE) | ~np.isfinite(scores)] = 0
+        best = np.lexsort((-scores, codes))[firsts]
+        is_change = (scores[best] >= LEAST_SCORE) & (np.abs(now - was)[best] >= LEAST_CHANGE)
+        cuts, change = np.where(is_change, best, cuts), np.where(is_change, (now - was)[best], change)
+        starts = np.where(scores[best] >= LEAST_SCORE, best, starts)
+    return cuts, change, (sums[cuts] - sums[firsts]) / (counts[cuts] - counts[firsts])

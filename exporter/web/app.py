@@ -16,8 +16,9 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from exporter.metrics.exposition import Exposition
 from exporter.queries.context import QueryContext
-from exporter.queries.parameters import Query, parameters_of, unknown_names
+from exporter.queries.parameters import Query, TasksQuery, parameters_of, unknown_names
 from exporter.queries.runs import parse_with_latest
+from exporter.queries.tasks import task_ids
 from exporter.web import api
 from exporter.web.access import Gate
 from exporter.web.export import export_response
@@ -77,6 +78,11 @@ def make_app(
 
         return in_lane(shape, spec.reads_dumps, answer)
 
+    def listed_ids(pairs: list[tuple[str, str]]) -> Response:
+        asked = parse_with_latest(context, pairs, TasksQuery)
+        headers = {"Content-Disposition": f'attachment; filename="{asked.trend or "all"}-tasks.txt"'}
+        return PlainTextResponse(task_ids(context, asked), headers=headers)
+
     def in_lane(
         shape: type[Query], reads_dumps: bool, answer: Callable[[list[tuple[str, str]]], Response]
     ) -> Handler:
@@ -118,6 +124,7 @@ def make_app(
         routes |= {spec.path: page(spec) for spec in PAGES if spec.is_private}
         routes |= {spec.path: endpoint(spec) for spec in api.ENDPOINTS}
         routes[api.EXPORT_PATH] = partial(export_response, context, lanes)
+        routes[api.TASK_IDS_PATH] = in_lane(TasksQuery, False, listed_ids)
         description = _fixed(msgspec.json.encode(api.openapi(prefix)), "application/json")
         routes |= {"/openapi.json": description, f"{api.PREFIX}/openapi.json": description}
     app = Starlette(

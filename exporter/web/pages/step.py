@@ -23,6 +23,8 @@ from exporter.web.pages.timeline import of_dataset
 
 MOST_DOTS = 1000
 MOST_GROUPS = 256
+# The comparison goes on, and the page has it when it is next refreshed.
+TEXT_SECONDS = 2.5
 
 
 def step_page(context: QueryContext, asked: StepPageQuery) -> dict[str, Any] | None:
@@ -50,7 +52,7 @@ def step_page(context: QueryContext, asked: StepPageQuery) -> dict[str, Any] | N
     chosen, matches = selection(context, step, asked)
     listed = sample_rows(context.links, step, chosen[asked.offset :][: asked.limit], asked, matches)
     in_list(listed, asked, asked.offset + 1, len(chosen))
-    explanation = explain(context, _subject(asked))
+    explanation = explain(context, _subject(asked), TEXT_SECONDS)
     datasets = [
         (name, own, runs.abnormal_ratio(own, normal))
         for name, own in step.summary.stats.datasets.items()
