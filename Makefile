@@ -46,8 +46,9 @@ bench: .venv-bench/.installed ## speed and memory beside the peers; ARGS names s
 	@scripts/install-tools mtail
 	.venv-bench/bin/python -m bench.speed $(ARGS)
 
-bench-shifts: .venv/.installed ## the quality of the detector and of the explanations
+bench-shifts: .venv/.installed ## the quality of the detector, the explanations and the changes
 	$(BIN)/python -m bench.explain_quality; missed=$$?; \
+		$(BIN)/python -m bench.changes_quality || missed=1; \
 		$(BIN)/python -m bench.shift_quality $(ARGS) && exit $$missed
 
 check-trl: .venv-trl/.installed ## watch a real, tiny TRL training run

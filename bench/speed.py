@@ -27,6 +27,7 @@ CASES = {
         speed_formats.parquet_memory,
         speed_search.search,
         speed_search.explanation,
+        speed_search.changes,
         speed_serving.scrapes,
         speed_serving.restart,
         speed_serving.rescan,

@@ -1,4 +1,4 @@
-"""Searching dumps against `grep -F`, and how the cost of an explanation grows."""
+"""Searching dumps against `grep -F`, and how the costs of explanations and changes grow."""
 
 import json
 import random
@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlencode
 
+from bench.changed_runs import EDIT, real_text
 from bench.harness import Result, Served, against, seconds, side_by_side
 from bench.jsonl_dumps import long_row, short_row, write_rows
 from exporter.config import Config
@@ -23,6 +24,7 @@ STEPS, SAMPLES = 40, 512
 NEEDLES = ("sandbox quota exceeded", "配额已用完")
 SEARCH_TARGET = 5
 EXPLAIN_TARGET = 10
+CHANGES_SECONDS, CHANGES_MEGABYTES = 3, 300
 
 
 def search(folder: Path) -> Iterator[Result]:
@@ -102,3 +104,35 @@ def explanation(folder: Path) -> Iterator[Result]:
         f"at most {EXPLAIN_TARGET}x",
         large / small <= EXPLAIN_TARGET,
     )
+
+
+def changes(folder: Path) -> Iterator[Result]:
+    """Real text, with a phrase planted in the later steps. The server starts on a ready index."""
+    chance = random.Random(0)
+    pieces = [text for modules in real_text().values() for module in modules for text in module]
+
+    def row(step: int, index: int) -> dict[str, Any]:
+        text = "\n".join(chance.choices(pieces, k=60))[:17_300]
+        planted = f" {EDIT}" * (step >= STEPS // 2 and chance.random() < 0.15)
+        return short_row(chance, index) | {"prompt": f"{step} {index // 8}", "response": text + planted}
+
+    for samples in (SAMPLES, 10 * SAMPLES):
+        with tempfile.TemporaryDirectory(dir=folder) as own:
+            run, state = Path(own, "run"), Path(own, "state")
+            for step in range(STEPS):
+                write_rows(run / f"{step}.jsonl", (row(step, index) for index in range(samples)))
+            with Service([Root(str(run))], Config(), state) as service:
+                service.read_everything()
+            with Served(run, state) as served:
+                served.wait_for("/-/ready")
+                began, spent = time.perf_counter(), served.cpu_seconds()
+                rows = served.rows(f"changes?run=run&from_step={STEPS // 2}")
+                elapsed, megabytes = time.perf_counter() - began, served.peak_megabytes()
+                spent = served.cpu_seconds() - spent
+        assert rows[0]["phrase"] == EDIT, rows[:1]
+        yield Result(
+            f"`/changes`, 20 steps against 20, of {samples:,} samples of 18 KB",
+            f"{elapsed:.1f} s ({spent:.1f} s of CPU), {megabytes:.0f} MB",
+            f"at most {CHANGES_SECONDS} s and {CHANGES_MEGABYTES} MB",
+            elapsed <= CHANGES_SECONDS and megabytes <= CHANGES_MEGABYTES,
+        )
