@@ -78,6 +78,14 @@ def shuffled(groups: list[Group], chance: random.Random) -> bool:
     return bool(named(groups[: len(groups) // 2], groups[len(groups) // 2 :]))
 
 
+def recurring(chance: random.Random) -> bool:
+    """Each of 120 tasks has words of its own, and the baseline is four times as long."""
+    modules = [*real_text()["prose"], *real_text()["code"]][:120]
+    tasks = (chance.randrange(len(modules)) for _ in range(2 * GROUPS + GROUPS // 2))
+    groups = [Group(f"Task {n}", None, chance.sample(modules[n], GROUP_SIZE)) for n in tasks]
+    return bool(named(groups[: GROUPS // 2], groups[GROUPS // 2 :]))
+
+
 def praise_groups() -> list[Group]:
     rows = map(json.loads, gzip.decompress(PRAISE.read_bytes()).splitlines())
     by_group = groupby(rows, lambda row: (row["step"], row["group_index"], row["prompt"]))
@@ -93,6 +101,7 @@ def trials_of(trials: int) -> Iterator[Result]:
     yield Result(what, f"first, and whole, in {first:.0%}", "95%", first >= 0.95)
     quiet: dict[str, Callable[[random.Random], object]] = {
         "real text, its groups shuffled": lambda c: shuffled(drawn(c) + drawn(c), c),
+        "real text of tasks that recur": recurring,
         "the mix of datasets goes from 20:80 to 80:20": lambda c: named(drawn(c, 0.8), drawn(c, 0.2)),
         "the same, in dumps that name no dataset": lambda c: named(drawn(c, 0.8, False), drawn(c, 0.2, False)),
     }

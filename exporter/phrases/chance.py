@@ -69,17 +69,18 @@ class Seed(NamedTuple):
 
 
 class Shuffles:
-    """A task that both sides have is compared with itself, group by group.
+    """A task that keeps recurring on both sides is compared with itself, group by group.
 
-    Any other task counts once, however often it recurs, and is compared with those of its kind.
+    Any other task counts once on each side that has it, and is compared with those of its kind.
     What has nothing to be compared with has no weight.
     """
 
     def __init__(self, samples: Samples, kinds: Places) -> None:
         tasks = codes_of(kinds, samples.tasks)
-        recurs = _on_both_sides(tasks, samples.is_now)
+        visits = np.bincount(tasks[np.unique(samples.groups, return_index=True)[1]], minlength=len(tasks))
+        recurs = _on_both_sides(tasks, samples.is_now) & (visits[tasks] >= LEAST_UNITS)
         strata = codes_of(kinds, np.where(recurs, tasks, -1))
-        units = codes_of(strata, tasks, np.where(recurs, samples.groups, -1))
+        units = codes_of(strata, tasks, samples.is_now, np.where(recurs, samples.groups, -1))
         self.compared: Mask = _on_both_sides(strata, samples.is_now)
         # In the order of their strata.
         keys = strata.astype(np.int64) * len(units) + units

@@ -18,7 +18,7 @@ MOST_PHRASES = 20
 LEAST_CHANGE = 0.01
 SAME_SAMPLES = 0.9
 """Two wordings of one part that share this much of their samples are one finding."""
-_MOST_TRIES = 200
+_MOST_TRIES = 100
 _MOST_KINDS_OF_PROMPT = 3
 
 
@@ -41,6 +41,8 @@ class Phrase(NamedTuple):
     coverage: float
     """How much of their text it makes up, in the samples that have it."""
     first_step: int
+    initial_rate: float
+    """Its rate before `first_step`, whatever the baseline's."""
     example: str
     example_sample: int
 
@@ -133,16 +135,19 @@ class _Finder:
         self._sizes = np.where(corpus.sizes, corpus.sizes / (sizes.mean() if len(sizes) else 1), 1)
 
     def find(self, least: float) -> list[_Found]:
-        corpus, shuffles, tries = self._corpus, self._shuffles, 0
+        corpus, shuffles, tries = self._corpus, self._shuffles, [0, 0]
         found: list[_Found] = []
         taken = np.zeros(len(corpus.tokens), bool)
-        for seed in self._seeds:
-            if abs(seed.score) <= least or tries >= _MOST_TRIES or len(found) >= MOST_PHRASES:
-                break
+        passed = [seed for seed in self._seeds if abs(seed.score) > least]
+        # What came is found first, since it may be why other words went.
+        for seed in sorted(passed, key=lambda seed: seed.score < 0):
+            alike = sum(each.score * seed.score > 0 for each in found)
+            if tries[seed.score > 0] >= _MOST_TRIES or alike >= MOST_PHRASES:
+                continue
             has = self._having(seed)
             if not self._is_news(has, seed.score, found) or self._follows_length(has, seed, least):
                 continue
-            tries += 1
+            tries[seed.score > 0] += 1
             gram = corpus.gram_in(int(seed.samples[0]), seed.gram)
             places = corpus.find(gram)
             # What is left of a gram outside the wordings found so far must pass by itself.
@@ -156,6 +161,8 @@ class _Finder:
             for offset in range(len(tokens)):
                 taken[places + offset] = True
             is_wording = not _is_number(tokens) and self._is_news(has, score, found)
+            if score < 0 and len(tokens) <= 3 and self._was_displaced(has, found, least):
+                continue
             if is_wording and not self._echoes_prompt(tokens, has & side, score, least):
                 found.append(_Found(self._part, tokens, places, has, shuffles.score(has)))
         return [each for each in found if not self._is_fragment(each, found)]
@@ -169,7 +176,8 @@ class _Finder:
         judged = self._shuffles.compared if found.score < 0 and is_one_run else self._now
         advantage, is_rewarded = _advantage(samples, has, judged)
         steps = np.where(samples.is_now | is_one_run, samples.steps, -1)[self._shuffles.compared]
-        later = has & self._now
+        later, compared = has & self._now, has[self._shuffles.compared]
+        earlier = compared[steps < (first_step := _onset(steps, compared))]
         return Phrase(
             text=wording.spelled(corpus, found.tokens, found.places),
             part=found.part,
@@ -184,7 +192,8 @@ class _Finder:
             coverage=min(
                 len(places) * len(found.tokens) / (np.diff(corpus.starts) - 1)[has & side].sum(), 1
             ),
-            first_step=_onset(steps, has[self._shuffles.compared]),
+            first_step=first_step,
+            initial_rate=float(earlier.mean()) if len(earlier) else 0,
             example=wording.example(
                 corpus, int(places[corpus.samples_at(places) == shown][0]), len(found.tokens)
             ),
@@ -209,6 +218,14 @@ class _Finder:
         expected = 1 - (1 - min(has.mean(), 0.999)) ** self._sizes
         score = self._shuffles.score(has - expected) * np.sign(seed.score)
         return bool(score < 0.8 * least)
+
+    def _was_displaced(self, has: Mask, found: list[_Found], least: float) -> bool:
+        """Whether it went only from the samples that a new wording has come to."""
+        for risen in (each.has for each in found if each.score > 0 and not each.has.all()):
+            expected = np.where(risen, has[risen].mean(), has[~risen].mean())
+            if self._shuffles.score(has - expected) > -least:
+                return True
+        return False
 
     def _echoes_prompt(self, tokens: Hashes, has: Mask, score: float, least: float) -> bool:
         """Whether it has a word that came or went with the prompts of its samples."""

@@ -71,5 +71,8 @@ def _located(corpus: Corpus, place: int, length: int) -> tuple[str, Places, Plac
 def _one_round(phrase: list[int]) -> list[int]:
     periods = range(1, min(len(phrase) // 3, _LONGEST_LOOP) + 1)
     period = next((n for n in periods if phrase[n:] == phrase[:-n]), len(phrase))
+    if period < len(phrase):
+        # The stop that ends each round may have ended the text before the loop too.
+        phrase = phrase[phrase[0] in tokens_of(". ! ? , 。").hashes :]
     # One token is no loop, so a short round is shown several times.
     return phrase[: period * max(3 // period, 1)]

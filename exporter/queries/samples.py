@@ -21,7 +21,7 @@ from exporter.signals.step import StepSamples
 from exporter.signals.table import FLAG, MISSING, Coded, Values
 from exporter.signals.values import PREVIEW_LENGTH
 from exporter.text import shortened
-from exporter.transcripts.matching import Excerpt
+from exporter.transcripts.matching import MATCH, Excerpt
 
 Matches = dict[int, Excerpt | None]
 """By position. A sample that passed by its metadata alone has no excerpt."""
@@ -178,7 +178,7 @@ def sample_link(
         id=step.samples.id_of(position),
         **text,
     )
-    return link and link + "#match" * bool(text)
+    return link and link + f"#mark-{MATCH}" * bool(text)
 
 
 def _sort_key(opened: OpenStep, column: str) -> tuple[NDArray[Any], Mask]:

@@ -14,6 +14,7 @@ from exporter.signals import values
 from exporter.signals.table import MISSING
 from exporter.text import encodable, shortened
 from exporter.transcripts.content import Passage, Reading, Wanted, read_sample
+from exporter.transcripts.matching import Wanted as Sought
 from exporter.transcripts.messages import MessageRow, as_text, rows_of
 from exporter.transcripts.tokens import Token, TokenWindow
 from exporter.transcripts.train import TrainRow
@@ -59,12 +60,12 @@ class Transcript(NamedTuple):
     passages: list[Passage]
 
 
-def read_transcript(context: QueryContext, found: OpenSample, asked: TokensQuery) -> Transcript:
+def read_transcript(context: QueryContext, found: OpenSample, asked: TokensQuery, sought: Sought) -> Transcript:
     """Raises Gone unless the dump still holds the sample."""
     step, window = found.step, (asked.start, asked.end)
     flags = (name for name in step.columns if step.signals[name].passage)
     raised = tuple(name for name in flags if step.columns[name][found.position] == 1)
-    wanted = Wanted(tokens=window, flags=raised, entries=context.config.reading.signals)
+    wanted = Wanted(tokens=window, flags=raised, entries=context.config.reading.signals, sought=sought)
     reading = _read(context, found, wanted)
     text = _text(context, found, reading)
     return Transcript(text, reading.content.messages, reading.tokens, reading.passages)

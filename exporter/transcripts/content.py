@@ -11,6 +11,8 @@ from exporter.signals.own import SignalEntry, with_own
 from exporter.text import encodable
 from exporter.trainers.layout import Layout
 from exporter.transcripts.leaf import shown
+from exporter.transcripts.matching import MATCH
+from exporter.transcripts.matching import Wanted as Sought
 from exporter.transcripts.messages import MessageRow, as_text, message_rows, rows_as_text
 from exporter.transcripts.tokens import TokenWindow, token_window
 from exporter.transcripts.train import TrainRow, train_row
@@ -56,6 +58,8 @@ class Wanted(NamedTuple):
     """Those whose passages are wanted,"""
     entries: tuple[SignalEntry, ...] = ()
     """and the user's own signals, which they may be among."""
+    sought: Sought = Sought()
+    """The search whose first match is wanted as a passage."""
 
 
 class Reading(NamedTuple):
@@ -84,7 +88,7 @@ def read_sample(
         tokens = TokenWindow([], 0)
         if wanted.tokens:
             tokens = token_window(row, train, leaf.path, *wanted.tokens)
-        talk = _conversation(leaf.layout, row, beside) if wanted.flags else None
+        talk = _conversation(leaf.layout, row, beside) if wanted.flags or wanted.sought.texts else None
         passages = list(_passages(talk, wanted)) if talk else []
     yield Reading(content, train, tokens, passages)
 
@@ -95,8 +99,10 @@ def _conversation(layout: Layout, row: Row, beside: Beside) -> Conversation:
 
 
 def _passages(conversation: Conversation, wanted: Wanted) -> Iterator[Passage]:
-    for name in wanted.flags:
-        find = with_own(wanted.entries)[name].passage
+    finders = {name: with_own(wanted.entries)[name].passage for name in wanted.flags}
+    if wanted.sought.texts:
+        finders[MATCH] = wanted.sought.passage
+    for name, find in finders.items():
         if find and (piece := find(conversation)):
             text = piece.text
             if isinstance(piece.field, int):

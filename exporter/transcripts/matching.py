@@ -9,12 +9,13 @@ import re2
 
 from exporter.formats.format import Row
 from exporter.formats.torch.values import LazyList, LazyText, Placeholder, plain
-from exporter.signals.conversation import Part
+from exporter.signals.conversation import PARTS, Conversation, Part, Piece
 from exporter.text import encodable
 
 EXCERPT_MARGIN = 80
 LONGEST_MATCH_SHOWN = 400
-MOST_MARKS = 200
+MATCH = "search-match"
+"""The name of a match among the passages of a sample."""
 
 # What our own pages put in place of the text, so that what is copied from them is found.
 _STANDS_FOR = {
@@ -59,9 +60,18 @@ class Wanted(NamedTuple):
         """Raises ValueError with what is wrong."""
         _compiled(self)
 
-    def spans(self, text: str) -> list[tuple[int, int]]:
-        found = zip(range(MOST_MARKS), _compiled(self).finditer(encodable(text)), strict=False)
-        return [match.span() for _, match in found if match.end() > match.start()]
+    def span(self, text: str) -> tuple[int, int] | None:
+        match = _compiled(self).search(encodable(text)) if self.texts else None
+        return match.span() if match else None
+
+    def passage(self, talk: Conversation) -> Piece | None:
+        """The first match in the conversation."""
+        pieces = [piece for part in self.parts or PARTS for piece in talk.part(part)]
+        for piece in sorted(pieces, key=lambda piece: piece.message):
+            if span := self.span(piece.text):
+                text = encodable(piece.text[slice(*span)])
+                return Piece(text, piece.message, piece.offset + span[0], piece.field)
+        return None
 
     def first_in(self, values: Iterable[str | float]) -> Excerpt | None:
         """A number matches only as a whole, since ids are often numbers."""

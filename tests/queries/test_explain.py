@@ -136,7 +136,7 @@ def test_trace_ids_are_not_blamed_and_keys_that_were_left_out_are_named(rig, wri
 
     answer = write_run(rig, change, size=144, write=write).api("explain", step=HEALTHY).json()
     assert [row["field"] for row in answer["rows"]] == ["stop_detail"]
-    assert [key["field"] for key in answer["left_out"]] == ["metadata.seconds", "metadata.trace_id"]
+    assert [key["field"] for key in answer["left_out"]] == ["metadata.trace_id"]
 
 
 def test_each_cause_has_its_count_and_a_real_example(rig):

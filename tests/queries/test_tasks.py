@@ -1,6 +1,6 @@
 import pytest
 
-from exporter.queries import tasks
+from exporter.queries import visits
 from tests.support.dumps import sample, write_jsonl
 
 
@@ -69,8 +69,48 @@ def test_a_prompt_is_one_task_across_steps_but_not_across_datasets(rig):
     ]
 
 
-def test_an_answer_says_when_it_left_older_steps_out(rig, monkeypatch):
-    assert write_run(rig).api("tasks").json()["complete"]
-    monkeypatch.setattr(tasks, "MOST_SAMPLES", 40)
+def test_a_long_run_is_read_further_with_each_request(rig, monkeypatch):
+    monkeypatch.setattr(visits, "BLOCK_STEPS", 2)
+    monkeypatch.setattr(visits, "READING_SECONDS", 0)
+    answer = write_run(rig).api("tasks").json()
+    assert (answer["from_step"], answer["complete"], answer["reading"]) == (4, False, True)
+    assert "ask again" in rig.api("task-ids").json()["error"]
+    monkeypatch.setattr(visits, "READING_SECONDS", 60)
     answer = rig.api("tasks").json()
-    assert (answer["from_step"], answer["to_step"], answer["complete"]) == (4, 5, False)
+    assert (answer["from_step"], answer["to_step"], answer["complete"]) == (0, 5, True)
+
+
+def test_a_change_is_found_wherever_it_lies_and_whatever_one_reward_is(rig):
+    outcomes = {
+        "early": lambda step, n: step < 1,
+        "late": lambda step, n: step < 29,
+        "for a while": lambda step, n: 12 <= step < 20,
+        "hacked": lambda step, n: step >= 26,
+        "easy": lambda step, n: 100 if (step, n) == (3, 0) else 1,
+        "even": lambda step, n: (step + n) % 3 == 0,
+        "ungraded": lambda step, n: None,
+        "crashing": lambda step, n: 0,
+    }
+    for step in range(30):
+        rows = []
+        for name, outcome in outcomes.items():
+            for n in range(4):
+                reward = None if (won := outcome(step, n)) is None else float(won)
+                talk = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": name}]
+                rows.append(sample(len(rows), prompt=talk, reward=reward, response=f"{step}"))
+                rows[-1]["metadata"] |= {"error": "no image"} if name == "crashing" else {}
+        write_jsonl(rig.run / f"{step}.jsonl", rows)
+    rows = rig.settle().rows("tasks")
+    assert {row["prompt"]: (row["trend"], row["change_step"]) for row in rows} == {
+        "early": ("regressed", 1),
+        "late": ("regressed", 29),
+        "for a while": ("regressed", 20),
+        "hacked": ("newly_solved", 26),
+        "easy": ("always_solved", None),
+        "even": (None, None),
+        "ungraded": ("broken", None),
+        "crashing": ("broken", None),
+    }
+    broken = {row["task"] for row in rows if row["trend"] == "broken"}
+    assert set(rig.api("task-ids", trend="broken", limit=1).text.splitlines()) == broken
+    assert "<bdi>hacked</bdi>" in rig.get("/tasks", run="run", trend="newly_solved").text

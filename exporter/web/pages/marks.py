@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from markupsafe import Markup, escape
 
 from exporter.transcripts.content import Passage
+from exporter.transcripts.matching import MATCH, Wanted
 
 
 def marked_in(text: str, passages: Sequence[Passage]) -> Markup | None:
@@ -24,6 +25,12 @@ def marked_in(text: str, passages: Sequence[Passage]) -> Markup | None:
 
 def passages_at(passages: Sequence[Passage], message: int, field: str | int) -> list[Passage]:
     return [each for each in passages if (each.message, each.field) == (message, field)]
+
+
+def match_among(sought: Wanted, text: str) -> list[Passage]:
+    """For a match that is not in the conversation, but in an error or a field."""
+    span = sought.span(text)
+    return [Passage(MATCH, text[slice(*span)], -1, "", span[0], False)] if span else []
 
 
 def _place(text: str, passage: Passage) -> int:

@@ -3,8 +3,10 @@
 from bisect import bisect
 from functools import partial
 from http import HTTPStatus
+from urllib.parse import quote
 from typing import Any, Literal, NamedTuple
 
+import msgspec
 import numpy as np
 from starlette.exceptions import HTTPException
 
@@ -13,13 +15,15 @@ from exporter.errors import Gone
 from exporter.queries import runs
 from exporter.queries.causes import fold
 from exporter.queries.context import QueryContext
-from exporter.queries.parameters import Positive, TokensQuery
+from exporter.queries.parameters import FilterQuery, Natural, Positive, TokensQuery
 from exporter.queries.rows import SampleRow
 from exporter.queries.samples import group_of, sample_rows
 from exporter.queries.transcript import read_transcript
+from exporter.signals.conversation import Part
+from exporter.transcripts.matching import MATCH, Wanted
 from exporter.transcripts.tokens import USUAL_WINDOW, Token
-from exporter.web.pages.marks import marked_in, passages_at
-from exporter.web.pages.navigation import ListQuery, beside, changed, list_of, row_in
+from exporter.web.pages.marks import marked_in, match_among, passages_at
+from exporter.web.pages.navigation import ListQuery, beside, changed, list_of, row_in, with_more
 
 SIBLINGS_EACH_SIDE = 32
 # Of a long text, so many lines stay in view at each end, and at most so many characters.
@@ -37,6 +41,17 @@ class SamplePageQuery(TokensQuery, frozen=True):
     """Its place in that list, and the length of the list."""
     move: Literal["previous", "next"] | None = None
     """Redirects to a neighbour in that list."""
+    via: Natural | None = None
+    """The sibling that holds the place in that list, by its place in the group."""
+    q: tuple[str, ...] = ()
+    in_: tuple[Part, ...] = msgspec.field(default=(), name="in")
+    regex: bool = False
+    case: bool = True
+    """These four are the search whose match is marked."""
+
+    @property
+    def wanted(self) -> Wanted:
+        return Wanted(self.q, self.in_, self.regex, self.case)
 
 
 class Neighbours(NamedTuple):
@@ -55,7 +70,8 @@ def sample_page(context: QueryContext, asked: SamplePageQuery) -> dict[str, Any]
     group = group_of(step.samples, position).tolist()
     nth = group.index(position)
     first = max(nth - SIBLINGS_EACH_SIDE, 0)
-    siblings = sample_rows(context.links, step, group[first : nth + SIBLINGS_EACH_SIDE + 1])
+    searched = FilterQuery(q=asked.q, in_=asked.in_, regex=asked.regex, case=asked.case)
+    siblings = sample_rows(context.links, step, group[first : nth + SIBLINGS_EACH_SIDE + 1], searched)
     at = nth - first
     in_group = Neighbours(
         siblings[at - 1].url if at else None,
@@ -65,8 +81,14 @@ def sample_page(context: QueryContext, asked: SamplePageQuery) -> dict[str, Any]
     leaves = np.flatnonzero(step.samples.episodes == step.samples.episodes[position]).tolist()
     sample, normal = siblings[at], runs.normal_endings(context, step.run)
     listed = list_of(asked.list, step.run, asked.split, sample.step)
+    via = nth if asked.via is None or asked.via >= len(group) else asked.via
+    (in_place,) = sample_rows(context.links, step, [group[via]])
+    if listed:
+        kept = {"list": quote(asked.list or "", safe=""), "nth": asked.nth, "of": asked.of, "via": via}
+        for row in siblings:
+            row.url = with_more(row.url, "&".join(f"{k}={v}" for k, v in kept.items() if v is not None))
     if listed and asked.move:
-        neighbour = beside(context, listed, sample, 1 if asked.move == "next" else -1)
+        neighbour = beside(context, listed, in_place, 1 if asked.move == "next" else -1)
         raise HTTPException(HTTPStatus.SEE_OTHER, headers={"Location": neighbour})
     detail = None if sample.stop_detail == sample.stop_reason else sample.stop_detail
     error = sample.error or (None if sample.stop_reason in normal else detail)
@@ -79,16 +101,16 @@ def sample_page(context: QueryContext, asked: SamplePageQuery) -> dict[str, Any]
         "step": step.record,
         "sample": sample,
         "siblings": siblings,
-        "neighbours": _in_list(context, asked, listed, sample) if listed else in_group,
+        "neighbours": _in_list(context, asked, listed, sample, in_place) if listed else in_group,
         "values": {name: value for name, value in signals.items() if value is not None},
         "leaf": leaves.index(position) + 1,
         "leaves": len(leaves),
         "file": step.leaf(position).path,
     }
     try:
-        text, messages, tokens, passages = read_transcript(context, found, asked)
+        text, messages, tokens, passages = read_transcript(context, found, asked, asked.wanted)
     except Gone as gone:
-        return shown | {"status": 410, "gone": str(gone), "text": None, "passages": []}
+        return shown | {"status": 410, "gone": str(gone), "text": None, "passages": [], "is_marked": True}
     metadata = text.metadata
     if isinstance(metadata, dict):
         elsewhere = {"messages"} if messages else set()
@@ -100,6 +122,8 @@ def sample_page(context: QueryContext, asked: SamplePageQuery) -> dict[str, Any]
     return shown | {
         "gone": None,
         "passages": passages,
+        "match_in": partial(match_among, asked.wanted),
+        "is_marked": any(passage.name == MATCH for passage in passages) or bool(asked.in_),
         "passages_at": partial(passages_at, passages),
         "marked_in": marked_in,
         "text": text,
@@ -121,7 +145,7 @@ def folded(text: str) -> tuple[str, str, str]:
 
 
 def _in_list(
-    context: QueryContext, asked: SamplePageQuery, listed: ListQuery, sample: SampleRow
+    context: QueryContext, asked: SamplePageQuery, listed: ListQuery, sample: SampleRow, in_place: SampleRow
 ) -> Neighbours:
     """Finding a neighbour takes the whole step, so that waits until its link is followed."""
     previous, following = (
@@ -132,7 +156,7 @@ def _in_list(
         None if asked.nth == 1 else previous,
         None if asked.nth and asked.nth == asked.of else following,
         f"{asked.nth:,} of {asked.of:,}" if asked.nth and asked.of else "",
-        row_in(context.links, listed, sample),
+        row_in(context.links, listed, in_place),
     )
 
 
