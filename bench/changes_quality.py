@@ -117,7 +117,7 @@ def accidents(folder: Path) -> Iterator[Result]:
     tests: dict[str, Callable[[str], bool]] = {}
     for name, (accident, wording) in ACCIDENTS.items():
         tests[name] = partial(lambda wording, phrase: wording in phrase, wording)
-        for step in range(ONSET + 6):
+        for step in range(ONSET + 10):
             write_rows(folder / "dumps" / name / f"{step}.jsonl", agent_step(step, accident))
     if PRAISE.exists():
         (run := folder / "dumps" / "a real model learns to flatter").mkdir()
