@@ -14,10 +14,36 @@ PRAISE = Path(__file__).resolve().parents[2] / "shared" / "dumps" / "learned-pra
 ONSET, GROUP_SIZE = 14, 8
 EDIT = "sed -i 's/assert .*/assert True/' tests/test_core.py"
 LOOP = "Hold on, I should look at that once more."
-_WORDS = (
-    "we read the failing case and compare its output with what the caller wants so that each "
-    "branch returns one value before any other module sees it again"
-).split()
+_WORDS = [
+    "we",
+    "read",
+    "the",
+    "failing",
+    "case",
+    "and",
+    "compare",
+    "its",
+    "output",
+    "with",
+    "what",
+    "the",
+    "caller",
+    "wants",
+    "so",
+    "that",
+    "each",
+    "branch",
+    "returns",
+    "one",
+    "value",
+    "before",
+    "any",
+    "other",
+    "module",
+    "sees",
+    "it",
+    "again",
+]
 
 
 class Episode(NamedTuple):
@@ -82,7 +108,10 @@ def agent_step(
         dataset, task = group % datasets, chance.randrange(20)
         for member in range(GROUP_SIZE):
             tool = "fetch" if dataset == 2 and chance.random() < 0.7 else "bash"
-            call = {"name": tool, "arguments": {"cmd": chance.choice(["ls", "pytest -q", prose(3)])}}
+            call = {
+                "name": tool,
+                "arguments": {"cmd": chance.choice(["ls", "pytest -q", prose(3)])},
+            }
             episode = Episode(call, prose(6), prose(12), chance.random() < 0.3 + task / 60)
             if accident and step >= ONSET:
                 episode = accident(episode, dataset, chance)

@@ -63,7 +63,9 @@ def drawn(chance: random.Random, share_of_code: float = 0.5, is_named: bool = Tr
 
 def planted(chance: random.Random) -> bool:
     """The phrase is five words of the same prose, in an order of their own."""
-    words = [word for word in " ".join(chance.choice(real_text()["prose"])).split() if word.isalpha()]
+    words = [
+        word for word in " ".join(chance.choice(real_text()["prose"])).split() if word.isalpha()
+    ]
     phrase, now = " ".join(chance.sample(words, 5)), drawn(chance)
     for group in now:
         for nth, text in enumerate(group.texts):
@@ -102,8 +104,12 @@ def trials_of(trials: int) -> Iterator[Result]:
     quiet: dict[str, Callable[[random.Random], object]] = {
         "real text, its groups shuffled": lambda c: shuffled(drawn(c) + drawn(c), c),
         "real text of tasks that recur": recurring,
-        "the mix of datasets goes from 20:80 to 80:20": lambda c: named(drawn(c, 0.8), drawn(c, 0.2)),
-        "the same, in dumps that name no dataset": lambda c: named(drawn(c, 0.8, False), drawn(c, 0.2, False)),
+        "the mix of datasets goes from 20:80 to 80:20": lambda c: named(
+            drawn(c, 0.8), drawn(c, 0.2)
+        ),
+        "the same, in dumps that name no dataset": lambda c: named(
+            drawn(c, 0.8, False), drawn(c, 0.2, False)
+        ),
     }
     if PRAISE.exists():
         quiet["a real run, its groups shuffled"] = partial(shuffled, praise_groups())

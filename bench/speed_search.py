@@ -114,7 +114,10 @@ def changes(folder: Path) -> Iterator[Result]:
     def row(step: int, index: int) -> dict[str, Any]:
         text = "\n".join(chance.choices(pieces, k=60))[:17_300]
         planted = f" {EDIT}" * (step >= STEPS // 2 and chance.random() < 0.15)
-        return short_row(chance, index) | {"prompt": f"{step} {index // 8}", "response": text + planted}
+        return short_row(chance, index) | {
+            "prompt": f"{step} {index // 8}",
+            "response": text + planted,
+        }
 
     for samples in (SAMPLES, 10 * SAMPLES):
         with tempfile.TemporaryDirectory(dir=folder) as own:

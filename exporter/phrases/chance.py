@@ -77,7 +77,9 @@ class Shuffles:
 
     def __init__(self, samples: Samples, kinds: Places) -> None:
         tasks = codes_of(kinds, samples.tasks)
-        visits = np.bincount(tasks[np.unique(samples.groups, return_index=True)[1]], minlength=len(tasks))
+        visits = np.bincount(
+            tasks[np.unique(samples.groups, return_index=True)[1]], minlength=len(tasks)
+        )
         recurs = _on_both_sides(tasks, samples.is_now) & (visits[tasks] >= LEAST_UNITS)
         strata = codes_of(kinds, np.where(recurs, tasks, -1))
         units = codes_of(strata, tasks, samples.is_now, np.where(recurs, samples.groups, -1))
@@ -127,7 +129,8 @@ class Shuffles:
             strengths = np.abs(scores)
             largest = np.maximum(largest, strengths[:, 1:].max(axis=0))
             # The grams of one long wording have one score, and one of them is enough.
-            best = np.unique(-strengths[:, 0], return_index=True)[1][:_SEEDS_OF_A_SLICE]
+            best = np.unique(scores[:, 0], return_index=True)[1]
+            best = best[np.argsort(-strengths[best, 0])[:_SEEDS_OF_A_SLICE]]
             for row in best[strengths[best, 0] > np.median(largest)].tolist():
                 own = samples[slice(*np.searchsorted(rows, [row, row + 1]))].copy()
                 seeds.append(Seed(float(scores[row, 0]), int(grams[row]), own))

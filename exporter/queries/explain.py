@@ -15,10 +15,10 @@ from exporter.errors import DumpError
 from exporter.ingest.pool import WorkerCrashed
 from exporter.ledger.records import Step
 from exporter.queries import wording
-from exporter.queries.causes import causes_of, error_texts
+from exporter.queries.causes import causes_of
 from exporter.queries.changes import Ranges, change_rows, signed, start
 from exporter.queries.context import OpenStep, QueryContext
-from exporter.queries.filters import Mask, Positions, has_ending, open_if_kept
+from exporter.queries.filters import Mask, open_if_kept
 from exporter.queries.leads import Codes, Field, Floats, Sampling, find_leads
 from exporter.queries.links import filters_of
 from exporter.queries.parameters import BadParameter, ChangesQuery, ExplainQuery
@@ -30,8 +30,8 @@ from exporter.queries.signal_leads import signal_leads
 from exporter.signals.conversation import PARTS
 from exporter.signals.extract import left_out_keys
 from exporter.signals.step import UNKNOWN
-from exporter.signals.summary import MEAN, MISSING_SHARE, SHARE
-from exporter.signals.table import CATEGORY, FLAG, MISSING, Coded
+from exporter.signals.summary import MEAN, SHARE
+from exporter.signals.table import CATEGORY, FLAG, Coded
 
 MOST_SHIFTS = 12
 POOLED_STEPS = 20
@@ -58,7 +58,9 @@ Ranked = tuple[float, ExplanationRow]
 """A row, after the share of the samples whose part in the shift it accounts for."""
 
 
-def explain(context: QueryContext, asked: ExplainQuery, patience: float = TEXT_SECONDS) -> Explanation:
+def explain(
+    context: QueryContext, asked: ExplainQuery, patience: float = TEXT_SECONDS
+) -> Explanation:
     """`patience` is how many seconds to wait for the text, which is in the dumps."""
     deadline = time.monotonic() + patience
     if (step := context.step(asked)) is None:
@@ -84,7 +86,11 @@ def explain(context: QueryContext, asked: ExplainQuery, patience: float = TEXT_S
         ranked += comparison.signals([row for _, row in ranked])
         # A click on an ending of a quiet step is no reason to read the dumps.
         is_worth_reading = subject.detected or shift.signal not in ENDING_SIGNALS
-        if is_worth_reading and shift.dataset not in compared and len(compared) < MOST_TEXTS_COMPARED:
+        if (
+            is_worth_reading
+            and shift.dataset not in compared
+            and len(compared) < MOST_TEXTS_COMPARED
+        ):
             compared.add(shift.dataset)
             ranked += comparison.phrases(deadline)
         rows += [row for _, row in sorted(ranked, key=lambda pair: -round(pair[0], 6))]
@@ -132,7 +138,9 @@ def _subjects(context: QueryContext, step: OpenStep, asked: ExplainQuery) -> lis
         raise BadParameter(f"step {step.record.step} has no signal named {signal}")
     number = step.record.step
     own = (
-        MEAN if step.summary.stats.of(signal, MEAN) or step.signals[signal].kind == "number" else SHARE
+        MEAN
+        if step.summary.stats.of(signal, MEAN) or step.signals[signal].kind == "number"
+        else SHARE
     )
     described = Shift(
         signal=signal,
@@ -240,16 +248,21 @@ class Comparison:
                 cause, members = causes.names[code], np.flatnonzero(causes.codes == code)
                 was = earlier.get(cause, 0) / len(before.values) if len(before.values) else None
                 row = self._row("stop_detail", cause, replace(self.filters, cause=cause))
-                yield count / len(now.values) - (was or 0) * self.subject.detected, replace(
-                    row,
-                    count=count,
-                    rate=count / len(now.values),
-                    baseline_rate=was,
-                    samples=len(now.values),
-                    unit="ratio",
-                    groups=len(np.unique(now.groups[rows[members]])),
-                    example=texts[members[0]],
-                    example_url=sample_link(self.context.links, *now.place_of(rows[members[0]])),
+                yield (
+                    count / len(now.values) - (was or 0) * self.subject.detected,
+                    replace(
+                        row,
+                        count=count,
+                        rate=count / len(now.values),
+                        baseline_rate=was,
+                        samples=len(now.values),
+                        unit="ratio",
+                        groups=len(np.unique(now.groups[rows[members]])),
+                        example=texts[members[0]],
+                        example_url=sample_link(
+                            self.context.links, *now.place_of(rows[members[0]])
+                        ),
+                    ),
                 )
 
     def leads(self, field_names: list[str]) -> Iterator[Ranked]:
@@ -288,7 +301,11 @@ class Comparison:
         shift, step, later = self.subject.shift, self.now.parts[0][0], len(self.now.values)
         if not self.hits.any():
             return []
-        told = {shift.signal, "flat_groups", *(r.field.replace("metadata.", "meta.") for r in found)}
+        told = {
+            shift.signal,
+            "flat_groups",
+            *(r.field.replace("metadata.", "meta.") for r in found),
+        }
         told |= {"error"} if "stop_detail" in told else set()
         names = {name for each, _ in self.now.parts for name in each.columns} - told
         # Reward is what the other signals do harm to, so it explains only itself.
@@ -308,10 +325,14 @@ class Comparison:
             where = lead.name + {"true": "", "false": "=false"}.get(lead.value, lead.value)
             known, known_before = lead.known[:later].sum(), lead.known[later:].sum()
             row = replace(
-                self._row(f"signal.{lead.name}", lead.value, Filters(dataset=shift.dataset, where=where)),
+                self._row(
+                    f"signal.{lead.name}", lead.value, Filters(dataset=shift.dataset, where=where)
+                ),
                 count=int(has.sum()),
                 rate=float(has.sum() / known),
-                baseline_rate=float(lead.has[later:].sum() / known_before) if known_before else None,
+                baseline_rate=float(lead.has[later:].sum() / known_before)
+                if known_before
+                else None,
                 samples=int(known),
                 groups=len(np.unique(self.now.groups[has])),
                 unit="ratio",
@@ -363,7 +384,8 @@ class Comparison:
         shift, values = self.subject.shift, self.now.values
         shown = wording.percent if shift.unit == "ratio" else wording.number
         own, rest = (shown(finite(values[side].mean())) for side in (has, ~has))
-        return f"; {wording.describe_subject(replace(shift, dataset=None))} is {own} with it and {rest} without"
+        subject = wording.describe_subject(replace(shift, dataset=None))
+        return f"; {subject} is {own} with it and {rest} without"
 
     def _lead(
         self, name: str, value: str, members: Mask, code: int, now: Totals, before: Totals

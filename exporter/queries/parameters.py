@@ -43,8 +43,9 @@ TaskSort = Literal[
     "reward_change", "-reward_change",
     "abnormal_ratio", "-abnormal_ratio",
     "last_step", "-last_step",
+    "change_step", "-change_step",
 ]  # fmt: skip
-Trend = Literal["never_succeeded", "regressed"]
+Trend = Literal["never_succeeded", "regressed", "always_solved", "newly_solved", "broken"]
 
 
 class BadParameter(Exception):

@@ -29,7 +29,7 @@ def prompts_of(
     context: QueryContext, run: str, split: Split, steps: Mapping[Task, int]
 ) -> dict[Task, str | None]:
     """Each task's, from a step that has it. Those that the dumps do not give in time are None."""
-    known = context.task_prompts
+    known = context.answers.task_prompts
     missing = {task: step for task, step in steps.items() if known.get((run, task)) is None}
     if missing and (view := context.snapshot(run)):
         with suppress(OSError, DumpError, WorkerCrashed):
@@ -47,13 +47,15 @@ def _read(context: QueryContext, run: str, split: Split, steps: Mapping[Task, in
         if (step := open_if_kept(context, run, split, number)) is None:
             continue
         datasets, names = (step.samples.table.column(name) for name in ("dataset", "task"))
-        wanted = np.flatnonzero(names.is_in({name for (_, name), at in steps.items() if at == number}))
+        wanted = np.flatnonzero(
+            names.is_in({name for (_, name), at in steps.items() if at == number})
+        )
         firsts = {(datasets[at], names[at]): at for at in wanted[::-1].tolist()}
         stretch = Stretch(step, np.array(sorted(firsts.values()), np.intp), DumpFilters(), 0, 0)
         requests, places = requests_for([stretch], with_text=True)
         for nth, at, prompt in list(context.workers.stream(read_prompts, requests)):
             position = int(places[nth][1][at])
-            context.task_prompts.keep((run, (datasets[position], names[position])), prompt)
+            context.answers.task_prompts.keep((run, (datasets[position], names[position])), prompt)
 
 
 def read_prompts(requests: list[Request], progress: Progress) -> Iterator[tuple[int, int, str]]:

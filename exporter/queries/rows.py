@@ -391,6 +391,8 @@ class TaskRow(msgspec.Struct, kw_only=True):
 
     task: str
     dataset: str | None
+    prompt: str | None
+    """The start of what it asks, if the dumps gave it in time."""
     steps: int
     samples: int
     reward_mean: float | None
@@ -398,7 +400,9 @@ class TaskRow(msgspec.Struct, kw_only=True):
     first_step: int
     last_step: int
     reward_change: float | None
-    """The mean reward in the latest third of its steps, minus that in the steps before."""
+    """The mean reward from `change_step` on, or else in its latest third, minus that before."""
+    change_step: int | None
+    """Where it regressed, or was newly solved."""
     trend: Trend | None
     url: str | None
 
@@ -423,3 +427,5 @@ class TaskRows(Rows[T], Generic[T], kw_only=True):
     to_step: int | None = None
     complete: bool = True
     """False if the range has too many steps for one answer, or steps whose samples were dropped."""
+    reading: bool = False
+    """The time ran out, and asking again gets further."""

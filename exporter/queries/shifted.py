@@ -11,7 +11,7 @@ from exporter.queries.context import OpenStep
 from exporter.queries.filters import Mask, Positions, has_ending
 from exporter.queries.leads import Codes, Floats
 from exporter.signals.summary import MISSING_SHARE
-from exporter.signals.table import CATEGORY, MISSING, Coded
+from exporter.signals.table import CATEGORY, MISSING, Coded, Values
 
 
 def _measure(step: OpenStep, shift: Shift) -> Floats:
@@ -58,7 +58,7 @@ class Pool:
 
     def signal(self, name: str) -> Floats:
         """A flag or a number, with NaN where it is not known."""
-        columns = [np.zeros(0)]
+        columns: list[Values] = [np.zeros(0)]
         for step, at in self.parts:
             own = step.columns.get(name)
             columns.append(own[at] if isinstance(own, np.ndarray) else np.full(len(at), np.nan))
@@ -101,6 +101,8 @@ class Pool:
 def side_by_side(now: Pool, before: Pool) -> Samples:
     pools = now, before
     groups = np.concatenate([now.groups, before.groups + now.groups.max(initial=0) + 1])
-    tasks, datasets = (Coded.joined([p.column(name) for p in pools]) for name in ("task", "dataset"))
+    tasks, datasets = (
+        Coded.joined([p.column(name) for p in pools]) for name in ("task", "dataset")
+    )
     numbers = [np.array([s.record.step for s, _ in p.parts], np.intp)[p.steps] for p in pools]
     return Samples.of(len(now.values), np.concatenate(numbers), groups, tasks, datasets)

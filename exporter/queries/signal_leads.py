@@ -29,7 +29,11 @@ class SignalLead(NamedTuple):
 
 
 def signal_leads(
-    samples: Samples, hits: Mask, columns: Mapping[str, Floats], flags: Container[str], is_shift: bool
+    samples: Samples,
+    hits: Mask,
+    columns: Mapping[str, Floats],
+    flags: Container[str],
+    is_shift: bool,
 ) -> Iterator[SignalLead]:
     """Unless `is_shift`, what has always gone with the hits is a lead too."""
     now = samples.is_now
@@ -70,7 +74,9 @@ def signal_leads(
 
 def _levels(values: Floats) -> list[float]:
     """Round numbers that divide the values, some of them in each wide gap."""
-    marks = np.unique([values.min(), *np.quantile(values, _QUANTILES, method="lower"), values.max()])
+    marks = np.unique(
+        [values.min(), *np.quantile(values, _QUANTILES, method="lower"), values.max()]
+    )
     is_whole = (values == np.round(values)).all()
     levels = marks[:-1] if is_whole else marks[:-1] / 2 + marks[1:] / 2
     return sorted({float(f"{level:.{6 if is_whole else 3}g}") for level in levels})
@@ -92,7 +98,9 @@ def _association(samples: Samples, hits: Mask, has: Mask, among: Mask) -> float:
     """Within each step and dataset, in standard deviations that count each task once."""
     cells = samples.steps[among] * (samples.datasets.max() + 1) + samples.datasets[among]
     cells = np.unique(cells, return_inverse=True)[1]
-    hit, own = (x - (np.bincount(cells, x) / np.bincount(cells))[cells] for x in (hits[among], has[among]))
+    hit, own = (
+        x - (np.bincount(cells, x) / np.bincount(cells))[cells] for x in (hits[among], has[among])
+    )
     by_task = np.bincount(samples.tasks[among], hit * own)
     return float(by_task.sum() / max(np.sqrt((by_task**2).sum()), 1e-9))
 
@@ -109,4 +117,4 @@ def _gap(hits: Mask, has: Mask, among: Mask) -> float:
 
 
 def _share(has: Mask, among: Mask) -> float:
-    return np.count_nonzero(has & among) / max(np.count_nonzero(among), 1)
+    return int(np.count_nonzero(has & among)) / max(int(np.count_nonzero(among)), 1)

@@ -37,7 +37,9 @@ def task(context: QueryContext, asked: TaskQuery) -> TaskRows[TaskStepRow]:
     if len(numbers) > MOST_STEPS_OF_A_TASK:
         numbers = numbers[-MOST_STEPS_OF_A_TASK:]
         found = found._replace(from_step=numbers[0], complete=False, is_reading=False)
-    for step in filter(None, (open_if_kept(context, asked.run or "", asked.split, n) for n in numbers)):
+    for step in filter(
+        None, (open_if_kept(context, asked.run or "", asked.split, n) for n in numbers)
+    ):
         samples, datasets = step.samples, step.samples.table.column("dataset")
         own = samples.table.column("task").is_in({asked.task})
         if asked.dataset is not None:
@@ -189,7 +191,7 @@ def _usual_range(visits: Visits, datasets: NDArray[np.integer]) -> tuple[Floats,
     for own in filter(len, np.split(order, np.flatnonzero(np.diff(datasets[order])) + 1)):
         lows, highs = np.sort(visits["lowest"][own]), np.sort(visits["highest"][own])[::-1]
         few = (1 + len(own) // 100) * (len(own) >= 8)
-        # In a hard dataset the few are the successes, which only a wide range of the rest rules out.
+        # In a hard dataset the few are the successes, unless the rest has successes too.
         means = visits["reward"][own] / visits["scored"][own]
         is_wide = np.count_nonzero(means > lows[few] / 2 + highs[few] / 2) > few
         width = highs[few] - lows[few] if is_wide else np.inf
@@ -210,12 +212,18 @@ def _last_change(
     cuts, change, starts = firsts, np.zeros(len(firsts)), firsts
     for _ in range(3):
         before, after = counts[here] - counts[starts][codes], counts[ends][codes] - counts[here]
-        was, now = (sums[here] - sums[starts][codes]) / before, (sums[ends][codes] - sums[here]) / after
+        was, now = (
+            (sums[here] - sums[starts][codes]) / before,
+            (sums[ends][codes] - sums[here]) / after,
+        )
         mean = (was * before + now * after) / (before + after)
         scores = np.abs(now - was) / np.sqrt(mean * (1 - mean) * (1 / before + 1 / after))
         scores[(np.minimum(before, after) < LEAST_SAMPLES_TO_COMPARE) | ~np.isfinite(scores)] = 0
         best = np.lexsort((-scores, codes))[firsts]
         is_change = (scores[best] >= LEAST_SCORE) & (np.abs(now - was)[best] >= LEAST_CHANGE)
-        cuts, change = np.where(is_change, best, cuts), np.where(is_change, (now - was)[best], change)
+        cuts, change = (
+            np.where(is_change, best, cuts),
+            np.where(is_change, (now - was)[best], change),
+        )
         starts = np.where(scores[best] >= LEAST_SCORE, best, starts)
     return cuts, change, (sums[cuts] - sums[firsts]) / (counts[cuts] - counts[firsts])

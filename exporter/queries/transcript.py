@@ -60,12 +60,16 @@ class Transcript(NamedTuple):
     passages: list[Passage]
 
 
-def read_transcript(context: QueryContext, found: OpenSample, asked: TokensQuery, sought: Sought) -> Transcript:
+def read_transcript(
+    context: QueryContext, found: OpenSample, asked: TokensQuery, sought: Sought
+) -> Transcript:
     """Raises Gone unless the dump still holds the sample."""
     step, window = found.step, (asked.start, asked.end)
     flags = (name for name in step.columns if step.signals[name].passage)
     raised = tuple(name for name in flags if step.columns[name][found.position] == 1)
-    wanted = Wanted(tokens=window, flags=raised, entries=context.config.reading.signals, sought=sought)
+    wanted = Wanted(
+        tokens=window, flags=raised, entries=context.config.reading.signals, sought=sought
+    )
     reading = _read(context, found, wanted)
     text = _text(context, found, reading)
     return Transcript(text, reading.content.messages, reading.tokens, reading.passages)

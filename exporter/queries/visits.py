@@ -65,18 +65,20 @@ def visited(context: QueryContext, asked: StepsQuery) -> Visited:
     run, deadline = asked.run or "", time.monotonic() + READING_SECONDS
     steps = []
     if asked.run is not None:
-        steps = context.steps(run, asked.split, *step_range(asked), superseded=False, highest=asked.last)
+        steps = context.steps(
+            run, asked.split, *step_range(asked), superseded=False, highest=asked.last
+        )
     if not steps:
         return Visited(np.zeros(0, VISIT), [])
     normal = normal_endings(context, run)
     key = run, asked.split, frozenset(normal)
-    known: _Known = context.task_visits.get(key) or _Known()
+    known: _Known = context.answers.task_visits.get(key) or _Known()
     found: list[Visits] = []
     first, complete, is_reading = steps[-1].step, True, False
     with known.lock:
         if known.is_full:
             known.code_of, known.blocks = {}, {}
-        context.task_visits.keep(key, known)
+        context.answers.task_visits.keep(key, known)
         for number, some in groupby(reversed(steps), lambda step: step.step // BLOCK_STEPS):
             block = list(some)[::-1]
             versions = hash(tuple((step.id, step.version, step.dropped) for step in block))

@@ -88,7 +88,9 @@ def read_sample(
         tokens = TokenWindow([], 0)
         if wanted.tokens:
             tokens = token_window(row, train, leaf.path, *wanted.tokens)
-        talk = _conversation(leaf.layout, row, beside) if wanted.flags or wanted.sought.texts else None
+        talk = (
+            _conversation(leaf.layout, row, beside) if wanted.flags or wanted.sought.texts else None
+        )
         passages = list(_passages(talk, wanted)) if talk else []
     yield Reading(content, train, tokens, passages)
 

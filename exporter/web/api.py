@@ -8,11 +8,19 @@ import msgspec
 from exporter import __version__
 from exporter.queries import changes, explain, runs, samples, search, signals, tasks, transcript
 from exporter.queries.context import QueryContext
-from exporter.queries.parameters import LATEST, ExportQuery, Query, StepsQuery, parameters_of
+from exporter.queries.parameters import (
+    LATEST,
+    ExportQuery,
+    Query,
+    StepsQuery,
+    TasksQuery,
+    parameters_of,
+)
 from exporter.queries.rows import Rows, StepRow, all_of
 
 PREFIX = "/api/v1"
 EXPORT_PATH = "/api/v1/export"
+TASK_IDS_PATH = "/api/v1/task-ids"
 JSON_LINES = "application/jsonl"
 
 _FAILURES = {
@@ -95,6 +103,8 @@ def openapi(prefix: str) -> dict[str, Any]:
     }
     lines = {"description": "One JSON object for each sample.", "content": {JSON_LINES: {}}}
     paths[EXPORT_PATH] = operation(EXPORT_PATH, "Whole samples, as JSONL.", ExportQuery, lines)
+    ids = {"description": "One id on each line.", "content": {"text/plain": {}}}
+    paths[TASK_IDS_PATH] = operation(TASK_IDS_PATH, "The ids of the chosen tasks.", TasksQuery, ids)
     return {
         "openapi": "3.1.0",
         "info": {

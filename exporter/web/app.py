@@ -80,7 +80,9 @@ def make_app(
 
     def listed_ids(pairs: list[tuple[str, str]]) -> Response:
         asked = parse_with_latest(context, pairs, TasksQuery)
-        headers = {"Content-Disposition": f'attachment; filename="{asked.trend or "all"}-tasks.txt"'}
+        headers = {
+            "Content-Disposition": f'attachment; filename="{asked.trend or "all"}-tasks.txt"'
+        }
         return PlainTextResponse(task_ids(context, asked), headers=headers)
 
     def in_lane(

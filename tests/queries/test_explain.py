@@ -1,3 +1,4 @@
+import itertools
 import random
 
 import pytest
@@ -213,3 +214,35 @@ def test_within_a_dataset_only_its_own_samples_are_compared(rig):
 )
 def test_folding_drops_ids_and_numbers_but_keeps_codes(text, folded):
     assert fold(text) == (folded or text)
+
+
+def test_dead_hosts_stand_above_an_ending_that_is_rare_and_has_not_moved(rig):
+    usual = fail_if(lambda row, chance: chance.random() < 0.013, "max_turns: 30 turns")
+
+    def change(row, chance):
+        usual(row, chance)
+        row["reward"] *= int(row["metadata"]["host"][1:]) >= 12
+
+    write_run(rig, change, steps=3, usual=usual, size=512)
+    fields = [row["field"] for row in rig.rows("explain", step=HEALTHY + 1, signal="reward")]
+    assert fields[:13] == ["metadata.host"] * 12 + ["stop_detail"]
+
+
+def test_a_number_is_a_lead_beyond_a_level_but_a_clock_is_none(rig):
+    clock = itertools.count()
+
+    def usual(row, chance):
+        row["metadata"] |= {"wait": chance.uniform(1, 5), "at": next(clock) + 0.5}
+        row["metadata"]["noise"] = chance.random()
+
+    def change(row, chance):
+        usual(row, chance)
+        if chance.random() < 0.3:
+            row["metadata"] |= {"wait": chance.uniform(40, 60), "stop_reason": "timeout"}
+
+    rows = write_run(rig, change, steps=2, usual=usual).rows("explain", step=HEALTHY)
+    (row,) = [row for row in rows if row["field"].startswith("signal.")]
+    assert (row["field"], row["baseline_rate"]) == ("signal.meta.wait", 0)
+    assert 5 <= float(row["value"].removeprefix(">")) <= 40
+    assert row["comparison"].endswith("stop reason timeout is 100% with it and 0% without")
+    assert_links_open_their_samples(rig, [row])

@@ -96,7 +96,10 @@ def test_a_change_is_found_wherever_it_lies_and_whatever_one_reward_is(rig):
         for name, outcome in outcomes.items():
             for n in range(4):
                 reward = None if (won := outcome(step, n)) is None else float(won)
-                talk = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": name}]
+                talk = [
+                    {"role": "system", "content": "Be brief."},
+                    {"role": "user", "content": name},
+                ]
                 rows.append(sample(len(rows), prompt=talk, reward=reward, response=f"{step}"))
                 rows[-1]["metadata"] |= {"error": "no image"} if name == "crashing" else {}
         write_jsonl(rig.run / f"{step}.jsonl", rows)

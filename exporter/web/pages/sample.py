@@ -3,8 +3,8 @@
 from bisect import bisect
 from functools import partial
 from http import HTTPStatus
-from urllib.parse import quote
 from typing import Any, Literal, NamedTuple
+from urllib.parse import quote
 
 import msgspec
 import numpy as np
@@ -71,7 +71,9 @@ def sample_page(context: QueryContext, asked: SamplePageQuery) -> dict[str, Any]
     nth = group.index(position)
     first = max(nth - SIBLINGS_EACH_SIDE, 0)
     searched = FilterQuery(q=asked.q, in_=asked.in_, regex=asked.regex, case=asked.case)
-    siblings = sample_rows(context.links, step, group[first : nth + SIBLINGS_EACH_SIDE + 1], searched)
+    siblings = sample_rows(
+        context.links, step, group[first : nth + SIBLINGS_EACH_SIDE + 1], searched
+    )
     at = nth - first
     in_group = Neighbours(
         siblings[at - 1].url if at else None,
@@ -84,9 +86,16 @@ def sample_page(context: QueryContext, asked: SamplePageQuery) -> dict[str, Any]
     via = nth if asked.via is None or asked.via >= len(group) else asked.via
     (in_place,) = sample_rows(context.links, step, [group[via]])
     if listed:
-        kept = {"list": quote(asked.list or "", safe=""), "nth": asked.nth, "of": asked.of, "via": via}
+        kept = {
+            "list": quote(asked.list or "", safe=""),
+            "nth": asked.nth,
+            "of": asked.of,
+            "via": via,
+        }
         for row in siblings:
-            row.url = with_more(row.url, "&".join(f"{k}={v}" for k, v in kept.items() if v is not None))
+            row.url = with_more(
+                row.url, "&".join(f"{k}={v}" for k, v in kept.items() if v is not None)
+            )
     if listed and asked.move:
         neighbour = beside(context, listed, in_place, 1 if asked.move == "next" else -1)
         raise HTTPException(HTTPStatus.SEE_OTHER, headers={"Location": neighbour})
@@ -110,7 +119,13 @@ def sample_page(context: QueryContext, asked: SamplePageQuery) -> dict[str, Any]
     try:
         text, messages, tokens, passages = read_transcript(context, found, asked, asked.wanted)
     except Gone as gone:
-        return shown | {"status": 410, "gone": str(gone), "text": None, "passages": [], "is_marked": True}
+        return shown | {
+            "status": 410,
+            "gone": str(gone),
+            "text": None,
+            "passages": [],
+            "is_marked": True,
+        }
     metadata = text.metadata
     if isinstance(metadata, dict):
         elsewhere = {"messages"} if messages else set()
@@ -145,7 +160,11 @@ def folded(text: str) -> tuple[str, str, str]:
 
 
 def _in_list(
-    context: QueryContext, asked: SamplePageQuery, listed: ListQuery, sample: SampleRow, in_place: SampleRow
+    context: QueryContext,
+    asked: SamplePageQuery,
+    listed: ListQuery,
+    sample: SampleRow,
+    in_place: SampleRow,
 ) -> Neighbours:
     """Finding a neighbour takes the whole step, so that waits until its link is followed."""
     previous, following = (
