@@ -176,9 +176,9 @@ def test_dumps_that_cannot_be_read_are_named(rig):
 
 def test_an_export_holds_whole_samples(sample_runs):
     at = {"run": "miles-agent", "step": 549}
-    response = sample_runs.api("export", **at, sort="reward")
+    response = sample_runs.api("export", **at, colour="red")
     assert "miles-agent-train-549.jsonl" in response.headers["content-disposition"]
-    assert response.headers["ignored-parameters"] == "sort"
+    assert response.headers["ignored-parameters"] == "colour"
     rows = exported(sample_runs, **at)
     for row, listed in zip(rows, sample_runs.rows("samples", **at), strict=True):
         (full,) = sample_runs.rows("sample", **at, id=row["id"])
