@@ -35,9 +35,9 @@ class Reading(msgspec.Struct, frozen=True, array_like=True, gc=False):
     """Of `tested`, from the spread between groups."""
     low: float = 0.0
     high: float = 0.0
-    """The range of the rewards,"""
+    """The range of the values,"""
     flat: float = 1.0
-    """and the share of groups in which they are all equal."""
+    """and the share of groups in which they are all equal; but for reward, all at the lowest."""
 
 
 Readings = Sequence[Reading]
@@ -48,9 +48,13 @@ def reading_of(signal: str, sums: Sums | None, step: int, summary: Summary) -> R
         return None
     size = 1 if signal == "flat_groups" else min(summary.group_size, sums.samples)
     tested = sums.total if sums.logs is None else sums.logs
-    flat = summary.of("flat_groups") if signal == "reward" else None
-    spread = sums.variance, sums.low, sums.high, flat.mean if flat else 1.0
-    return Reading(step, sums.samples, size, sums.total, tested, *spread)
+    if signal == "reward":
+        flat = groups.mean if (groups := summary.of("flat_groups")) else 1.0
+    else:
+        flat = max(1 - sums.groups * size / sums.samples, 0)
+    return Reading(
+        step, sums.samples, size, sums.total, tested, sums.variance, sums.low, sums.high, flat
+    )
 
 
 def level(readings: Readings) -> float:
@@ -195,7 +199,8 @@ class MeanMeasure(_Measure, frozen=True):
         noise, least = noise + _noise_of_few_groups(before, after), self.least(before.readings)
         wander = least**2 * (REWARD_WANDER**2 + UNSEEN_REWARD_NOISE**2 / before.steps)
         score = move / sqrt(noise / _compared_samples(before, after) + wander)
-        return min(score, -dead) if (dead := _dead_grader_score(before, after)) else score
+        dead = self.signs == (-1,) and _dead_grader_score(before, after)
+        return min(score, -dead) if dead else score
 
 
 Measure = ShareMeasure | SizeMeasure | MeanMeasure

@@ -166,7 +166,8 @@ def _is_change_of_mix(new: ShiftTracker, after: Breakdown, usual: Breakdown) -> 
     if was is None or now is None or sign * now.level <= sign * was.level:
         return False
     known = usual.parts(shift)
-    if after.share(lambda key: key.dataset in known) < LEAST_KNOWN:
+    in_known = after.whole(shift, lambda key: key.dataset in known)
+    if in_known is None or in_known.samples < LEAST_KNOWN * now.samples:
         return shift.signal not in FAILURE_SIGNALS and _is_next_stage(new, after)
     # A new dataset may be harder or longer than the rest, but it should not fail.
     if_new = was.level if shift.signal in FAILURE_SIGNALS else None

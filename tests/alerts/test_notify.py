@@ -256,3 +256,13 @@ def test_the_extra_is_named_when_apprise_is_missing(monkeypatch):
     monkeypatch.setitem(sys.modules, "apprise", None)
     with pytest.raises(UsageError, match="the `notify` extra"):
         Receiver("json://127.0.0.1", 1)
+
+
+def test_a_broken_run_is_sent_once_and_so_is_its_end(rig, news):
+    history(rig.run, [rows("env_error", range(80))] * 3)
+    rig.scan()
+    ((title, message),) = news()
+    assert (title, "nothing can be learned" in message, news()) == ("Critical: run", True, [])
+    dump(rig.run, 3, rows())
+    rig.scan()
+    assert [title for title, _ in news()] == ["Alert ended: run"]

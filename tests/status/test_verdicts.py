@@ -202,6 +202,22 @@ def test_a_long_replay_for_old_steps_waits_until_their_reading_pauses(rig, obser
     assert min(observed) == 0
 
 
+def test_a_restart_goes_on_from_the_stored_detector_unless_an_earlier_step_changed(rig, observed):
+    def rows(step):
+        return [{**row, "step": step} for row in (failed(range(8)) if step > 250 else healthy(8))]
+
+    path = write_jsonl(rig.run / "log.jsonl", [row for step in range(270) for row in rows(step)])
+    before = verdict(rig.settle())
+    observed.clear()
+    after = verdict(rig.start().settle())
+    assert (min(observed), after.shifts, after.levels) == (256, before.shifts, before.levels)
+    assert (len(after.shifts), len(after.levels)) == (2, 1)
+    rig.stop()
+    append(path, lines([{**sample(8), "step": 100}]))
+    rig.start().settle()
+    assert min(observed) == 0
+
+
 def test_a_run_that_was_found_idle_goes_on_from_a_packed_checkpoint(rig, observed):
     def rows(step):
         return [{**row, "step": step} for row in (failed(range(8)) if step > 280 else healthy(8))]
