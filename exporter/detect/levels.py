@@ -125,7 +125,7 @@ class Levels(msgspec.Struct, frozen=True):
             if holds or (is_possible and count(signal, latest) >= NEARLY_ALL * latest.samples):
                 recent, groups = _latest(steps, LEAST_GROUPS)
                 share = sum(count(signal, s) for s in recent) / sum(s.samples for s in recent)
-                if share >= (NO_LONGER if holds else NEARLY_ALL) and groups >= LEAST_GROUPS:
+                if share >= NO_LONGER if holds else share >= NEARLY_ALL and groups >= LEAST_GROUPS:
                     name = next(iter(failures(latest)), None) if signal == ENDINGS else None
                     yield Level("broken", signal, "critical", 0, share, name=name)
 

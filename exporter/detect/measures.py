@@ -37,7 +37,7 @@ class Reading(msgspec.Struct, frozen=True, array_like=True, gc=False):
     high: float = 0.0
     """The range of the values,"""
     flat: float = 1.0
-    """and the share of groups in which they are all equal; but for reward, all at the lowest."""
+    """and the share of groups in which they are all equal; but for reward, all at 0."""
 
 
 Readings = Sequence[Reading]

@@ -28,7 +28,7 @@ def _summary(stats: Old, evidence: Old) -> Summary:
     return Summary(
         samples=samples,
         sums=sums,
-        group_size=evidence.get("group_size", 0.0),
+        group_size=evidence.get("group_size", 1.0),
         cells=tuple(Cell(*cell) for cell in evidence.get("cells", ())),
         stop_reasons=stats["stop_reasons"],
         statuses=stats["statuses"],
