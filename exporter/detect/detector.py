@@ -189,8 +189,8 @@ class Detector:
         )
         for tracker in list(self._active()):
             if tracker.repeats is None:
-                pending = tracker.shift.severity if confirm else None
-                self._keep(replace(tracker, shift=retroactive(tracker.shift), pending=pending))
+                quiet, found_as = retroactive(tracker.shift), tracker.shift.severity
+                self._keep(replace(tracker, shift=quiet, found_as=found_as, is_pending=confirm))
         for shift in reported:
             if shift.end_step is None:
                 self._resume(shift)
@@ -211,7 +211,7 @@ class Detector:
             # A jump's recovery is judged against its steps up to the detection.
             and (shift.kind == "creep" or own.readings[0].step <= shift.detected_step)
         ):
-            self._keep(replace(own, shift=shift, repeats=None, pending=None))
+            self._keep(replace(own, shift=shift, repeats=None, found_as=None, is_pending=False))
         else:
             self._keep(ShiftTracker.resumed(shift, criteria))
 
@@ -281,12 +281,12 @@ class Detector:
     def _renew_watches(self, dataset: str | None, summary: Summary, past: Past) -> None:
         """A signal is watched from when it is first recorded until no remembered step has it."""
         watches = self._state.scopes[dataset].watches
-        for name in summary.sums:
-            if name not in watches:
-                for key, criteria in self._criteria(name, summary.sums[name]).items():
-                    if key == RISE and dataset:
-                        criteria = replace(criteria, least_score=criteria.least_score * RISE_SCORE)
-                    watches.setdefault(key, Watch(criteria, dataset, first_step=past.steps[0][0]))
+        for name, by_name in summary.sums.items():
+            for key, criteria in self._criteria(name, by_name).items():
+                if key not in watches:
+                    score = criteria.least_score * (RISE_SCORE if key == RISE and dataset else 1)
+                    own = replace(criteria, least_score=score)
+                    watches[key] = Watch(own, dataset, first_step=past.steps[0][0])
         if not past.count % DATASET_MEMORY:
             recorded = {name for _, each in past.steps for name in each.sums}
             self._known = {}
@@ -317,7 +317,7 @@ class Detector:
         state, shift = self._state, tracker.shift
         if tracker.repeats is None:
             state.ended += (shift,)
-        if shift.outcome != "new_normal" or (shift.severity == "info" and not shift.retroactive):
+        if shift.outcome != "new_normal" or (tracker.found_as or shift.severity) == "info":
             return
         if lasts and severity.stays_bad(shift, self._signals):
             state.lasting += (tracker.lasting(),)

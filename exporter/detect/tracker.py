@@ -61,8 +61,10 @@ class ShiftTracker(msgspec.Struct, frozen=True, kw_only=True):
     """The step at which a jump last became worse, for the same cause."""
     repeats: Spikes | None = None
     """Set while this only repeats earlier spikes. It is then not reported."""
-    pending: Severity | None = None
-    """What a retroactive shift becomes once a new step shows it too."""
+    found_as: Severity | None = None
+    """The severity that a retroactive shift would have had,"""
+    is_pending: bool = False
+    """and whether it gets that once a new step shows it too."""
 
     @classmethod
     def resumed(cls, shift: Shift, criteria: Criteria) -> Self:
@@ -105,12 +107,12 @@ class ShiftTracker(msgspec.Struct, frozen=True, kw_only=True):
             tracker = replace(tracker, readings=(*self.readings[is_creep:], reading))
             tracker = tracker._follow_creep() if is_creep else tracker._follow_jump()
             if (
-                self.pending
+                self.is_pending
                 and tracker.shift.outcome is None
                 and self.baseline.size([reading]) >= 1
             ):
-                news = {"severity": self.pending, "retroactive": False, "detected_step": step}
-                tracker = replace(tracker.with_shift(**news), pending=None)
+                news = {"severity": self.found_as, "retroactive": False, "detected_step": step}
+                tracker = replace(tracker.with_shift(**news), is_pending=False)
         if tracker.shift.outcome is None and tracker.age > self.lifetime:
             return tracker.with_shift(end_step=step, outcome="new_normal")
         return tracker

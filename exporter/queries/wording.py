@@ -20,7 +20,7 @@ FIELD_NAMES = {
     "turns": "turns",
     "reward": "reward",
 }
-MOST_FOLLOWERS = 2
+MOST_FOLLOWERS = 3
 _FAULTS = {
     PathFault.MISSING: "does not exist",
     PathFault.EMPTIED: "is empty, though it had dumps",
@@ -129,17 +129,15 @@ def describe(finding: Finding, now: float) -> str:
 
 def _describe_company(shift: Shift, followers: Sequence[Shift]) -> str:
     """What else the alert should name: what was read in the transcripts, and other datasets."""
-    told = [
-        f"{describe_subject(other)} {describe_move(other)}"
-        for other in followers
-        if other.severity != "info"
-        and (
-            other.signal not in CORE_SIGNALS
-            or other.with_rising_reward
-            or (other.signal == shift.signal and other.dataset)
-        )
-    ]
-    text = "".join(f"; {each}" for each in told[:MOST_FOLLOWERS])
+    by_signal: dict[str, Shift] = {}
+    in_other_datasets = []
+    for other in (other for other in followers if other.severity != "info"):
+        if other.signal == shift.signal:
+            in_other_datasets += [other] * bool(other.dataset)
+        elif other.signal not in CORE_SIGNALS or other.with_rising_reward:
+            by_signal.setdefault(other.signal, other)
+    told = [*in_other_datasets[:1], *by_signal.values(), *in_other_datasets[1:]][:MOST_FOLLOWERS]
+    text = "".join(f"; {describe_subject(other)} {describe_move(other)}" for other in told)
     if shift.with_rising_reward and (shift.is_reward_rise or shift.severity == "critical"):
         text += "; check that the grader is not being cheated"
     return text
@@ -155,7 +153,7 @@ def _describe_levels(finding: Finding) -> str:
     else:
         level = f"{number(first.current)}, {first.kind} its limit of {number(first.limit)}"
         text = f"the mean of {first.signal} is {level}, {since}"
-    return text + "; it was found in old steps, so nobody is paged yet" * finding.is_quiet
+    return text + "; it was found in old steps, so nobody is paged" * finding.is_quiet
 
 
 def _describe_ruin(level: Level) -> str:
@@ -238,6 +236,8 @@ def _describe_state(finding: Finding, ago: str) -> str:
             return f"the function of the signal {finding.signal} fails: {finding.cause}"
         case State.UNRECORDED:
             return f"{split} steps record no {_fields(finding)}, so failures cannot be seen"
+        case State.UNJUDGED if finding.current is None:
+            return f"one {split} step, so there is nothing to compare it with"
         case State.UNJUDGED:
             return f"{counted(count, f'more {split} step')} needed to tell what is normal"
         case _:

@@ -306,7 +306,8 @@ def _sums(
     scatter = squares - 2 * mean * by_size + mean * mean * size_squares
     variance = max(scatter, 0.0) / freedom if freedom > 0 else 0.0
     if kind in ("number", "size"):
-        return Sums(int(samples), total, variance, 0, low, high, tested if kind == "size" else None)
+        logs = tested if kind == "size" else None
+        return Sums(int(samples), total, variance, int(groups), low, high, logs)
     # One group shows no spread, so assume that it ends as one.
     variance = variance if freedom > 0 else total * (samples - total)
     return Sums(int(samples), int(total), variance, int(groups))

@@ -41,7 +41,7 @@ class Sums(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True, gc=
     variance: float | None = None
     """Of the total, or of `logs`, had other prompts been drawn. None if it cannot be judged."""
     groups: int = 0
-    """How many groups add to the total of a flag or a category's value."""
+    """How many groups have a total above 0."""
     low: float = 0.0
     high: float = 0.0
     logs: float | None = None

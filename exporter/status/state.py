@@ -260,7 +260,9 @@ def _split_findings(
             findings += _high_levels(settings, split)
         if name == "train":
             findings += _slowdown(settings, split, now)
-        findings.append(_coverage(split))
+        findings.append(_coverage(split, is_alone=list(run.splits) == ["eval"]))
+    else:
+        findings += (replace(finding, is_quiet=True) for finding in level_findings(split))
     return [replace(f, split=name, step=_step_to_open(f, split)) for f in findings]
 
 
@@ -401,7 +403,7 @@ def _slowdown(settings: AlertSettings, split: SplitSnapshot, now: float) -> Iter
             return
 
 
-def _coverage(split: SplitSnapshot) -> Finding:
+def _coverage(split: SplitSnapshot, is_alone: bool) -> Finding:
     """What the absence of other findings is worth."""
     steps = [step.stats for step in split.window if step.stats.samples]
     fields = ("stop_reason", "status", "reward")
@@ -409,5 +411,7 @@ def _coverage(split: SplitSnapshot) -> Finding:
     if unrecorded == fields:
         return Finding(State.UNRECORDED, "info", unrecorded=unrecorded)
     if not split.verdict.judged:
-        return Finding(State.UNJUDGED, "info", current=split.verdict.steps_needed)
+        # An eval with no training beside it is usually all there will be.
+        needed = None if is_alone and len(steps) == 1 else split.verdict.steps_needed
+        return Finding(State.UNJUDGED, "info", current=needed)
     return Finding(State.ACTIVE, "ok", unrecorded=unrecorded, history=split.shifts)

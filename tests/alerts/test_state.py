@@ -219,3 +219,14 @@ def test_the_lead_of_an_incident_speaks_for_it_until_all_of_it_is_over(rig):
     (words,) = scrape.select("rollout_finding_info", key=lead.labels["key"])
     assert "recovered at step 11; but status failed rose" in words.labels["summary"]
     assert verdict(rig)[:2] == ("shifted", "critical")
+
+
+def test_an_eval_that_stands_alone_is_not_told_to_wait(rig):
+    history(rig.run, [rows()], prefix="eval_")
+    words = "one eval step, so there is nothing to compare it with"
+    assert verdict(rig.scan(), "eval") == ("unjudged", "info", words)
+
+
+def test_a_broken_run_that_was_over_when_first_seen_is_shown_so_and_pages_nobody(rig):
+    history(rig.run, [rows("env_error", range(80))] * 10, silence=HOUR)
+    assert (verdict(rig.scan())[:2], alerts(rig)) == (("broken", "critical"), [])

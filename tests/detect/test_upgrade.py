@@ -50,3 +50,11 @@ def test_a_reported_shift_whose_steps_no_longer_show_it_is_followed_to_its_end()
     assert [(s.start_step, s.end_step) for s in detector.shifts() if s.name == "timeout"] == [
         (20, 40)
     ]
+
+
+def test_an_improvement_found_in_old_steps_does_not_last_as_a_bad_level():
+    detector = detector_after([BAD] * 20 + [CALM] * 5)
+    detector.adopt([])
+    for number in range(25, 140):
+        detector.observe(number, CALM)
+    assert ([s.outcome for s in detector.shifts()], detector.lasting()) == (["new_normal"], [])
