@@ -22,3 +22,8 @@ def shortened(text: str, limit: int) -> str:
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}" + ("" if number == 1 else "s")
+
+
+def kind_of(cause: str) -> str:
+    """What is left of a message without its paths and numbers."""
+    return re.sub(r"'[^']*/[^']*'|\S*/\S*|\S*[0-9]\S*", "", cause)

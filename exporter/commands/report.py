@@ -16,11 +16,11 @@ from exporter.commands.settings import add_paths, add_reading_flags, config_from
 from exporter.ledger.roots import parse_roots
 from exporter.logs import log_to
 from exporter.queries import runs
-from exporter.queries.context import Problem, QueryContext
+from exporter.queries.context import Problem, QueryContext, by_kind
 from exporter.queries.parameters import StepsQuery
 from exporter.queries.wording import describe
 from exporter.status.state import State, level_findings, state_of
-from exporter.text import encodable, printable
+from exporter.text import counted, encodable, printable
 
 SHIFT_STATUS = 3
 
@@ -124,8 +124,16 @@ def _print_json(reports: list[RunReport], problems: list[Problem]) -> None:
 
 
 def _print_warnings(logged: list[str], problems: list[Problem]) -> None:
-    """Every problem file is named, whether or not the log has mentioned it."""
+    """Each kind of problem is named once, whether or not the log has mentioned it."""
     mentioned = {line[: colon.start()] for line in logged for colon in re.finditer(": ", line)}
-    unmentioned = (p for p in problems if printable(p.file) not in mentioned)
-    for line in (*logged, *(printable(f"{p.file}: {p.cause}") for p in unmentioned)):
+    lines = list(logged)
+    for first, *others in by_kind(problems):
+        if others:
+            files = {printable(each.file) for each in (first, *others)}
+            lines = [line for line in lines if line.partition(": ")[0] not in files]
+            more = counted(len(others), "more file")
+            lines.append(printable(f"{first.file} and {more}: {first.cause}"))
+        elif printable(first.file) not in mentioned:
+            lines.append(printable(f"{first.file}: {first.cause}"))
+    for line in lines:
         print(line, file=sys.stderr)

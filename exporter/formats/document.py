@@ -1,4 +1,4 @@
-"""A `.json` file: one indented object, which is its only row, or else lines as in JSONL."""
+"""A `.json` file: one indented object, which is its only row, or else an array or lines."""
 
 from collections.abc import Iterator
 from functools import cached_property
@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
+from exporter.formats.array import ArrayFile
 from exporter.formats.format import (
     LOCATION,
     LONGEST_ROW,
@@ -19,11 +20,10 @@ from exporter.formats.format import (
     WrongForm,
 )
 from exporter.formats.json_text import BadLine, RowDecoder, content_of, is_indented, misformat
-from exporter.formats.jsonl import JsonlFile
 from exporter.formats.lines import BUFFER_SIZE
 
 
-class JsonFile(JsonlFile):
+class JsonFile(ArrayFile):
     """A document is fetched like one long line. It is small, so it is always read anew."""
 
     @cached_property

@@ -112,8 +112,6 @@ def misformat(head: bytes, path: str) -> str | None:
     if head.startswith(zstd.MAGIC):
         return "zstd data; add .zst to its name"
     text = content_of(head)
-    if text.startswith(b"[") and text[1:].lstrip()[:1] in (b"{", b"]"):
-        return f"a JSON array, not one object per line; convert it with: {source} | jq -c '.[]'"
     if is_indented(text):
         return f"indented JSON, not one object per line; convert it with: {source} | jq -c ."
     if b"\n" not in text and _goes_on_after_an_object(text):

@@ -19,7 +19,6 @@ from exporter.formats.format import (
     OVERLONG,
     Chunk,
     Empty,
-    Format,
     Progress,
     Row,
     RowFile,
@@ -206,6 +205,3 @@ class _Stretch:
                 following = self._starts[stop] if stop < len(self._starts) else len(text)
                 hit = text.find(spelling, following)
         return sorted(found)
-
-
-JSONL = Format("jsonl", (".jsonl", ".ndjson"), JsonlFile, can_grow=True)

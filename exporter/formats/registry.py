@@ -2,15 +2,18 @@
 
 import re
 
+from exporter.formats.array import JSONL as JSONL
 from exporter.formats.document import JSON
 from exporter.formats.format import Format
-from exporter.formats.jsonl import JSONL as JSONL
+from exporter.formats.inspect_log import INSPECT_LOG
 from exporter.formats.lines import COMPRESSIONS
 from exporter.formats.parquet import PARQUET as PARQUET
 from exporter.formats.torch.rows import TORCH as TORCH
 
 _BY_EXTENSION = {
-    extension: each for each in (JSONL, JSON, PARQUET, TORCH) for extension in each.extensions
+    extension: each
+    for each in (JSONL, JSON, PARQUET, TORCH, INSPECT_LOG)
+    for extension in each.extensions
 }
 
 UNSUPPORTED = re.compile(

@@ -25,6 +25,7 @@ from exporter.formats.format import (
 )
 from exporter.formats.format import Empty as Empty
 from exporter.formats.registry import UNSUPPORTED, format_of
+from exporter.ingest.logged import sort_logged
 from exporter.ledger.batch import (
     EVERYTHING,
     MOST_SAMPLES,
@@ -48,7 +49,7 @@ from exporter.trainers.identify import (
     may_be_empty_step,
     refusal,
 )
-from exporter.trainers.layout import Candidate, Layout
+from exporter.trainers.layout import Candidate, Layout, Logged
 from exporter.trainers.places import HIGHEST_STEP, Split, split_named
 from exporter.trainers.registry import Layouts, LooksLikeADump
 from exporter.transcripts.trajectory import Completer
@@ -140,13 +141,18 @@ def _batches(job: Job, file: RowFile, rules: Rules, signature: Signature) -> Ite
         carried = msgspec.msgpack.decode(job.bookmark, type=Carried)
     else:
         layout, origin, candidate = _recognise(job, file, rules)
-        from_start, carried = True, Carried()
+        earlier = msgspec.msgpack.decode(job.bookmark or b"\x80", type=Carried)
+        # What a file held before it was overwritten can tell what it holds now.
+        is_one_call = origin is not None and origin.step is not None
+        from_start, carried = True, Carried(logged=earlier.logged if is_one_call else None)
     samples = Samples(job, layout, origin, rules.keys(layout)[0], carried, file.progress)
 
     def cut(origin: Origin) -> Batch:
-        bookmark = msgspec.msgpack.encode(file.bookmark() | msgspec.to_builtins(carried))
-        batch = Batch(origin, signature, bookmark, from_start)
+        batch = Batch(origin, signature, b"", from_start)
         samples.move_into(batch, file.unit)
+        if layout.splits_of:
+            carried.logged = sort_logged(batch, layout, job.path, carried.logged)
+        batch.bookmark = msgspec.msgpack.encode(file.bookmark() | msgspec.to_builtins(carried))
         if from_start and not batch.segments and origin.step is not None:
             batch.segments = [Segment(origin.split or "train", origin.step, 0, len(batch.table))]
         return batch
@@ -206,6 +212,7 @@ class Carried(msgspec.Struct, omit_defaults=True):
     newest: dict[Split, int] = {}
     """The step of the last row of each split."""
     last_split: Split = "train"
+    logged: Logged | None = None
 
 
 class Samples:
@@ -252,6 +259,8 @@ class Samples:
             numbers, locations = numbers[row_of], locations[row_of]
         if not rows:
             return
+        if beside := self._layout.beside:
+            rows = [beside(PurePath(self._job.path), row) for row in rows]
         columns = Columns(self._completer.completed(rows))
         table = extract(columns, self._layout, self._job.settings)
         for name in LOCATION.names or ():

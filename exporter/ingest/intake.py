@@ -22,6 +22,7 @@ from exporter.ledger.roots import Root
 from exporter.ledger.run import Address, Run
 from exporter.ledger.waiting import Gatekeeper, ScanState, add_part, discard_parts, withdraw
 from exporter.storage.store import Signature, is_recent
+from exporter.text import kind_of
 from exporter.trainers.registry import LooksLikeADump
 
 log = logging.getLogger(__name__)
@@ -30,6 +31,7 @@ Batches = Generator[Batch, None, None]
 
 TORN = "its last line is not finished"
 BAD_ROWS_LOGGED = 10
+SECONDS_BETWEEN_LIKE_WARNINGS = 3600
 FEW_FAILURES = 3
 MOST_STORAGE_FAILURES = 8
 LONGEST_BACK_OFF = 300
@@ -75,6 +77,7 @@ class Intake:
         self._clock, self.gatekeeper = catalog.clock, Gatekeeper(catalog.config)
         self._results: list[tuple[_Read, Batch | DumpError]] = []
         self._finished: list[Task] = []
+        self._warned: dict[str, tuple[int, float]] = {}
 
     def read_for(self, seconds: float, scan: ScanState) -> list[Task]:
         """Works on the queue for about so long, and returns the tasks that were tried."""
@@ -109,15 +112,23 @@ class Intake:
     def give_up_waiting(self, file: File) -> None:
         """For an unfinished file that has stopped changing."""
         if file.condition == Condition.TORN:
-            log.warning("%s: %s", file.path, file.note)
+            self._warn(file, f"{file.note}")
             file.condition, file.bad_rows = (
                 Condition.READ,
                 max(file.bad_rows, file.bad_rows_now + 1),
             )
         else:
-            log.warning("%s: not read: %s", file.path, file.note)
+            self._warn(file, f"not read: {file.note}")
             file.condition = Condition.UNREADABLE
         self._catalog.save_file(file)
+
+    def _warn(self, file: File, cause: str) -> None:
+        """Thousands of files can have one fault. The first speaks for them, and pages list them."""
+        kind, now = kind_of(cause), self._clock()
+        speaker, since = self._warned.get(kind, (file.id, now))
+        if speaker == file.id or now - since > SECONDS_BETWEEN_LIKE_WARNINGS:
+            self._warned[kind] = file.id, now
+            log.warning("%s: %s", file.path, cause)
 
     def _start(self, reads: deque[_Read]) -> _Bundle:
         return _Bundle(reads, self._reader.start([read.job for read in reads]))
@@ -253,7 +264,9 @@ class Intake:
         for piece in batch.pieces:
             add_part(run, file, piece, stamp, read_at)
         catalog.index.set_bookmark(file, batch.bookmark)
-        _note_bad_rows(file, batch.bad_rows, rows, quietly=read.only_settings_changed)
+        _note_bad_rows(
+            file, batch.bad_rows, rows, None if read.only_settings_changed else self._warn
+        )
         if file.signature != batch.signature:
             file.changed_at = now
         file.signature, file.recheck = batch.signature, batch.unsure or not batch.is_last
@@ -264,7 +277,7 @@ class Intake:
         if batch.torn:
             file.condition, file.note = Condition.TORN, TORN
         elif file.note and file.note != note_before:
-            log.warning("%s: %s", file.path, file.note)
+            self._warn(file, f"{file.note}")
         catalog.save_file(file)
         return run
 
@@ -318,7 +331,7 @@ class Intake:
             file.condition = Condition.UNREADABLE
         is_news = (file.condition, file.note) != read.reported
         if is_news and file.note and not file.condition.is_pending:
-            log.warning("%s: not read: %s", file.path, file.note)
+            self._warn(file, f"not read: {file.note}")
         catalog.save_file(file)
 
     def _note_emptied_log(self, file: File) -> None:
@@ -385,18 +398,20 @@ def _note_trainer(run: Run, file: File, origin: Origin, has_rows: bool) -> None:
         run.save(record)
 
 
-def _note_bad_rows(file: File, bad_rows: list[str], good: int, quietly: bool) -> None:
+def _note_bad_rows(
+    file: File, bad_rows: list[str], good: int, warn: Callable[[File, str], None] | None
+) -> None:
     """A file that is read again has its bad rows again, and they are no news."""
     known = max(file.bad_rows - file.bad_rows_now, 0)
     file.bad_rows_now += len(bad_rows)
     weight = LATELY_ROWS / (LATELY_ROWS + good)
     file.bad_rows_lately = (file.bad_rows_lately + len(bad_rows)) * weight
-    if quietly or not (news := bad_rows[known:]):
+    if not warn or not (news := bad_rows[known:]):
         return
     shown = news[: BAD_ROWS_LOGGED - len(file.first_bad_rows)]
     for bad_row in shown:
-        log.warning("%s: skipped %s", file.path, bad_row)
+        warn(file, f"skipped {bad_row}")
     if len(news) > len(shown) and file.bad_rows <= BAD_ROWS_LOGGED:
-        log.warning("%s: further bad rows are counted but not logged", file.path)
+        warn(file, "further bad rows are counted but not logged")
     file.first_bad_rows += shown
     file.bad_rows += len(news)

@@ -175,8 +175,7 @@ def health_series(store: SnapshotStore) -> Fragments:
             series.add("rollout_exporter_path_fault", int(health.fault is fault), fault=fault.value)
         series.add("rollout_exporter_pending_files", health.pending_files)
         series.add("rollout_exporter_unreadable_files", health.unreadable_files)
-        if health.listings:
-            series.add("rollout_exporter_listing_requests", health.listings)
+        series.add("rollout_exporter_listing_requests", health.listings)
         series.add("rollout_exporter_bad_rows", health.bad_rows)
         series.add("rollout_exporter_last_scan_timestamp_seconds", health.last_scan_at)
         series.add("rollout_exporter_ingest_seconds", health.reads, "_count")

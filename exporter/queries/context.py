@@ -5,7 +5,7 @@ Each call holds the index's lock only to copy what it needs, and decodes that af
 
 import copy
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from dataclasses import replace as replace_field
 from functools import cached_property
@@ -30,6 +30,7 @@ from exporter.signals.registry import Signals
 from exporter.signals.step import StepSamples
 from exporter.signals.table import Coded, Values
 from exporter.status.snapshots import RunSnapshot, SnapshotStore
+from exporter.text import kind_of
 from exporter.trainers.layout import Layout
 from exporter.trainers.places import Split
 from exporter.trainers.registry import Layouts
@@ -100,6 +101,13 @@ class Problem(NamedTuple):
     bad_rows: int
     cause: str
     run: str | None
+
+
+def by_kind(problems: Iterable[Problem]) -> list[list[Problem]]:
+    kinds: dict[tuple[str, str], list[Problem]] = {}
+    for problem in problems:
+        kinds.setdefault((problem.condition, kind_of(problem.cause)), []).append(problem)
+    return list(kinds.values())
 
 
 class _LargeStep:

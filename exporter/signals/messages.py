@@ -11,9 +11,8 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from exporter.formats.json_text import BadLine, decode
 from exporter.formats.torch.values import SHOWN_VALUES, Rendering, plain
-from exporter.trainers.layout import child
+from exporter.trainers.layout import child, from_json
 
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool"}
 _RESULT_ROLES = frozenset(("tool", "function", "ipython", "environment"))
@@ -69,7 +68,7 @@ def is_chat(value: Any) -> bool:
 
 
 def call_of(recorded: Any) -> Call:
-    recorded = parsed(recorded)
+    recorded = from_json(recorded)
     if not isinstance(recorded, dict):
         return Call(None, as_json(recorded), is_parsed=False)
     call_id = _first_text(recorded, (*_CALL_IDS, "id"))
@@ -79,19 +78,11 @@ def call_of(recorded: Any) -> Call:
     key = next(filter(call.__contains__, ("arguments", "input", "args", "parameters")), None)
     if key is None:
         return Call(name, "" if name else as_json(recorded), call_id)
-    arguments = parsed(call[key] if isinstance(call[key], str) else plain(call[key]))
+    arguments = from_json(call[key] if isinstance(call[key], str) else plain(call[key]))
     if isinstance(arguments, dict):
         return Call(name, "\n".join(map(_argument, arguments, arguments.values())), call_id)
     # Only `input` may be free text.
     return Call(name, as_json(arguments or ""), call_id, key == "input" or not arguments)
-
-
-def parsed(value: Any) -> Any:
-    """Tool calls and their arguments are often JSON inside a string."""
-    try:
-        return decode(value.encode(errors="replace")) if isinstance(value, str) else value
-    except BadLine:
-        return value
 
 
 def as_json(value: Any) -> str:
@@ -110,7 +101,7 @@ def _as_chat(item: Any) -> dict[str, Any]:
     if "from" in item and "value" in item:
         speaker = as_json(item["from"])
         if speaker == "function_call":
-            return {"role": "assistant", "tool_calls": parsed(item["value"])}
+            return {"role": "assistant", "tool_calls": from_json(item["value"])}
         return item | {"role": _SHAREGPT_ROLES.get(speaker, speaker), "content": item["value"]}
     if (kind := item.get("type")) in _CALL_TYPES:
         return {"role": "assistant", "tool_calls": [item]}

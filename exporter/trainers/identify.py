@@ -60,8 +60,6 @@ def layout_of(layouts: Layouts, file: Candidate) -> Layout:
     for row in file.rows:
         for layout in ROW_LAYOUTS:
             if layout.recognises(row) and layout.locate(file.path):
-                if layout.refusal:
-                    raise LooksLikeADump(layout.refusal)
                 return layout
     for layout in ROW_LAYOUTS:
         if layout.misplaced and layout.recognises(first_row) and (why := layout.misplaced(file)):

@@ -9,7 +9,8 @@ from typing import Any, Literal, NamedTuple
 
 from exporter.errors import NotADump
 from exporter.formats.format import Format, Row
-from exporter.trainers.places import Place, usual_place
+from exporter.formats.json_text import BadLine, decode
+from exporter.trainers.places import Place, Split, usual_place
 
 Source = str | Callable[[Row], Any]
 """A dotted path into a row, or a function of the row."""
@@ -71,6 +72,15 @@ class Folders(NamedTuple):
     """Only where the parent also has a folder of this name."""
 
 
+class Logged(NamedTuple):
+    """The rows of one log call, as hashes of their prompts and of all their text."""
+
+    step: int
+    tasks: list[int]
+    samples: list[int]
+    splits: list[Split | None] = []  # noqa: RUF012
+
+
 class Redo(Enum):
     """What a trainer does to its files when it does a step again."""
 
@@ -123,6 +133,10 @@ class Layout:
 
     leaves: Callable[[Row], list[Row]] | None = None
     """The samples in a row, where that is not the row itself."""
+    beside: Callable[[PurePath, Row], Row] | None = None
+    """Adds to a sample what its file's path, or the files around that, say of it."""
+    splits_of: Callable[[Logged, Logged | None, PurePath], list[Split | None]] | None = None
+    """For a trainer that logs one buffer: each row's split, given the call before. None repeats."""
     also_reads: tuple[str, ...] = ()
     """What the functions here look at, unless they are `Derived`. Other keys are not decoded."""
     reads_every_key: bool = False
@@ -190,6 +204,21 @@ def lookup(row: Row, source: Source) -> Any:
     for key in source.split("."):
         value = child(value, key)
     return value
+
+
+def rows_of_columns(columns: Row, counted: str) -> list[Row]:
+    """From an object of equally long lists. Each row gets its `position`."""
+    size = len(items_of(columns.get(counted)))
+    lists = {key: cells for key, cells in columns.items() if len(items_of(cells)) == size}
+    return [{key: cells[n] for key, cells in lists.items()} | {"position": n} for n in range(size)]
+
+
+def from_json(value: Any) -> Any:
+    """Some trainers write JSON as text inside JSON. Other text stays as it is."""
+    try:
+        return decode(value.encode(errors="replace")) if isinstance(value, str) else value
+    except BadLine:
+        return value
 
 
 def first_present(row: Row, sources: Sources) -> Any:

@@ -35,6 +35,11 @@ def _prompt(row: Row) -> list[Any]:
     return before_first_reply(row.get("messages"))
 
 
+def _tokens_of_prompt(row: Row) -> Any:
+    """The newer dump has no text."""
+    return None if row.get("messages") else row.get("prompt_ids")
+
+
 def _replies(row: Row) -> list[Any]:
     messages = items_of(row.get("messages"))
     return [m for m in messages if isinstance(m, dict) and m.get("role") == "assistant"]
@@ -44,15 +49,19 @@ NEMO_RL = Layout(
     name="nemo-rl",
     trainer="nemo-rl",
     redo=Redo.OVERWRITES,
-    recognises=lambda row: "idx" in row and isinstance(row.get("content"), list),
+    recognises=lambda row: (
+        "idx" in row and isinstance(row.get("content", row.get("token_ids")), list)
+    ),
     locate=locate_by(r"(?P<run>.*)/(?P<split>train|val)_data_step(?P<step>[0-9]{1,15})\.[^/]*"),
     known_by_path=True,
     leaves=_unwrapped,
-    also_reads=("content", "token_loss_mask"),
+    also_reads=("content", "token_loss_mask", "prompt_ids"),
     adjacent_groups=True,
     stop_reason_advice="NeMo-RL records none; shifts of reward and length are found without it",
     index=("idx",),
-    group=(_prompt,),
+    sample_id=("sample_id",),
+    group=(_prompt, "prompt_ids"),
+    task=(*Layout.task, _tokens_of_prompt),
     trained=("sample_loss_mask",),
     turns=("turns",),
     reward=("filtered_rewards", "rewards"),

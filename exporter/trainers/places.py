@@ -44,7 +44,7 @@ class Place(NamedTuple):
     step: int | None = None
     """None leaves it to the rows, as does a split of None."""
     policy: str = ""
-    """Which model wrote the file, where one folder holds the dumps of several."""
+    """Where one folder holds several runs: which model wrote the file, or which eval it is."""
 
 
 def split_named(word: str) -> Split | None:
@@ -102,6 +102,19 @@ def locate_by(pattern: str) -> Callable[[PurePath], Place | None]:
         found = match.groupdict()
         step = int(found["step"]) if found.get("step") else None
         return Place(PurePath(found["run"] or "/"), split_named(found.get("split") or ""), step)
+
+    return locate
+
+
+def locate_eval(pattern: str) -> Callable[[PurePath], Place | None]:
+    """For tools that have no steps. With a group `name`, a folder holds a run for each name."""
+    compiled = re.compile(pattern, re.IGNORECASE | re.DOTALL)
+
+    def locate(path: PurePath) -> Place | None:
+        found = compiled.fullmatch(str(path))
+        return found and Place(
+            PurePath(found["run"] or "/"), "eval", 0, found.groupdict().get("name", "")
+        )
 
     return locate
 

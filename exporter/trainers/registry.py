@@ -5,27 +5,33 @@ from collections.abc import Iterable
 from pathlib import PurePath
 
 from exporter.trainers.areal import AREAL
+from exporter.trainers.art import ART
 from exporter.trainers.custom import CustomLayout
+from exporter.trainers.harbor import HARBOR, TERMINAL_BENCH
+from exporter.trainers.inspect_ai import INSPECT, INSPECT_JSON
 from exporter.trainers.layout import Layout
 from exporter.trainers.layout import LooksLikeADump as LooksLikeADump
 from exporter.trainers.miles import MILES
+from exporter.trainers.nemo_gym import NEMO_GYM
 from exporter.trainers.nemo_rl import NEMO_RL
 from exporter.trainers.plain import PLAIN
 from exporter.trainers.prime_rl import PRIME_RL_ROLLOUTS, PRIME_RL_STREAM, PRIME_RL_TRACES
 from exporter.trainers.relax import RELAX, RELAX_RESULTS
 from exporter.trainers.rllm import RLLM
+from exporter.trainers.roll import ROLL
 from exporter.trainers.skyrl import SKYRL
-from exporter.trainers.slime import SLIME
+from exporter.trainers.slime import SLIME, SLIME_INDEX
+from exporter.trainers.swift import SWIFT, SWIFT_MEGATRON, SWIFT_RAY
 from exporter.trainers.tinker import TINKER
 from exporter.trainers.trl import TRL
-from exporter.trainers.unsupported import UNSUPPORTED_LAYOUTS
 from exporter.trainers.verifiers import VERIFIERS, VERIFIERS_TRACES
 from exporter.trainers.verl import VERL
 
 # In each list, the first layout that fits a file reads it.
 TORCH_LAYOUTS = (RELAX, SLIME, MILES)
 ROW_LAYOUTS = (
-    *UNSUPPORTED_LAYOUTS,
+    *(HARBOR, TERMINAL_BENCH, INSPECT, INSPECT_JSON, NEMO_GYM, ROLL, ART),
+    *(SWIFT, SWIFT_MEGATRON, SWIFT_RAY, SLIME_INDEX),
     *(
         PRIME_RL_STREAM,
         PRIME_RL_TRACES,

@@ -32,8 +32,9 @@ VERL = Layout(
     locate=_locate,
     leaves=_without_padding,
     stop_reason_advice=(
-        "return `stop_reason` from the reward function, "
-        "or name a field that it does return with --stop-reason.fallback"
+        "verl's default trainer writes none into its train dumps; with trainer.use_v1=false, and "
+        "in validation, it writes a `stop_reason` that the reward function returns. Shifts of "
+        "reward, length and text are found without it"
     ),
     shared_folder_advice=(
         "verl names its train and validation dumps alike, so in one folder they overwrite each "

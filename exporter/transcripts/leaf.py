@@ -3,6 +3,7 @@
 from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -42,12 +43,24 @@ class Leaves:
             return
         # Taking whole records is ten times faster than taking them field by field.
         numbers = self.numbers.take(order)
+        # One row can hold a whole step, and is decoded once for all its samples.
+        places = numbers[["offset", "digest"]]
+        starts = [0, *(np.flatnonzero(places[1:] != places[:-1]) + 1).tolist(), len(numbers)]
+        beside, containing = self.layout.beside, None if self.layout.beside else containing
         try:
             with format_of(self.path).open(self.path, progress) as file:
-                for at, row in file.fetch(numbers, self.bookmark, containing):
-                    leaf, done = int(numbers["leaf"][at]), at + 1
+                for at, row in file.fetch(numbers.take(starts[:-1]), self.bookmark, containing):
                     samples = [] if row is None else self.layout.samples_in(row)
-                    yield int(order[at]), samples[leaf] if leaf < len(samples) else self.gone()
+                    for own in range(starts[at], starts[at + 1]):
+                        leaf, done = int(numbers["leaf"][own]), own + 1
+                        if leaf >= len(samples):
+                            yield int(order[own]), self.gone()
+                        else:
+                            sample = samples[leaf]
+                            yield (
+                                int(order[own]),
+                                beside(PurePath(self.path), sample) if beside else sample,
+                            )
         except (FileNotFoundError, NotADirectoryError, DumpError) as error:
             gone = self.gone(is_deleted=isinstance(error, OSError))
             yield from ((position, gone) for position in order[done:].tolist())

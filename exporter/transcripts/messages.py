@@ -7,8 +7,9 @@ import msgspec
 
 from exporter.formats.torch.values import plain
 from exporter.signals.conversation import Conversation
-from exporter.signals.messages import as_json, is_chat, parsed
+from exporter.signals.messages import as_json, is_chat
 from exporter.text import encodable
+from exporter.trainers.layout import from_json
 
 
 class MessageRow(msgspec.Struct):
@@ -51,7 +52,7 @@ def message_rows(conversation: Conversation) -> list[MessageRow]:
                 role=message.role,
                 content=message.content,
                 reasoning=message.reasoning,
-                tool_calls=plain(list(map(parsed, message.calls))) or None,
+                tool_calls=plain(list(map(from_json, message.calls))) or None,
                 tool_calls_text="\n".join(calls) or None,
                 tool_name=result.tool and encodable(result.tool) if result else None,
                 tool_call_id=result.call_id and encodable(result.call_id) if result else None,

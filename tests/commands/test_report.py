@@ -2,6 +2,7 @@ import json
 import os
 import pty
 import subprocess
+from contextlib import suppress
 
 import pytest
 
@@ -125,10 +126,11 @@ def test_exit_statuses(tmp_path, arguments, status, cause):
 def test_a_terminal_gets_a_progress_bar():
     ours, theirs = pty.openpty()
     command, environment = [COMMAND, "report", RUNS], os.environ | {"TERM": "xterm"}
-    subprocess.run(
-        command, stdout=subprocess.DEVNULL, stderr=theirs, env=environment, check=True, timeout=60
-    )
-    shown = os.read(ours, 65536)
-    os.close(ours)
-    os.close(theirs)
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=theirs, env=environment):
+        os.close(theirs)
+        # A terminal that nobody reads fills up, and stops the command.
+        with open(ours, "rb", buffering=0) as terminal, suppress(OSError):
+            shown = b""
+            while more := terminal.read(65536):
+                shown += more
     assert b"Reading dumps" in shown

@@ -243,7 +243,7 @@ def test_the_sample_limit(rig, monkeypatch, caplog):
     write_jsonl(rig.run / "0.jsonl", samples(6))
     write_jsonl(rig.run / "1.jsonl", samples(5))
     assert (rig.settle().counters(), files(rig, "unreadable")) == ({"env_done": 5}, 2)
-    assert caplog.text.count("which is the limit") == 2
+    assert caplog.text.count("which is the limit") == 1
 
 
 def test_the_run_limit(rig, monkeypatch, caplog):

@@ -46,8 +46,8 @@ def read(pool, tmp_path):
 
 
 def test_one_worker_serves_good_and_bad_files(read, workers, tmp_path):
-    with pytest.raises(Unreadable, match="JSON array"):
-        read(write(tmp_path / "1.jsonl", b"[{}]"))
+    with pytest.raises(Unreadable, match="no line feed"):
+        read(write(tmp_path / "1.jsonl", b"{}{}"))
     with pytest.raises(FileNotFoundError):
         read(tmp_path / "2.jsonl")
     assert (read(), len(workers)) == (3, 1)

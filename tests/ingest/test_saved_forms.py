@@ -69,9 +69,6 @@ def test_it_reads_like_the_clean_file(rig, caplog, form):
         ("0.jsonl", CLEAN.decode().encode("utf-16-be"), "UTF-16", "iconv"),
         ("log.jsonl", CLEAN.decode().encode("utf-16-le"), "UTF-16", "iconv"),
         ("0.jsonl", CLEAN.replace(b"\n", b"\r"), "objects with no line feed", "jq"),
-        ("0.jsonl", json.dumps(ROWS).encode(), "a JSON array", "jq"),
-        ("0.json", json.dumps(ROWS, indent=1).encode(), "a JSON array", "jq"),
-        ("0.jsonl.gz", gzip.compress(json.dumps(ROWS).encode()), "a JSON array", "jq"),
         (
             "0.jsonl",
             "\n".join(json.dumps(row, indent=2) for row in ROWS).encode(),

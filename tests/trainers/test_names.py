@@ -1,19 +1,16 @@
 """What a name says about a file, and which files are named as not read."""
 
 import json
-import subprocess
 from pathlib import PurePath
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from exporter.config import load_config
 from exporter.trainers.custom import CustomLayout
 from exporter.trainers.discovery import may_be_dump
 from exporter.trainers.places import Place, last_number_in_name, usual_place
 from tests.support.dumps import sample, samples, write, write_jsonl, write_pt
-from tests.support.tools import REPO, require
 
 
 @pytest.mark.parametrize(
@@ -162,97 +159,3 @@ def test_a_described_file_with_no_step_is_step_0(rig):
     write_parquet(rig.run / "eval" / "scores.parquet", [{"points": 1.0}, {"points": 0.0}])
     layout = CustomLayout(name="once", path="{run}/{split}/scores.parquet", reward="points")
     assert rig.start(layouts=(layout,)).settle().column("reward_mean", split="eval") == {0: 0.5}
-
-
-class TestToolsThatAreNotSupported:
-    """Each is named, and the manual's advice for it works."""
-
-    MANUAL = (REPO / "docs" / "trainers.md").read_text().partition("## Files that are not read")[2]
-
-    def block(self, kind):
-        (block,) = (b for b in self.MANUAL.split("```")[1::2] if b.startswith(kind))
-        return block.partition("\n")[2]
-
-    def named(self, rig, caplog, path, tool):
-        assert rig.settle().runs() == []
-        (record,) = caplog.records
-        assert (str(path) in record.message, tool in record.message) == (True, True)
-
-    def describe(self, rig, tmp_path):
-        config = load_config(write(tmp_path / "config.yml", self.block("yaml").encode()))
-        return rig.start(layouts=config.layouts).settle()
-
-    def convert(self, folder, tool, given=None):
-        require("jq")
-        (command,) = (c for c in self.block("sh").split("\n\n") if c.startswith(f"# {tool}"))
-        stand_in = f"inspect() {{ echo '{json.dumps(given)}'; }}\n"
-        subprocess.run(["sh", "-ec", stand_in + command], cwd=folder, check=True)
-
-    def test_harbor(self, rig, caplog, tmp_path):
-        summary = write_document(rig.run / "result.json", {"n_total_trials": 2})
-        timeout = {"exception_type": "AgentTimeoutError", "exception_message": "900 s"}
-        for name, reward, error in (("sort__aB3dE9x", 1, None), ("sort__zZ3dE9x", 0, timeout)):
-            trial = {"trial_name": name, "task_name": "sort", "exception_info": error}
-            trial["verifier_result"] = {"rewards": {"reward": reward}}
-            write_document(rig.run / name / "result.json", trial)
-            write_jsonl(rig.run / name / "agent" / "0.jsonl", samples(2))
-        self.named(rig, caplog, summary, "Harbor")
-        rows = self.describe(rig, tmp_path).rows("samples", step=0)
-        assert [(row["reward"], row["error"]) for row in rows] == [
-            (1, None),
-            (0, "AgentTimeoutError: 900 s"),
-        ]
-
-    def test_harbor_trials_without_their_summary_are_named_once(self, rig, caplog, tmp_path):
-        for n in range(5):
-            trial = {"trial_name": f"t{n}", "verifier_result": {"rewards": {"reward": 1}}}
-            write_document(rig.run / f"sort__aB3dE9{n}" / "result.json", trial)
-        (rig.run / "sort__running").mkdir()
-        self.named(rig, caplog, rig.run / "sort__aB3dE9", "Harbor")
-        assert self.describe(rig, tmp_path).column("samples") == {0: 5}
-
-    def test_terminal_bench(self, rig, caplog, tmp_path):
-        trial = {"trial_name": "a.1-of-1", "task_id": "a", "is_resolved": True}
-        path = rig.run / "a" / "a.1-of-1.run" / "results.json"
-        write_document(path, trial | {"failure_mode": "agent_timeout"})
-        self.named(rig, caplog, path, "terminal-bench")
-        (got,) = self.describe(rig, tmp_path).rows("samples", step=0)
-        assert (got["reward"], got["stop_reason"]) == (1, "agent_timeout")
-
-    @pytest.mark.parametrize("log_id", ["abc", "aB3dE9xaB3dE9xaB3dE9xZ"])
-    def test_inspect_logs_in_json(self, rig, caplog, log_id):
-        path = rig.run / f"2026-12-25T10-00-00+00-00_sums_{log_id}.json"
-        write_document(path, {"version": 2, "status": "success", "eval": {}, "samples": []})
-        write_document(rig.run / "2026-12-25T10-00-00_my_config.json", {"lr": 0.1})
-        self.named(rig, caplog, path, "Inspect")
-
-    def test_art(self, rig, caplog, tmp_path):
-        model = rig.dumps / ".art" / "sums" / "models" / "tiny"
-        row = {"group_index": 3, "reward": 1.0, "messages": [{"role": "assistant", "content": "5"}]}
-        path = write_parquet(model / "trajectories" / "val" / "0007.parquet", [row])
-        self.named(rig, caplog, path, "ART")
-        (run,) = self.describe(rig, tmp_path).runs()
-        (got,) = rig.rows("samples", run=run, split="eval", step=7)
-        assert (got["group_index"], got["reward"], got["preview"]) == (3, 1, "5")
-
-    def test_roll(self, rig, caplog):
-        columns = {"id": ["q1", "q1"], "responses": ["5", "6"], "scores": [1.0, 0.0]}
-        path = write_jsonl(rig.run / "rollout_dump_data.step_3.jsonl", [columns])
-        self.named(rig, caplog, path, "ROLL")
-        self.convert(rig.run, "ROLL")
-        rows = rig.settle().rows("samples", step=3)
-        assert [(row["group_id"], row["reward"]) for row in rows] == [("q1", 1), ("q1", 0)]
-
-    def test_inspect(self, rig, caplog):
-        path = write(rig.run / "2026-12-25T10-00-00+00-00_sums_aB3.eval", b"PK\x03\x04")
-        self.named(rig, caplog, path, "Inspect")
-        scored = [
-            {"id": "q7", "scores": {"match": {"value": "C"}}, "messages": []},
-            {"id": "q7", "scores": {"match": {"value": 0.25}}, "limit": {"type": "message"}},
-        ]
-        self.convert(rig.run, "Inspect", {"samples": scored})
-        rows = rig.settle().rows("samples", split="eval", step=0)
-        assert [(row["stop_reason"], row["reward"]) for row in rows] == [
-            ("completed", 1),
-            ("message", 0.25),
-        ]

@@ -3,7 +3,7 @@
 from functools import partial
 from typing import Any
 
-from exporter.queries.context import QueryContext
+from exporter.queries.context import QueryContext, by_kind
 from exporter.queries.parameters import Query
 from exporter.status.state import Finding, RunState, path_finding, state_of
 from exporter.web.pages.common import happened, palette_of
@@ -17,6 +17,7 @@ def runs_page(context: QueryContext, asked: Query) -> dict[str, Any]:
     runs = [(view, state_of(store, view, now=now)) for view in store.runs.values()]
     problems = [p for p in context.problems() if p.condition not in ("gone", "pending")]
     problems.sort(key=lambda problem: (problem.condition != "unreadable", not problem.bad_rows))
+    kinds = by_kind(problems)
     return {
         "runs": sorted(runs, key=lambda pair: (pair[1].rank, pair[0].name)),
         "happened": _worth_saying,
@@ -27,8 +28,8 @@ def runs_page(context: QueryContext, asked: Query) -> dict[str, Any]:
         "ready": store.ready,
         "unreadable": sum(problem.condition == "unreadable" for problem in problems),
         "bad_rows": sum(problem.bad_rows for problem in problems),
-        "problems": problems[:MOST_PROBLEMS],
-        "problem_count": len(problems),
+        "problems": kinds[:MOST_PROBLEMS],
+        "problem_count": len(kinds),
     }
 
 
