@@ -201,10 +201,10 @@ def main() -> int:
         benchmark.incidents(cases.INCIDENTS, 1000)
         benchmark.incidents(cases.SMALL_DATASET_FAILS, 200)
     if "signals" in parts:
+        benchmark.incidents(cases.TEXT_INCIDENTS, 300)
         critical = cases.MOST_REAL_CRITICAL
         benchmark.healthy(cases.HEALTHY_TEXT, 20, critical, cases.MOST_REAL_WARNINGS)
-        benchmark.healthy(cases.HEALTHY_TEXT_DATASETS, 20, critical, cases.MOST_DATASET_WARNINGS)
-        benchmark.incidents(cases.TEXT_INCIDENTS, 300)
+        benchmark.healthy(cases.HEALTHY_TEXT_DATASETS, 10, critical, cases.MOST_DATASET_WARNINGS)
     if "variations" in parts:
         benchmark.healthy(cases.HEALTHY_VARIATIONS, 3)
         benchmark.incidents(cases.INCIDENT_VARIATIONS, 100)

@@ -21,6 +21,7 @@ _SIGNS = {"up": (1,), "down": (-1,), "both": (1, -1)}
 RISE = "reward rise"
 # Reward must have held still for so many steps before a rise is odd.
 PLATEAU_STEPS = 20
+FADING_STEPS = 0.2
 # So it takes about 15 groups to show a rise, and four steps to show that they are slower.
 PROOF_PER_GROUP, PROOF_PER_STEP = 1.1, 6
 
@@ -96,9 +97,10 @@ def criteria_of(
         measure = SizeMeasure(least, _SIGNS[signal.bad], signal.floor)
     else:
         floor = signal.floor if signal.scale == "relative" else None
-        measure = MeanMeasure(
-            least, _SIGNS[signal.bad], floor, PROOF_PER_STEP if name == STEP_TIME else None
-        )
+        proof = PROOF_PER_STEP if name == STEP_TIME else None
+        # A component that the policy gives up fades out, with some steps of nothing on the way.
+        dead_steps = FADING_STEPS if signal.expected else 0
+        measure = MeanMeasure(least, _SIGNS[signal.bad], floor, proof, dead_steps)
     is_ending, is_category = name in ENDING_SIGNALS, signal.kind == "category"
     own = Criteria(
         signal=name,

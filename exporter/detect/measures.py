@@ -160,6 +160,8 @@ class MeanMeasure(_Measure, frozen=True):
     """With one, a move is relative to the mean. Without, to the range, and the origin is free."""
     proof_per_group: float | None = None
     """Caps the squared score. With it no drift is allowed for, so the least shift must be large."""
+    dead_steps: float = 0.0
+    """The share of a baseline's steps that may have had the one low value of a collapse."""
     overwhelming = OVERWHELMING_REWARD
     least_variance = 1e-300
 
@@ -199,19 +201,20 @@ class MeanMeasure(_Measure, frozen=True):
         noise, least = noise + _noise_of_few_groups(before, after), self.least(before.readings)
         wander = least**2 * (REWARD_WANDER**2 + UNSEEN_REWARD_NOISE**2 / before.steps)
         score = move / sqrt(noise / _compared_samples(before, after) + wander)
-        dead = self.signs == (-1,) and _dead_grader_score(before, after)
+        dead = self.signs == (-1,) and _dead_grader_score(before, after, self.dead_steps)
         return min(score, -dead) if dead else score
 
 
 Measure = ShareMeasure | SizeMeasure | MeanMeasure
 
 
-def _dead_grader_score(before: Pool, after: Pool) -> float:
+def _dead_grader_score(before: Pool, after: Pool, dead_steps: float) -> float:
     """If every later sample has one low reward: how unlikely so many flat groups in a row are."""
     value = after.readings[0].low
     if any(r.low != value or r.high != value for r in after.readings):
         return 0.0
-    if value >= before.mean or any(r.high <= value for r in before.readings):
+    dead = sum([r.high <= value for r in before.readings])
+    if value >= before.mean or dead > dead_steps * before.steps:
         return 0.0
     groups = before.samples / before.group_size()
     flat = (groups * sum([r.flat for r in before.readings]) / before.steps + 1) / (groups + 1)
