@@ -6,7 +6,7 @@ BIN = .venv/bin
 PROMETHEUS3 ?= build/prometheus3/usr/bin
 
 .PHONY: help run test test-prometheus3 lint tools lock dashboards preview
-.PHONY: bench bench-shifts check-trl compare-torch fuzz soak histories
+.PHONY: bench bench-shifts check-inspect check-trl compare-torch fuzz soak histories
 
 help: ## list these targets
 	@sed -n 's/^\([a-z0-9-]*\):.*## /\1\t/p' Makefile | expand -t 18
@@ -53,6 +53,9 @@ bench-shifts: .venv/.installed ## the quality of the detector, the explanations 
 
 check-trl: .venv-trl/.installed ## watch a real, tiny TRL training run
 	.venv-trl/bin/python -m bench.live_trl $(ARGS)
+
+check-inspect: .venv-inspect/.installed ## watch a real eval of Inspect, on its mock model
+	.venv-inspect/bin/python -m bench.live_inspect $(ARGS)
 
 compare-torch: .venv-bench/.installed ## check the .pt reader against torch.load
 	.venv-bench/bin/python -m bench.compare_torch $(ARGS)

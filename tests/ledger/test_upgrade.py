@@ -59,6 +59,8 @@ def assert_same_answers(rig, recorded):
                 if "revision=" in then.get("url", "") and "id=" in then["url"]:
                     assert rig.get(then["url"]).text.count("replaced") == 0
                     now["url"] = then["url"]
+                if "filters" in then:
+                    now["filters"] = {key: now["filters"][key] for key in then["filters"]}
                 assert {key: now[key] for key in then} == then, path
 
 

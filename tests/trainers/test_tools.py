@@ -95,6 +95,7 @@ class TestHarbor:
         assert found == {"ls /srv": 1, "hunter2": 0}
         (run,) = rig.rows("runs")
         assert (run["trainer"], run["split"], rig.context.problems()) == ("harbor", "eval", [])
+        assert "needed to tell" not in rig.get("/run", run="run", split="eval").text
 
     def test_real_trajectories(self, rig):
         for number, path in enumerate(
