@@ -28,7 +28,7 @@ from exporter.trainers.places import Split
 _ENDING_LABELS = {"stop_reason": "reason", "status": "status"}
 
 # Signals may add so many series for each other series of a step. The latest step has more.
-SIGNAL_SERIES, LATEST_SIGNALS = 0.4, 100
+SIGNAL_SERIES, LATEST_SIGNALS = 0.35, 100
 _SERIES_OF_A_STEP, _SERIES_OF_TOKENS = 18, 5
 
 
