@@ -20,8 +20,8 @@ from bench.harness import Served
 from bench.jsonl_dumps import write_rows
 
 MODEL = "distilbert/distilgpt2"
-STEPS, GROUPS, GROUP_SIZE, TOKENS = 50, 8, 4, 28
-LEARNING_RATE, WARM_UP_STEPS = 50, 25
+STEPS, GROUPS, GROUP_SIZE, TOKENS = 40, 6, 4, 28
+LEARNING_RATE, WARM_UP_STEPS = 50, 20
 # So that a step takes seconds on one core: only common tokens, and only the output layer learns.
 VOCABULARY = 10_000
 
@@ -108,7 +108,7 @@ def watch(dumps: Path, state: Path, grader: Callable[[list[str]], float]) -> set
                 ) != said:
                     print(f"{name}, after step {step}: {now[0]}, {now[1]}: {run['summary']}")
                 said = now
-            if step % 10 == 9:
+            if step % 5 == 4:
                 reward = sum(row["reward"] for row in rows) / len(rows)
                 print(f"  step {step}: reward {reward:.2f}, {rows[0]['response']!r}", flush=True)
     return severities
