@@ -6,7 +6,7 @@ BIN = .venv/bin
 PROMETHEUS3 ?= build/prometheus3/usr/bin
 
 .PHONY: help run test test-prometheus3 lint tools lock dashboards preview
-.PHONY: bench bench-shifts check-inspect check-trl compare-torch fuzz soak histories
+.PHONY: bench bench-shifts check-hack check-inspect check-trl compare-torch fuzz soak histories
 
 help: ## list these targets
 	@sed -n 's/^\([a-z0-9-]*\):.*## /\1\t/p' Makefile | expand -t 18
@@ -50,6 +50,9 @@ bench-shifts: .venv/.installed ## the quality of the detector, the explanations 
 	$(BIN)/python -m bench.explain_quality; missed=$$?; \
 		$(BIN)/python -m bench.changes_quality || missed=1; \
 		$(BIN)/python -m bench.shift_quality $(ARGS) && exit $$missed
+
+check-hack: .venv-hack/.installed ## watch distilgpt2 learn to cheat a weak grader, beside a sound one
+	nice .venv-hack/bin/python -m bench.live_hack $(ARGS)
 
 check-trl: .venv-trl/.installed ## watch a real, tiny TRL training run
 	.venv-trl/bin/python -m bench.live_trl $(ARGS)

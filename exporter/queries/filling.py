@@ -148,16 +148,18 @@ class Filler:
         ask = self._ask_function if self._fill.function else self._ask_train_dumps
         answers = ask(opened, chosen.tolist())
         faults = [each for each in answers.values() if isinstance(each, Fault)]
-        has_failed = len(faults) == len(answers) and len(chosen) > 0
-        if answers or self._fill.function is None:
-            self._failures[own] = self._failures.get(own, 0) + 1 if has_failed else 0
         if self._fill.function is None and len(answers) < len(chosen):
-            is_awaited = any(step is each for each in run.current_steps("train")[-AWAITED_STEPS:])
-            if is_awaited:
+            if any(step is each for each in run.current_steps("train")[-AWAITED_STEPS:]):
                 return
             if not answers:
+                self._failures[own] = self._failures.get(own, 0) + 1
                 self._retry_at[step.id] = float("inf")
                 return
+        if len(chosen) and not answers and not all(map(run.is_lost, step.sources)):
+            return  # Its dumps cannot be read for the moment.
+        if answers:
+            has_failed = len(faults) == len(answers)
+            self._failures[own] = self._failures.get(own, 0) + 1 if has_failed else 0
         if faults and self._failures[own] <= 1:
             log.warning("the signal %s failed at step %d: %s", name, step.step, faults[0])
         if not self._stopping.is_set():

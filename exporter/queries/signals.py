@@ -53,7 +53,9 @@ def signals(context: QueryContext, asked: RunQuery) -> Rows[SignalRow]:
 
 def progress(context: QueryContext, asked: RunQuery) -> tuple[dict[str, int], int]:
     """How many steps wait for each function, or under "" to be read again; and how many in all."""
-    steps = context.steps(asked.run or "", asked.split, superseded=False)
+    with context.catalog.lock:
+        run = context.catalog.run_named(asked.run or "")
+        steps = list(run.current_steps(asked.split)) if run else []
     waiting = {"": _to_read_again(context, steps)} | {
         # The newest steps always wait for a moment.
         signal.name: sum(is_due(step, signal) for step in steps[:-1])

@@ -5,8 +5,6 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
-from xxhash import xxh3_64_hexdigest
-
 from exporter.signals.columns import Columns
 from exporter.signals.conversation import Conversation, Piece
 from exporter.signals.step import StepSamples
@@ -66,8 +64,7 @@ class Fill(NamedTuple):
     @property
     def definition(self) -> str:
         """Values that were stored under another one are worked out again."""
-        name = (self.function or "").rpartition("/")[2]
-        return xxh3_64_hexdigest(f"{name} {self.version}".encode())
+        return f"{(self.function or '').rpartition('/')[2]} {self.version}"
 
 
 @dataclass(frozen=True, kw_only=True)
