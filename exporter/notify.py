@@ -9,15 +9,18 @@ import logging
 import math
 import re
 import threading
+import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
 
 from exporter.masking import masked, masked_link
+from exporter.queries.context import QueryContext
 from exporter.queries.links import Links
+from exporter.queries.reasons import reason_for
 from exporter.queries.wording import describe, describe_shift, link_to
 from exporter.receivers import Message, Receiver
 from exporter.status.snapshots import SnapshotStore
@@ -36,6 +39,7 @@ from exporter.trainers.places import Split
 log = logging.getLogger(__name__)
 
 CHECK_SECONDS = 1.0
+SECONDS_FOR_REASONS = 4.0
 FIRST_RETRY_SECONDS, LONGEST_RETRY_SECONDS = 2.0, 60.0
 # Longer than Apprise waits for a receiver, so that a message under way is recorded as sent.
 SECONDS_TO_STOP = 10.0
@@ -76,12 +80,18 @@ class _Ledger(msgspec.Struct):
 
 
 class Notifier:
-    """Keeps one receiver informed. It reads only snapshots, so it cannot hold up ingest."""
+    """Keeps one receiver informed. With a context, a message also says why the alert fired."""
 
     def __init__(
-        self, receiver: Receiver, store: SnapshotStore, links: Links, state_folder: Path
+        self,
+        receiver: Receiver,
+        store: SnapshotStore,
+        links: Links,
+        state_folder: Path,
+        context: QueryContext | None = None,
     ) -> None:
         self._receiver, self._store, self._links = receiver, store, links
+        self._context = context
         self._path = state_folder / f"notified-{receiver.digest}.json"
         self._ledger = _load(self._path)
         self._saved: bytes | None = msgspec.json.encode(self._ledger)
@@ -126,6 +136,7 @@ class Notifier:
                 gone = known.pop(subject)
                 if not gone.has_ended:
                     ledger.outbox.append(_message(gone, ending, is_end=True))
+        deadline = time.monotonic() + SECONDS_FOR_REASONS
         for subject, finding in findings.items():
             is_over = finding.state is State.RECOVERED and not any(
                 shift.severity == "critical" for shift in finding.followers
@@ -137,11 +148,20 @@ class Notifier:
                 unique = ascii((self._links.base, str(self._path), *subject)).encode()
                 key = f"rollout-exporter-{hashlib.sha256(unique).hexdigest()[:16]}"
                 entry = known[subject] = _Announced(subject, describe(finding, now), link, key=key)
-                ledger.outbox.append(_message(entry, entry.summary, is_end=False))
+                reason = self._reason(subject, finding, deadline)
+                ledger.outbox.append(_message(entry, entry.summary, is_end=False, reason=reason))
             if is_over and not entry.has_ended:
                 entry.has_ended = True
                 ledger.outbox.append(_message(entry, describe(finding, now), is_end=True))
         ledger.announced = list(known.values())
+
+    def _reason(self, subject: _Subject, finding: Finding, deadline: float) -> str | None:
+        if self._context and subject.run and (finding.shift or finding.levels):
+            # Whatever goes wrong here, the alert is sent.
+            with suppress(Exception):
+                found = reason_for(self._context, subject.run, finding)
+                return found.result(max(deadline - time.monotonic(), 0))
+        return None
 
     def _ending(self, entry: _Announced, now: float) -> str | None:
         """Why a finding is no longer there, or None if the exporter cannot tell yet."""
@@ -245,11 +265,13 @@ class Notifier:
 
 @contextmanager
 def notifying(
-    receivers: Sequence[Receiver], store: SnapshotStore, links: Links, state_folder: Path
+    receivers: Sequence[Receiver], context: QueryContext, links: Links, state_folder: Path
 ) -> Iterator[None]:
     """Runs a thread for each receiver, so that one which hangs delays no other."""
     stopping = threading.Event()
-    notifiers = [Notifier(receiver, store, links, state_folder) for receiver in receivers]
+    notifiers = [
+        Notifier(each, context.snapshots, links, state_folder, context) for each in receivers
+    ]
     threads = [threading.Thread(target=n.run, args=[stopping], daemon=True) for n in notifiers]
     for thread in threads:
         thread.start()
@@ -284,11 +306,13 @@ def _load(path: Path) -> _Ledger:
         return _Ledger()
 
 
-def _message(entry: _Announced, sentence: str, is_end: bool) -> Message:
+def _message(entry: _Announced, sentence: str, is_end: bool, reason: str | None = None) -> Message:
     about = entry.subject.run or "rollout-exporter"
     title = _inert(f"{'Alert ended' if is_end else 'Critical'}: {about}")
     link = entry.link and masked_link(entry.link)
-    body = "\n".join(filter(None, (_inert(f"{about}: {sentence}"), link)))
+    body = "\n".join(
+        filter(None, (_inert(f"{about}: {sentence}"), reason and _inert(f"Why: {reason}"), link))
+    )
     return Message(title, body, is_end, entry.key)
 
 

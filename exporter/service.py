@@ -22,6 +22,7 @@ from exporter.ledger.roots import Root
 from exporter.queries.context import QueryContext
 from exporter.queries.filling import Filler, check_function
 from exporter.queries.links import Links
+from exporter.queries.lookout import Lookout
 from exporter.status.snapshots import SnapshotStore
 
 SECONDS_TO_STOP = 2.0
@@ -55,6 +56,7 @@ class Service:
         self.watchers = [
             Watcher(root, self.catalog, self.snapshots, reader, claims) for root in roots
         ]
+        self.lookout = Lookout(QueryContext(self.catalog, self.snapshots, self.pool, Links(None)))
         self._loops: list[WatchLoop] = []
         # They read dumps through workers of their own, and so hold up no request.
         self._fill_pool = WorkerPool(config.read_timeout, 1)
@@ -74,6 +76,7 @@ class Service:
             loop.start()
         for filler in self.fillers:
             filler.start()
+        self.lookout.start()
 
     def fill_everything(self) -> bool:
         """Says whether there was anything to fill in."""
@@ -95,6 +98,7 @@ class Service:
                 watcher.turn(scan=False, final=True)
 
     def close(self) -> None:
+        self.lookout.stop()
         for loop in self._loops:
             loop.stop()
         for filler in self.fillers:

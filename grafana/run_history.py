@@ -1,7 +1,7 @@
 """The folded rows of Run. They read the API, which has every step where Prometheus has the last."""
 
 from grafana.parts import Json, links
-from grafana.parts.columns import flag, number, passage, severity, text, whole
+from grafana.parts.columns import flag, number, passage, severity, share, text, whole
 from grafana.parts.layout import Folded, Line
 from grafana.parts.panels import ENDING_COLOURS, STATISTIC_COLOURS, table, trend
 from grafana.parts.queries import api
@@ -24,6 +24,7 @@ def history_rows() -> list[Folded]:
         Line(8, _statistics()),
     ]
     return [
+        Folded("What changed in the text (needs the Infinity plugin)", [Line(10, [_changes()])]),
         Folded("Datasets by step (needs the Infinity plugin)", [Line(9, by_dataset)]),
         Folded(
             "Comparison with other runs (needs the Infinity plugin)",
@@ -58,6 +59,30 @@ def _by_run(subject: str, key: str, unit: str) -> Json:
         link=links.to_step(_CLICKED_STEP, run=links.SERIES_NAME, **here),
         from_zero=key != "reward_mean",
         distinct_colours=True,
+    )
+
+
+def _changes() -> Json:
+    columns = [
+        passage("phrase").linked(links.to_address_in("url", "Show its samples")),
+        text("in").wide(120),
+        share("baseline_rate", "before").wide(80),
+        share("rate", "now").wide(80),
+        number("advantage", decimals=2).wide(105),
+        flag("rewarded").wide(95),
+        whole("first_step", "since step").wide(105),
+        passage("example").linked(links.to_address_in("example_url", "Open this sample")),
+        text("url").hidden(),
+        text("example_url").hidden(),
+    ]
+    return table(
+        "Phrases",
+        "The phrases that became more or less common in the latest ten steps, against the earlier "
+        "ones. The advantage is how much more their samples earn than their siblings. In a large "
+        "run the numbers are estimates, from whole groups drawn at random.",
+        api("changes", columns),
+        columns,
+        empty="No phrase changed by more than chance.",
     )
 
 

@@ -24,6 +24,9 @@ _FILTERS = [
     textbox("flat", "Flat", "true for only the groups whose rewards are all equal."),
     textbox("reward_max", "Reward up to", "Only samples with at most this reward."),
     textbox("where", "Where", "Only samples with this signal, such as tampering or tool_calls>4."),
+    textbox("q", "Text", "Only samples with this text."),
+    in_menu(textbox("in", "Text in", "prompt, response, tool_calls or tool_results.")),
+    in_menu(textbox("regex", "Regex", "true if Text is a regular expression.")),
     in_menu(textbox("sort", "Sort", "A column or a signal, such as reward or -turns.")),
 ]
 
@@ -97,7 +100,7 @@ def _leads() -> Json:
     return table(
         "Leads",
         "For the chosen Reason, or else for each shift that covers this step: its error texts, and "
-        "the datasets, tasks and metadata values where it is commoner than chance allows. The "
+        "the signals, phrases, datasets, tasks and metadata values that go with it. The "
         "numbers pool the shift's steps. "
         "A click on a value filters the samples to it.",
         api("explain", columns, variables("step", "dataset") | {"name": "${reason}"}),

@@ -18,7 +18,7 @@ from exporter.errors import UsageError
 from exporter.ledger.roots import parse_roots
 from exporter.logs import log_to
 from exporter.queries import wording
-from exporter.queries.changes import changes, describe_sides, signed
+from exporter.queries.changes import changes
 from exporter.queries.context import QueryContext
 from exporter.queries.parameters import BadParameter, ChangesQuery, parse
 from exporter.queries.rows import Changes
@@ -110,7 +110,7 @@ def _print(asked: ChangesQuery, found: Changes) -> None:
     width = None if sys.stdout.isatty() else WIDTH_OF_A_PIPE
     console = Console(markup=False, highlight=False, emoji=False, width=width)
     now, before = found.steps, found.baseline
-    sides = f": {describe_sides(now, before)}" if now and before else ""
+    sides = f": {wording.describe_sides(now, before)}" if now and before else ""
     console.print(printable(f"{asked.run}{sides}"), style="bold")
     numbers = (Column(name, justify="right") for name in ("before", "now", "advantage", "since"))
     table = Table(
@@ -119,7 +119,7 @@ def _print(asked: ChangesQuery, found: Changes) -> None:
     for row in found.rows:
         table.add_row(
             *map(wording.percent, (row.baseline_rate, row.rate)),
-            signed(row.advantage) + ("*" if row.rewarded else " "),
+            wording.signed(row.advantage) + ("*" if row.rewarded else " "),
             str(row.first_step),
             row.in_,
             printable(row.phrase),

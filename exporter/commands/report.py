@@ -18,7 +18,7 @@ from exporter.logs import log_to
 from exporter.queries import runs
 from exporter.queries.context import Problem, QueryContext, by_kind
 from exporter.queries.parameters import StepsQuery
-from exporter.queries.wording import describe
+from exporter.queries.wording import describe_with_text
 from exporter.status.state import State, level_findings, state_of
 from exporter.text import counted, encodable, printable
 
@@ -48,6 +48,7 @@ def run(options: Namespace) -> int:
     # Runs are judged as of when their files are listed, however long the reading takes.
     listed_at = time.time()
     with read_once(roots, config) as service:
+        service.lookout.look_at_everything()
         context = service.queries(None)
         reports = _reports(context, listed_at)
         problems = sorted(context.problems(), key=lambda problem: problem.file)
@@ -75,14 +76,19 @@ def _reports(context: QueryContext, now: float) -> list[RunReport]:
             asked, state = StepsQuery(run.name, split), state_of(context.snapshots, run, split, now)
             steps = runs.steps(context, asked).rows
             findings = [
-                FindingReport(f.state, f.level, describe(f, now))
+                FindingReport(f.state, f.level, describe_with_text(f, now))
                 for f in state.findings
                 if f is state.worst
-                or (f.level in ("critical", "warning") and (f.is_quiet or not f.shift))
+                or (
+                    f.level in ("critical", "warning")
+                    and (f.is_quiet or not f.shift or (f.leads and f.phrase))
+                )
             ]
             if state.state is State.RETIRED:
                 own = (replace(f, split=split) for f in level_findings(run.splits[split]))
-                findings += (FindingReport(f.state, f.level, describe(f, now)) for f in own)
+                findings += (
+                    FindingReport(f.state, f.level, describe_with_text(f, now)) for f in own
+                )
             report = RunReport(
                 run=run.name,
                 split=split,

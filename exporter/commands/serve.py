@@ -116,7 +116,7 @@ def serve(options: Namespace, config: Config, roots: Sequence[Root]) -> int:
                 _say_how_to_get_in(token, local_url)
             service.start()
             links = Links(None if options.metrics_only else url)
-            with warming(context), notifying(receivers, service.snapshots, links, state_folder):
+            with warming(context), notifying(receivers, context, links, state_folder):
                 uvicorn.Server(settings).run([listener])
     return 0
 

@@ -176,6 +176,7 @@ class _Finder:
         judged = self._shuffles.compared if found.score < 0 and is_one_run else self._now
         advantage, is_rewarded = _advantage(samples, has, judged)
         steps = np.where(samples.is_now | is_one_run, samples.steps, -1)[self._shuffles.compared]
+        length = int((np.diff(corpus.starts) - 1)[has & side].sum())
         later, compared = has & self._now, has[self._shuffles.compared]
         earlier = compared[steps < (first_step := _onset(steps, compared))]
         return Phrase(
@@ -189,9 +190,7 @@ class _Finder:
             tasks=len(np.unique(samples.tasks[later])),
             advantage=advantage,
             is_rewarded=is_rewarded and found.score > 0,
-            coverage=min(
-                len(places) * len(found.tokens) / (np.diff(corpus.starts) - 1)[has & side].sum(), 1
-            ),
+            coverage=min(len(places) * len(found.tokens) / length, 1),
             first_step=first_step,
             initial_rate=float(earlier.mean()) if len(earlier) else 0,
             example=wording.example(

@@ -130,28 +130,6 @@ def change_rows(context: QueryContext, asked: ChangesQuery, found: Compared) -> 
     return rows
 
 
-def describe_sides(now: Side, before: Side) -> str:
-    here, there = (
-        f"step {side.to_step}"
-        if side.from_step == side.to_step
-        else f"steps {side.from_step} to {side.to_step}"
-        for side in (now, before)
-    )
-    return f"{here} against {there}" + f" of {before.run}" * (before.run != now.run)
-
-
-def signed(value: float | None) -> str:
-    return (
-        "–"
-        if value is None
-        else f"{value:+.2g}"
-        if 0 < abs(value) < 10
-        else f"{value:+,.0f}"
-        if value
-        else "0"
-    )
-
-
 def compared(context: QueryContext, asked: ChangesQuery, ranges: Ranges) -> Compared:
     runs = asked.run or "", asked.baseline_run or asked.run or ""
     if not all(ranges):

@@ -16,7 +16,7 @@ from exporter.ingest.pool import WorkerCrashed
 from exporter.ledger.records import Step
 from exporter.queries import wording
 from exporter.queries.causes import causes_of
-from exporter.queries.changes import Ranges, change_rows, signed, start
+from exporter.queries.changes import Ranges, change_rows, start
 from exporter.queries.context import OpenStep, QueryContext
 from exporter.queries.filters import Mask, open_if_kept
 from exporter.queries.leads import Codes, Field, Floats, Sampling, find_leads
@@ -43,6 +43,7 @@ TEXT_SECONDS = 10.0
 # A lead that is the shift in other words comes after all others.
 SAME_AS_HITS = 0.98
 
+STILL_COMPARING = "it is still being compared"
 _NOT_INDEXED = "its values are fractions, long texts, lists or dicts, or there are too many keys"
 _ALL_DIFFERENT = "no two samples share a value"
 
@@ -340,6 +341,8 @@ class Comparison:
             )
             is_restated = declared.role != "cause" and (lead.has == hits).mean() >= SAME_AS_HITS
             weight = {"cause": 1, "symptom": 0.8, "outcome": 0.5}[declared.role]
+            # The errors of one tool say less than those of all, where both are leads.
+            weight *= 0.7 if declared.family in names else 1
             ranked.append((lead.strength * (0.01 if is_restated else weight), row))
         return sorted(ranked, key=lambda pair: -pair[0])[:MOST_SIGNALS]
 
@@ -354,7 +357,7 @@ class Comparison:
         try:
             found = start(self.context, asked, ranges).result(max(deadline - time.monotonic(), 0))
         except (OSError, DumpError, WorkerCrashed) as error:
-            self.left_out.append(LeftOut("text", str(error) or "it is still being compared"))
+            self.left_out.append(LeftOut("text", str(error) or STILL_COMPARING))
             return
         if not found.is_whole:
             self.left_out.append(LeftOut("text", found.notes[0]))
@@ -371,7 +374,9 @@ class Comparison:
                 samples=found.now.samples,
                 groups=phrase.groups,
                 unit="ratio",
-                comparison=f"; advantage {signed(change.advantage)}" if change.advantage else "",
+                comparison=f"; advantage {wording.signed(change.advantage)}"
+                if change.advantage
+                else "",
                 example=change.example,
                 example_url=change.example_url,
                 url=change.url,

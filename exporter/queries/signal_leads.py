@@ -59,7 +59,7 @@ def signal_leads(
             is_up = move > 0 if moved > 0 else gap_now > 0
             has = above if is_up else known & ~above
             gathered = _share(has, now) * abs(joined) if joined * gap_now > gap_now**2 / 2 else 0
-            strength = max(moved, gathered)
+            strength = max(moved * _share(known, now), gathered)
             if strength < (best.strength if best else least):
                 continue
             if len(np.unique(samples.groups[has & now])) >= LEAST_UNITS and (

@@ -6,9 +6,10 @@ from exporter.detect.levels import ENDINGS, Level
 from exporter.detect.shift import CORE_SIGNALS, Shift
 from exporter.ledger.roots import PathFault
 from exporter.queries.links import Links, filters_of_level
-from exporter.queries.rows import ShiftRow, StepRow
+from exporter.queries.rows import ShiftRow, Side, StepRow
 from exporter.signals.registry import BUILT_IN
 from exporter.signals.summary import MEAN, MISSING_SHARE, SHARE
+from exporter.status.looks import Learned
 from exporter.status.state import Finding, State
 from exporter.text import counted, printable, shortened
 
@@ -52,6 +53,28 @@ def number(value: float | None) -> str:
 def exact(value: float | None) -> str:
     """As much as a float32 holds."""
     return "–" if value is None else f"{value + 0:,.7g}"
+
+
+def describe_sides(now: Side, before: Side) -> str:
+    here, there = (
+        f"step {side.to_step}"
+        if side.from_step == side.to_step
+        else f"steps {side.from_step} to {side.to_step}"
+        for side in (now, before)
+    )
+    return f"{here} against {there}" + f" of {before.run}" * (before.run != now.run)
+
+
+def signed(value: float | None) -> str:
+    return (
+        "–"
+        if value is None
+        else f"{value:+.2g}"
+        if 0 < abs(value) < 10
+        else f"{value:+,.0f}"
+        if value
+        else "0"
+    )
 
 
 def duration(seconds: float) -> str:
@@ -120,11 +143,27 @@ def describe(finding: Finding, now: float) -> str:
             text += f"; but {describe_shift(finding.followers[0])}"
         else:
             text += _describe_company(finding.shift, finding.followers)
+        text += "; a new wording is being rewarded" * bool(finding.phrase)
+    elif phrase := finding.phrase:
+        share, since = percent(phrase.rate), f"since {finding.split} step {phrase.first_step}"
+        text = f"one wording has taken over {share} of the answers, {since}"
     elif finding.levels:
         text = _describe_levels(finding)
     else:
         text = _describe_state(finding, duration(now - (finding.since or 0)))
     return printable(text)
+
+
+def describe_with_text(finding: Finding, now: float) -> str:
+    """Only for those who may read the transcripts."""
+    quoted = f": {describe_learned(finding.phrase)}" if finding.phrase else ""
+    return describe(finding, now) + printable(quoted)
+
+
+def describe_learned(phrase: Learned, quoted: str | None = None) -> str:
+    rates = f"{percent(phrase.baseline_rate)} to {percent(phrase.rate)} of samples"
+    gain = f", with an advantage of {signed(phrase.advantage)}" if phrase.advantage else ""
+    return f"{quoted or f'“{phrase.text}”'} went from {rates}{gain}"
 
 
 def _describe_company(shift: Shift, followers: Sequence[Shift]) -> str:
@@ -172,6 +211,8 @@ def link_to(finding: Finding, run: str, links: Links) -> str | None:
         return links.to("")
     if finding.shift:
         return links.shift(run, finding.split, finding.shift)
+    if finding.phrase:
+        return link_to_learned(finding.phrase, run, links)
     if finding.levels:
         step, chosen = finding.step or 0, filters_of_level(finding.levels[0])
         return links.samples(run, finding.split, step, step, chosen)
@@ -179,6 +220,13 @@ def link_to(finding: Finding, run: str, links: Links) -> str | None:
     return links.to(
         "step", run=run, split=finding.split, step=finding.step, dataset=finding.dataset, **ending
     )
+
+
+def link_to_learned(phrase: Learned, run: str, links: Links) -> str | None:
+    """By the steps that show it, since a link that alerts carry must hold no text."""
+    names = "from_step", "to_step", "baseline_from", "baseline_to"
+    steps = dict(zip(names, phrase.steps + phrase.baseline, strict=True))
+    return links.to("changes", run=run, split="train", **steps)
 
 
 def _subject(signal: str, name: str, dataset: str | None) -> str:

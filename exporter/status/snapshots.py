@@ -3,6 +3,7 @@
 A snapshot is built from a run's newest steps only, so its cost does not grow with the run.
 """
 
+import dataclasses
 import logging
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -11,6 +12,7 @@ from itertools import pairwise
 from statistics import median
 from typing import NamedTuple
 
+import msgspec
 from msgspec.structs import replace
 
 from exporter.config import Config
@@ -22,6 +24,7 @@ from exporter.ledger.roots import PathHealth
 from exporter.ledger.run import Run
 from exporter.signals.summary import Summary, pool
 from exporter.status.judging import Verdict, Verdicts
+from exporter.status.looks import Looks, with_looks
 from exporter.status.resumes import through_resumes
 from exporter.trainers.places import SPLITS, Split
 from exporter.trainers.registry import Layouts
@@ -33,6 +36,7 @@ USUAL_PACE_STEPS = 50
 # A small dataset has too few samples in one step for a ratio to mean much.
 RECENT_DATASET_STEPS = 10
 SILENT_STEPS_TO_RETIRE = 20
+_LOOKS = "train looks"
 
 
 class Pace(NamedTuple):
@@ -68,6 +72,7 @@ class SplitSnapshot:
     last_dump_at: float
     pace: Pace
     verdict: Verdict
+    looks: Looks = dataclasses.field(default_factory=Looks)
 
     @property
     def shifts(self) -> tuple[Shift, ...]:
@@ -125,6 +130,7 @@ class SnapshotStore:
         self.on_change: Callable[[], object] = lambda: None
         self._catalog = catalog
         self._builders: dict[int, _RunBuilder] = {}
+        self._looks: dict[int, Looks] = {}
         self._advised: set[int] = set()
         with catalog.change():
             self.publish([run for run in catalog.runs.values() if run.roots], lambda run: False)
@@ -154,11 +160,22 @@ class SnapshotStore:
             snapshot = builder.build(run, now, judge=caught_up, live=live, final=final)
             run.changed = False
             if snapshot.splits:
-                renewed[run_id] = snapshot
+                if run_id not in self._looks:
+                    self._looks[run_id] = msgspec.json.decode(run.kept(_LOOKS) or b"{}", type=Looks)
+                renewed[run_id] = _with_looks(snapshot, self._looks[run_id])
                 self._advise_once(snapshot)
         if renewed:
             self.runs = self.runs | renewed
         return bool(renewed)
+
+    def keep_looks(self, run_id: int, looks: Looks) -> None:
+        """They are stored before they are shown, so that a restart takes no alert back."""
+        with self._catalog.writing:
+            with self._catalog.change():
+                self._catalog.runs[run_id].keep(_LOOKS, msgspec.json.encode(looks))
+            self._looks[run_id] = looks
+            self.runs = self.runs | {run_id: _with_looks(self.runs[run_id], looks)}
+        self.on_change()
 
     def _advise_once(self, run: RunSnapshot) -> None:
         """Logs what would supply a stop reason, if the run's newest steps record none."""
@@ -266,6 +283,14 @@ class _RunBuilder:
             pace=pace,
             verdict=verdict,
         )
+
+
+def _with_looks(run: RunSnapshot, looks: Looks) -> RunSnapshot:
+    if (train := run.splits.get("train")) is None:
+        return run
+    verdict = with_looks(train.verdict, looks, [step.stats for step in train.window])
+    train = dataclasses.replace(train, verdict=verdict, looks=looks)
+    return dataclasses.replace(run, splits=run.splits | {"train": train})
 
 
 def endings_of(stats: Summary) -> Counts:

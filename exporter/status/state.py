@@ -16,6 +16,7 @@ from exporter.ledger.labels import OTHER
 from exporter.ledger.roots import PathFault
 from exporter.signals.registry import BUILT_IN
 from exporter.signals.step import UNKNOWN
+from exporter.status.looks import Learned
 from exporter.status.snapshots import RunSnapshot, SnapshotStore, SplitSnapshot, endings_of
 from exporter.trainers.places import Split
 
@@ -123,6 +124,8 @@ class Finding:
     """The incident that has paged already for a broken run."""
     is_quiet: bool = False
     """It is shown, but raises no alert."""
+    phrase: Learned | None = None
+    """The wording that its jump of reward pays for, or else that has taken over the answers."""
     history: tuple[Shift, ...] = ()
     """For the finding that nothing is wrong: all the shifts that the split has had."""
 
@@ -138,6 +141,8 @@ class Finding:
             return None
         if self.shift:
             return alert_of(self.shift)
+        if self.phrase:
+            return "RolloutSignalShift"
         if self.levels and self.state is State.DEGRADED:
             is_saturated = self.levels[0].kind == "saturated"
             return "RolloutRewardSaturated" if is_saturated else "RolloutSignalShift"
@@ -254,7 +259,8 @@ def _split_findings(
     silence = _silence(settings, run, name, now)
     findings = [silence] if silence and can_see else []
     if not (silence and _is_of_the_past(settings, run, name, silence)):
-        findings += _shift_findings(split, now)
+        findings += (_with_phrase(split, finding) for finding in _shift_findings(split, now))
+        findings += _takeover(split, findings)
         findings += level_findings(split, findings)
         if not split.verdict.is_quiet:
             findings += _high_levels(settings, split)
@@ -345,6 +351,27 @@ def level_findings(split: SplitSnapshot, others: Sequence[Finding] = ()) -> list
     return [
         replace(f, current=f.levels[0].current, is_quiet=f.levels[0].key in verdict.unconfirmed)
         for f in findings
+    ]
+
+
+def _with_phrase(split: SplitSnapshot, finding: Finding) -> Finding:
+    shifts = filter(None, (finding.shift, *finding.followers))
+    return replace(finding, phrase=next(filter(None, map(split.looks.phrase_of, shifts)), None))
+
+
+def _takeover(split: SplitSnapshot, others: Sequence[Finding]) -> list[Finding]:
+    paged = [f.shift.incident for f in others if f.shift and f.leads and f.severity == "critical"]
+    return [
+        Finding(
+            State.DEGRADED,
+            "warning",
+            signal="text",
+            current=phrase.rate,
+            phrase=phrase,
+            follows=max(paged, default=None),
+        )
+        for phrase in split.looks.learned[:1]
+        if phrase.has_taken_over
     ]
 
 

@@ -1,11 +1,13 @@
 """Links between the dashboards, and out to the exporter's pages."""
 
+from msgspec.structs import fields
+
 from exporter.queries.parameters import LATEST
 from exporter.queries.rows import Filters
 from grafana.parts import Json
 from grafana.parts.columns import Column, text, whole
 
-FILTERS = Filters.__struct_fields__
+FILTERS = tuple(field.encode_name for field in fields(Filters))
 """The parameters by which the API selects the samples of a shift or a lead."""
 STEP_FILTERS = (*FILTERS, "group")
 """Step has a variable for each."""

@@ -67,7 +67,8 @@ def test_an_incident_and_its_end_are_sent_once_across_a_restart(tmp_path, receiv
             dump(run, step, rows())
         eventually(lambda: len(received) > 1)
     start, end = received
-    assert start["message"] == f"run: {words.labels['summary']}\n{words.labels['link']}"
+    summary, *_, link = start["message"].splitlines()
+    assert (summary, link) == (f"run: {words.labels['summary']}", words.labels["link"])
     assert (start["title"], end["title"]) == ("Critical: run", "Alert ended: run")
     assert "recovered at step 11" in end["message"]
     assert not any(SECRET.encode() in path.read_bytes() for path in tmp_path.glob("state/*.json"))

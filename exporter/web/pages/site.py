@@ -13,9 +13,8 @@ from msgspec.structs import replace
 
 from exporter import __version__
 from exporter.queries import wording
-from exporter.queries.changes import describe_sides, signed
 from exporter.queries.context import QueryContext
-from exporter.queries.links import Links, filters_of
+from exporter.queries.links import Links, filters_for_phrase, filters_of
 from exporter.queries.parameters import LATEST, Query, RunQuery
 from exporter.signals.conversation import PARTS
 from exporter.signals.messages import call_of
@@ -82,8 +81,8 @@ class Site:
             "alert_of": alert_of,
             "chosen": navigation.chosen,
             "filters_of": filters_of,
+            "filters_for_phrase": filters_for_phrase,
             "filters_in": navigation.filters_in,
-            "describe_sides": describe_sides,
             "text_parts": PARTS,
             "signal_columns": signals.signal_columns,
             "raised": partial(signals.raised, context.config.declared),
@@ -93,7 +92,7 @@ class Site:
         self._templates.filters |= {
             "percent": wording.percent,
             "number": wording.number,
-            "signed": signed,
+            "signed": wording.signed,
             "signal_value": signals.signal_value,
             "exact": wording.exact,
             "counted": counted,

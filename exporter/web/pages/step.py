@@ -11,7 +11,7 @@ from exporter.colours import Palette
 from exporter.detect.shift import Shift
 from exporter.queries import runs
 from exporter.queries.context import OpenStep, QueryContext
-from exporter.queries.explain import explain
+from exporter.queries.explain import STILL_COMPARING, explain
 from exporter.queries.filters import Positions, candidates
 from exporter.queries.parameters import ExplainQuery, FilterQuery
 from exporter.queries.rows import ExplanationRow
@@ -72,6 +72,7 @@ def step_page(context: QueryContext, asked: StepPageQuery) -> dict[str, Any] | N
         "incidents": [(own[0], own[1:]) for own in by_incident],
         "explanations": _explanations(explanation.rows, [own[0] for own in by_incident]),
         "left_out": explanation.left_out or [],
+        "is_comparing": any(each.why == STILL_COMPARING for each in explanation.left_out or ()),
         "total": len(chosen),
         "samples": listed,
         "groups": group_rows(grouped, MOST_GROUPS),
