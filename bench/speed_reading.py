@@ -3,7 +3,6 @@
 import json
 import pickle
 import random
-import shutil
 import subprocess
 import zipfile
 from collections.abc import Iterator
@@ -89,28 +88,26 @@ def jsonl(folder: Path) -> Iterator[Result]:
             partial(long_row, chance, with_tokens=True),
             0.5,
         ),
-        ("200-byte rows, one step", "0.jsonl", 200_000, partial(short_row, chance), 0.5),
+        ("200-byte rows, one step", "0.jsonl", 200_000, partial(short_row, chance), 1),
         (
             "200-byte rows, steps of 1,024",
             "log.jsonl",
             204_800,
             lambda n: {"step": n // 1024, **short_row(chance, n)},
-            0.5,
+            1,
         ),
     ):
         path = write_rows(folder / name, map(rows, range(count)))
         ours, theirs = side_by_side(
             partial(ingest_seconds, path, count), partial(seconds, partial(_json_loop, path))
         )
-        mtail = (
-            duration(seconds(partial(_mtail, path))) if shutil.which("mtail") else "not installed"
-        )
+        mtail = seconds(partial(_mtail, path))
         yield Result(
             f"JSONL, {work}, {_size(path)}",
             f"{theirs / ours:.1f}x the speed of a json.loads loop "
-            f"({duration(ours)} against {duration(theirs)}; mtail {mtail})",
-            f"{target}x",
-            theirs / ours >= target,
+            f"({duration(ours)} against {duration(theirs)}; mtail {duration(mtail)})",
+            f"{target}x" + ", and ahead of mtail" * (target == 1),
+            theirs / ours >= target and (target < 1 or ours < mtail),
         )
 
 

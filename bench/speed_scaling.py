@@ -24,7 +24,7 @@ from exporter.config import Config
 from exporter.ledger.roots import Root
 from exporter.service import Service
 
-RELEASE = "621dcd8"
+RELEASE = "355c043"
 REPO = Path(__file__).parents[1]
 FLAT = 1.5
 PARALLEL_REQUESTS = 10
@@ -42,22 +42,31 @@ def workers(folder: Path) -> Iterator[Result]:
     for step in range(steps):
         with zipfile.ZipFile(folder / "run" / f"{step}.pt", "w") as archive:
             archive.writestr("0/data.pkl", content)
+    write_runs(folder / "short", runs=1, steps=600, samples=1024)
     states, answers = count(), set()
 
-    def first_start(number: int) -> float:
-        with Served(folder / "run", folder / f"{next(states)}", f"--workers={number}") as served:
+    def first_start(dumps: Path, number: int) -> float:
+        with Served(
+            dumps, folder / f"{next(states)}", f"--workers={number}", "--settle=0"
+        ) as served:
             elapsed = served.wait_for("/-/ready")
-            answers.add(json.dumps([row | {"url": 0} for row in served.rows("steps?run=run")]))
+            steps = served.rows(f"steps?run={served.rows('runs')[0]['run']}")
+            answers.add(json.dumps([row | {"url": 0} for row in steps]))
             return elapsed
 
-    one, two = side_by_side(partial(first_start, 1), partial(first_start, 2), rounds=3)
-    assert len(answers) == 1, "the number of workers changed the result"
-    yield Result(
-        f"first start on {steps} `.pt` steps, two workers against one",
-        f"{one / two:.2f}x the speed {against(two, one)}, same results",
-        "1.6x",
-        one / two >= 1.6,
-    )
+    for work, name, target in (
+        (f"{steps} `.pt` steps", "run", 1.6),
+        ("600 steps of 1,024 rows of 200 bytes", "short", 1.7),
+    ):
+        answers.clear()
+        one, two = side_by_side(*(partial(first_start, folder / name, n) for n in (1, 2)), rounds=3)
+        assert len(answers) == 1, "the number of workers changed the result"
+        yield Result(
+            f"first start on {work}, two workers against one",
+            f"{one / two:.2f}x the speed {against(two, one)}, same results",
+            f"{target}x",
+            one / two >= target,
+        )
 
 
 def small_steps(folder: Path) -> Iterator[Result]:
@@ -66,23 +75,33 @@ def small_steps(folder: Path) -> Iterator[Result]:
     with tarfile.open(fileobj=io.BytesIO(archive)) as release:
         release.extractall(folder / RELEASE, filter="data")
 
-    states = count()
-
-    def cpu_seconds(source: Path) -> float:
+    def start(source: Path) -> tuple[float, float]:
+        """The time until it is ready, and the CPU time."""
         environment = os.environ | {"PYTHONPATH": str(source)}
-        with Served(dumps, folder / f"state-{next(states)}", environment=environment) as served:
-            served.wait_for("/-/ready")
+        state = folder / f"state-{source.name}"
+        with Served(dumps, state, "--settle=1", environment=environment) as served:
+            elapsed = served.wait_for("/-/ready")
             assert list(served.metric("rollout_current_step").values()) == [19_999]
-            return served.cpu_seconds()
+            return elapsed, served.cpu_seconds()
 
     sources = REPO, folder / RELEASE
-    ours, theirs = side_by_side(*(partial(cpu_seconds, each) for each in sources), rounds=3)
+    ours, theirs = (start(each)[1] for each in sources)
     yield Result(
         "first start on 20,000 steps of 64 samples",
-        f"{ours / theirs:.2f} of the CPU time of {RELEASE} {against(ours, theirs)}",
+        f"{ours / theirs:.2f} of the CPU time of the last release {against(ours, theirs)}",
         "0.5",
         ours / theirs <= 0.5,
     )
+    restarts = (partial(lambda source: start(source)[0], each) for each in sources)
+    ours, theirs = side_by_side(*restarts, rounds=3)
+    yield Result(
+        "restart on those steps",
+        f"{ours / theirs:.2f} of the time of the last release {against(ours, theirs)}",
+        "0.33",
+        ours / theirs <= 1 / 3,
+    )
+    size = (folder / f"state-{REPO.name}" / "index.sqlite").stat().st_size / (20_000 * 64)
+    yield Result("their index", f"{size:.0f} bytes a row", "150", size < 150)
 
 
 def flat_costs(folder: Path) -> Iterator[Result]:

@@ -196,8 +196,6 @@ class Catalog:
     def runs_that_had(self, name: str, batch: Batch) -> Iterator[tuple[Run, str]]:
         """The runs that had these rows in a file of this name, each with that file's path."""
         for split, number, _, _, packed in batch.pieces[:1]:
-            chunks = msgspec.msgpack.decode(packed, type=PieceRows).chunks
-            digests = set(unpack([chunk.packed for chunk in chunks]).numbers["digest"].tolist())
             for run in self.runs.values():
                 step, record = run.steps[split].get(number), run.record
                 if step is None or not (
@@ -210,6 +208,8 @@ class Catalog:
                 newest = run.current_steps(split)[-2:]
                 is_telling = batch.origin.step is None or not newest or number >= newest[0].step
                 if file and is_telling and _may_have_left(file, batch):
+                    chunks = msgspec.msgpack.decode(packed, type=PieceRows).chunks
+                    digests = set(unpack([c.packed for c in chunks]).numbers["digest"].tolist())
                     known = run.samples(step).table.numbers
                     had = set(known["digest"][known["file"] == file.id].tolist())
                     if digests and (digests >= had or digests <= had):

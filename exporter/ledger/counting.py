@@ -143,9 +143,9 @@ def admit_labels(
         known = run.record.labels.setdefault(signal, [])
         if counts.keys() <= set(known):
             continue
-        samples = get_samples()
 
-        def spans_groups(name: str, signal: str = signal, samples: StepSamples = samples) -> bool:
+        def spans_groups(name: str, signal: str = signal) -> bool:
+            samples = get_samples()
             blocks = -2 - samples.indices // STAND_IN_GROUP_SIZE
             groups = np.where(samples.group_codes < 0, blocks, samples.group_codes)
             return len(set(groups[samples.endings(signal).is_in({name})].tolist())) > 1

@@ -29,16 +29,15 @@ def admit(
     refused = []
     for name in newcomers:
         share, recurs = counts[name] / samples, name in seen_before
+        is_lone = counts[name] == 1
+        open_places = limit * (OPEN_TO_RECURRING if recurs else OPEN_TO_ALL)
+        has_room = len(labels) < open_places and not (is_lone and flood)
         # A text that names one prompt's sandbox fills a whole group, and is still a one-off.
-        if name in always or (
-            share >= FREQUENT and (spans_groups(name) or (recurs and counts[name] > 1))
-        ):
-            open_places: float = limit
-        elif counts[name] == 1 and flood:
-            open_places = 0
-        else:
-            open_places = limit * (OPEN_TO_RECURRING if recurs else OPEN_TO_ALL)
-        if len(labels) < open_places:
+        if not has_room and len(labels) < limit:
+            has_room = name in always or (
+                share >= FREQUENT and ((recurs and not is_lone) or spans_groups(name))
+            )
+        if has_room:
             labels.append(name)
         else:
             refused.append(name)
