@@ -110,7 +110,8 @@ class Detector:
             for key, watch in scope.watches.items():
                 for tracker in watch.advance(step, past) if past or watch.active else ():
                     self._end(tracker)
-                if is_review or (past and (watch.suspects or watch.active)):
+                has_levels = is_review and (watch.screens or watch.best)
+                if has_levels or (past and (watch.suspects or watch.active)):
                     due.append((key, watch))
         if due:
             self._look(due)
@@ -281,7 +282,8 @@ class Detector:
     def _renew_watches(self, dataset: str | None, summary: Summary, past: Past) -> None:
         """A signal is watched from when it is first recorded until no remembered step has it."""
         watches = self._state.scopes[dataset].watches
-        for name, by_name in summary.sums.items():
+        is_as_before = past.count > 1 and summary.sums.keys() == past.steps[-2][1].sums.keys()
+        for name, by_name in () if is_as_before else summary.sums.items():
             for key, criteria in self._criteria(name, by_name).items():
                 if key not in watches:
                     score = criteria.least_score * (RISE_SCORE if key == RISE and dataset else 1)
