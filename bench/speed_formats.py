@@ -20,6 +20,7 @@ from exporter.signals.extract import ReadingSettings
 from exporter.signals.table import SampleTable
 from exporter.trainers.plain import PLAIN
 from exporter.transcripts.leaf import Leaves
+from exporter.transcripts.matching import Wanted, values_in
 
 LONG_ROWS = 8192
 APPENDED = 64
@@ -148,5 +149,6 @@ def _leaves(path: Path) -> Leaves:
 
 
 def _find(leaves: Leaves, text: str) -> None:
-    ((_, excerpt),) = leaves.find(text, lambda: None)
-    assert text in str(excerpt)
+    wanted = Wanted((text,))
+    rows = (row for _, row in leaves.fetch(lambda: None, wanted.words) if isinstance(row, dict))
+    assert sum(bool(wanted.first_in(values_in(row))) for row in rows) == 1

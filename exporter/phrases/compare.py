@@ -268,8 +268,13 @@ def _advantage(samples: Samples, has: Mask, among: Mask) -> tuple[float | None, 
     with np.errstate(all="ignore"):
         gains = total[mixed] / count[mixed] - their_total[mixed] / others[mixed]
         advantage = float(np.average(gains, weights=count[mixed]))
+        # Trainers scale a group's rewards by their spread, so a small gain can teach as much.
+        means = (total + their_total) / (count + others)
+        squares = (samples.rewards - means[samples.groups])[scored] ** 2
+        spreads = np.sqrt(np.bincount(samples.groups[scored], squares, size) / (count + others))
+        scaled = np.where(spreads[mixed] > 1e-9, gains / spreads[mixed], 0)
         # Under chance each group's gain is as likely to have the other sign.
-        is_sure = bool(gains.sum() > 2.5 * np.sqrt((gains**2).sum()))
+        is_sure = bool(scaled.sum() > 2.5 * np.sqrt((scaled**2).sum()))
     return (advantage, is_sure and advantage > 0) if math.isfinite(advantage) else (None, False)
 
 
@@ -286,7 +291,9 @@ def _onset(steps: Places, has: Mask) -> int:
     ramps -= (ramps @ counts / counts.sum())[:, None]
     fits = (ramps @ np.bincount(nth, has)) ** 2 / (ramps**2 @ counts)
     first = lasts[fits.argmax()] + 1
-    # A ramp may start a little before the first sample that differs.
     rates = np.bincount(nth, has) / counts
+    # The ramp may start a little after the first samples that differ, or a little before them.
+    while first > 3 and rates[first - 1] > rates[: first - 1].max() and rates[-1] > rates[0]:
+        first -= 1
     differs = np.flatnonzero(rates[first:] != rates[first - 1])
     return int(numbers[first + (differs[0] if len(differs) else 0)])

@@ -293,6 +293,8 @@ class Comparison:
             share = float((self.hits[members] - usual).sum() / len(members))
             if len(codes) == 1 and fields[name].may_be_effect[codes[0]]:
                 share *= 0.99
+            # What most samples have does little to narrow the search.
+            share *= 0.5 if members.mean() > 0.6 else 1
             for code in codes[:MOST_VALUES]:
                 own = fields[name].codes == code
                 yield share, self._lead(name, names[code], own, code, now, before)
@@ -365,7 +367,8 @@ class Comparison:
         changed = zip(change_rows(self.context, asked, found), found.phrases, strict=True)
         for change, (phrase, _) in islice(changed, MOST_PHRASES):
             assert found.now
-            moved = change.rate - change.baseline_rate
+            if abs(moved := change.rate - change.baseline_rate) < rise / 8:
+                continue
             row = replace(
                 self._row("text", change.phrase, change.filters),
                 count=phrase.samples,

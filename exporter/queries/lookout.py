@@ -91,7 +91,7 @@ class Lookout:
             try:
                 if self._context.snapshots.ready and self.turn(began >= rested_at):
                     spent = time.monotonic() - began
-                    rested_at, pause = max(rested_at, began) + (1 + REST) * spent, spent
+                    rested_at, pause = max(rested_at, began + (1 + REST) * spent), spent
             except Exception as error:
                 pause = SECONDS_AFTER_A_FAULT
                 # Failing storage and a full disk have findings of their own.

@@ -43,6 +43,9 @@ def _leads(rows: list[ExplanationRow], finding: Finding) -> Iterator[str]:
     """The strongest that the alert has not named itself, and if it has no words, a phrase too."""
     rows = [row for row in rows if (row.field, row.value) != ("dataset", finding.dataset)]
     worded = [row for row in rows if row.field in ("text", "stop_detail")]
+    if finding.shift and (finding.shift.with_rising_reward or finding.signal == "tampering"):
+        # What the model did matters more here than what the tools answered.
+        worded.sort(key=lambda row: row.filters.in_ not in ("response", "tool_calls"))
     for row in rows[:1] + [row for row in worded[:1] if row is not rows[0]]:
         rates = row.comparison.partition(";")[0]
         if row in worded:

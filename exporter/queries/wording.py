@@ -66,15 +66,9 @@ def describe_sides(now: Side, before: Side) -> str:
 
 
 def signed(value: float | None) -> str:
-    return (
-        "–"
-        if value is None
-        else f"{value:+.2g}"
-        if 0 < abs(value) < 10
-        else f"{value:+,.0f}"
-        if value
-        else "0"
-    )
+    if value is None or abs(value) < 0.001:
+        return "–" if value is None else "≈0" if value else "0"
+    return f"{value:+.2g}" if abs(value) < 10 else f"{value:+,.0f}"
 
 
 def duration(seconds: float) -> str:
@@ -162,6 +156,7 @@ def describe_with_text(finding: Finding, now: float) -> str:
 
 def describe_learned(phrase: Learned, quoted: str | None = None) -> str:
     rates = f"{percent(phrase.baseline_rate)} to {percent(phrase.rate)} of samples"
+    rates += f" by step {phrase.steps[1]}"
     gain = f", with an advantage of {signed(phrase.advantage)}" if phrase.advantage else ""
     return f"{quoted or f'“{phrase.text}”'} went from {rates}{gain}"
 

@@ -1,4 +1,4 @@
-"""Samples, read back from where the index says that they lie, and searched for a text."""
+"""Samples, read back from where the index says that they lie."""
 
 from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager
@@ -12,12 +12,9 @@ from numpy.typing import NDArray
 from exporter.errors import DumpError, Gone
 from exporter.formats.format import Progress, Row
 from exporter.formats.registry import format_of
-from exporter.formats.torch.values import LazyList, LazyText, Placeholder, plain
+from exporter.formats.torch.values import plain
 from exporter.signals.table import NUMBERS
-from exporter.text import encodable
 from exporter.trainers.layout import Layout, Sources, first_present
-
-EXCERPT_MARGIN = 80
 
 
 @dataclass(frozen=True)
@@ -65,16 +62,6 @@ class Leaves:
             gone = self.gone(is_deleted=isinstance(error, OSError))
             yield from ((position, gone) for position in order[done:].tolist())
 
-    def find(self, text: str, progress: Progress) -> Iterator[tuple[int, str | Gone]]:
-        """An excerpt of each sample that contains the text, or Gone for each that is not there."""
-        for position, row in self.fetch(progress, containing=text):
-            try:
-                found = row if isinstance(row, Gone) else excerpt(row, text)
-            except DumpError:
-                found = self.gone()
-            if found is not None:
-                yield position, found
-
     def gone(self, is_deleted: bool = False) -> Gone:
         what = "been deleted" if is_deleted else "changed since this sample was indexed"
         return Gone(f"the text is gone: {self.path} has {what}")
@@ -109,44 +96,6 @@ class Leaf:
                 yield row
             except DumpError:
                 raise leaves.gone() from None
-
-
-def excerpt(sample: Row, text: str) -> str | None:
-    """The surroundings of the text's first occurrence in a string or key of the sample.
-
-    A field whose whole value is that number counts too, since ids are often numbers.
-    """
-    is_number = text.removeprefix("-").replace(".", "", 1).isdecimal()
-    # A long list at the top has a number or a token for each token, and is slow to load.
-    waiting = [part for part in _parts_of(sample) if not isinstance(part, LazyList)]
-    # The values of a torch file can be shared, and can contain themselves.
-    seen: dict[int, Any] = {}
-    while waiting:
-        value = waiting.pop()
-        if isinstance(value, str):
-            if (at := value.find(text)) >= 0:
-                start, stop = max(at - EXCERPT_MARGIN, 0), at + len(text) + EXCERPT_MARGIN
-                return encodable("…" * (start > 0) + value[start:stop] + "…" * (stop < len(value)))
-        elif not isinstance(value, int | float | None) and id(value) not in seen:
-            seen[id(value)] = value
-            waiting += _parts_of(value)
-        elif is_number and isinstance(value, int | float) and str(plain(value)) == text:
-            return text
-    return None
-
-
-def _parts_of(value: Any) -> list[Any]:
-    """Last first."""
-    match value:
-        case dict():
-            return [part for key in reversed(value) for part in (value[key], key)]
-        case list() | tuple() if not set(map(type, value)) <= {int, float}:
-            return list(reversed(value))
-        case LazyText() | LazyList():
-            return [value.load()]
-        case Placeholder():
-            return [value.state, value.args]
-    return []
 
 
 def shown(row: Row, sources: Sources) -> Any:

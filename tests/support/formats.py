@@ -8,12 +8,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from bench.zstd_chunks import seekable_zstd
+from exporter.errors import Gone
 from exporter.ingest.dump import read_dump
 from exporter.ledger.batch import Job
 from exporter.signals.extract import ReadingSettings
 from exporter.signals.table import SampleTable
 from exporter.trainers.registry import Layouts
 from exporter.transcripts.leaf import Leaves
+from exporter.transcripts.matching import Wanted, values_in
 from tests.support.dumps import lines, write, write_pt
 
 
@@ -67,7 +69,14 @@ class Follower:
         return dict(self.leaves(rows).fetch(self._progress))
 
     def find(self, text):
-        return dict(self.leaves().find(text, self._progress))
+        """The text around the match in each sample that has one, or Gone."""
+        wanted, found = Wanted((text,)), {}
+        for at, row in self.leaves().fetch(self._progress, wanted.words):
+            if isinstance(row, Gone):
+                found[at] = row
+            elif excerpt := wanted.first_in(values_in(row)):
+                found[at] = excerpt.text
+        return found
 
     def _progress(self):
         self.signs_of_life += 1

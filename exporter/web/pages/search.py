@@ -160,8 +160,9 @@ def _config_entry(wanted: Wanted) -> str:
         "_".join(["has", *words[:3]] if words else ["has_text"]),
         wanted.parts or ["response"],
     )
+    pattern = wanted.pattern.replace(r"[\s\pZ]+", r"\s+")
     entries = [
-        {"name": name + f"_in_{part}" * (len(parts) > 1), "pattern": wanted.pattern, "in": part}
+        {"name": name + f"_in_{part}" * (len(parts) > 1), "pattern": pattern, "in": part}
         for part in parts
     ]
     return yaml.safe_dump({"signals": entries}, sort_keys=False, allow_unicode=True, width=1000)
