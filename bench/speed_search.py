@@ -126,6 +126,7 @@ def changes(folder: Path) -> Iterator[Result]:
                 write_rows(run / f"{step}.jsonl", (row(step, index) for index in range(samples)))
             with Service([Root(str(run))], Config(), state) as service:
                 service.read_everything()
+                service.lookout.look_at_everything()
             with Served(run, state) as served:
                 served.wait_for("/-/ready")
                 began, spent = time.perf_counter(), served.cpu_seconds()

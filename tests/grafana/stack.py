@@ -45,7 +45,8 @@ def incident_rows(step):
         turns = (2 if broken else 8) + index % 2
         if broken and index % 4 == 0:
             reason = f"env_error: sandbox {index} died"
-            return sample(index, reason, turns=turns, status="failed", reward=None)
+            said = f"answer {index}, but I cannot reach the box"
+            return sample(index, reason, turns=turns, status="failed", reward=None, response=said)
         if index == 1:
             return sample(index, turns=turns, metadata={"rollout_stop_reason": ODD_REASON})
         return sample(index, "max_turns" if index % 16 == 2 else "env_done", turns=turns)

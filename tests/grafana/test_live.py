@@ -325,11 +325,20 @@ def test_each_lead_filters_the_samples(browser, pages):
     leads = pages["rollout-step"]["Leads"]
     assert "node 0" in leads["value"]
     assert any("sandbox" in value for value in leads["value"])
-    for name, link in zip(leads["name"], leads.fields["value"]["links"], strict=True):
-        if name == "env_error":
+    assert "text" in leads["field"]
+    links = leads.fields["value"]["links"]
+    for name, field, link in zip(leads["name"], leads["field"], links, strict=True):
+        # A signal's lead selects its samples whatever their ending.
+        if name == "env_error" and not field.startswith("signal."):
             step = browser.open(link)
-            assert step.variables["meta"] or step.variables["cause"]
+            assert step.variables["meta"] or step.variables["cause"] or step.variables["q"]
             assert step["Samples"]["sample_index"] == FAILED
+
+
+def test_a_phrase_that_changed_opens_its_samples(stack, pages):
+    phrases = pages["rollout-run"]["Phrases"]
+    assert (phrases["in"][0], phrases["first_step"][0]) == ("response", 1000)
+    assert "I cannot reach the box</mark>" in visit(stack, phrases.fields["phrase"]["links"][0])
 
 
 def test_the_leads_follow_the_chosen_reason(browser, pages):
