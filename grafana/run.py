@@ -114,6 +114,7 @@ def _by_step(
     unit: str,
     signal: str = "",
     sort: str = "",
+    empty: str = "not recorded",
 ) -> Json:
     """A line for each value of `label`, and a band where each shift of `signal` began."""
     is_ending = label in ("reason", "status")
@@ -127,7 +128,7 @@ def _by_step(
         plotted = f"group by (step) ({starts}) and on (step) {_of_split('rollout_step_samples')}"
         expression = f"({expression}) or {labelled(plotted, label, SHIFT_MARK)}"
     # Left with no step field, the panel would show an error about that instead of an empty plot.
-    placeholder = labelled(labelled("vector(NaN)", "step", "0"), label, "not recorded")
+    placeholder = labelled(labelled("vector(NaN)", "step", "0"), label, empty)
     return trend(
         title,
         description,
@@ -190,6 +191,7 @@ def _signals_with_findings() -> Json:
         "signal",
         "short",
         sort=f"-{links.SERIES_NAME}",
+        empty="none has moved",
     )
 
 

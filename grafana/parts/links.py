@@ -68,6 +68,7 @@ def to_sample() -> Json:
         "sample_index": cell_number("sample_index"),
         "occurrence": cell_number("sample_occurrence"),
         "first_token": "",
+        "revision": "",
     }
     return _to_dashboard("rollout-sample", "Open this sample", _current_run() | address)
 

@@ -188,7 +188,7 @@ def _telling_measure(context: QueryContext, asked: RunPageQuery) -> str | None:
     shifts = runs.shifts_of(context, asked.run or "", asked.split)
     active = [shift for shift in shifts if shift.dataset and shift.end_step is None]
     signals = [own[0].signal for own in incidents(active, asked.dataset)]
-    return next((signal for signal in signals[:1] if signal in ("reward", "unscored")), None)
+    return next((signal for signal in signals if signal in ("reward", "unscored")), None)
 
 
 def _history(context: QueryContext, run: str, asked: RunPageQuery) -> list[Event]:
