@@ -95,6 +95,7 @@ OTHER_RUNS = _from_prometheus(
 SIGNAL = _from_prometheus(
     "signal",
     "Signal",
-    f'label_values({{__name__=~"rollout_step_signal_mean|rollout_step_signal_ratio", {RUN_NAME}}}, signal)',
+    f'label_values({{__name__=~"rollout_step_signal_mean|rollout_step_signal_ratio", '
+    f"{RUN_NAME}}}, signal)",
     description="The signal of the panel Chosen signal.",
 )
