@@ -48,7 +48,7 @@ bench: .venv-bench/.installed ## speed and memory beside the peers; ARGS names s
 
 bench-shifts: .venv/.installed ## the quality of the detector, the explanations and the changes
 	$(BIN)/python -m bench.explain_quality; missed=$$?; \
-		$(BIN)/python -m bench.changes_quality || missed=1; \
+		OPENBLAS_NUM_THREADS=1 $(BIN)/python -m bench.changes_quality || missed=1; \
 		$(BIN)/python -m bench.shift_quality $(ARGS) && exit $$missed
 
 check-hack: .venv-hack/.installed ## watch distilgpt2 learn to cheat a weak grader, beside a sound one

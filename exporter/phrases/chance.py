@@ -19,6 +19,7 @@ FALSE_FINDING_RATE = 0.02
 LEAST_UNITS = 4
 # A rarer gram could not pass, and there are very many of them.
 LEAST_SHARE_OF_UNITS = 0.015
+_LEAST_SCORE = 3.3
 _SEEDS_OF_A_SLICE = 400
 _CELLS_AT_ONCE = 1 << 20
 
@@ -123,22 +124,26 @@ class Shuffles:
             cells = rows * width + self._units[samples]
             sums = np.bincount(cells, self._shares[samples], len(grams) * width)
             shares = sums.astype(np.float32).reshape(len(grams), width)
+            is_common = np.count_nonzero(shares, axis=1) >= self._least_units
+            shares *= (is_common / self._deviations(shares)).astype(np.float32)[:, None]
             scores = shares @ self._shuffled
-            scores /= self._deviations(shares)[:, None]
-            scores[np.count_nonzero(shares, axis=1) < self._least_units] = 0
-            strengths = np.abs(scores)
-            largest = np.maximum(largest, strengths[:, 1:].max(axis=0))
+            largest = np.max([largest, scores.max(axis=0)[1:], -scores.min(axis=0)[1:]], axis=0)
+            strengths = np.abs(scores[:, 0])
             # The grams of one long wording have one score, and one of them is enough.
             best = np.unique(scores[:, 0], return_index=True)[1]
-            best = best[np.argsort(-strengths[best, 0])[:_SEEDS_OF_A_SLICE]]
-            for row in best[strengths[best, 0] > np.median(largest)].tolist():
+            best = best[np.argsort(-strengths[best])[:_SEEDS_OF_A_SLICE]]
+            for row in best[strengths[best] > np.median(largest)].tolist():
                 own = samples[slice(*np.searchsorted(rows, [row, row + 1]))].copy()
                 seeds.append(Seed(float(scores[row, 0]), int(grams[row]), own))
         return sorted(seeds, key=lambda seed: -abs(seed.score)), largest
 
     @property
     def _least_units(self) -> float:
-        return max(LEAST_UNITS, LEAST_SHARE_OF_UNITS * len(self._sides))
+        """In fewer units a gram could hardly pass, even if all were on the smaller side."""
+        units, later = len(self._sides), int(np.count_nonzero(self._sides > 0))
+        odds = max(later, units - later) / min(later, units - later)
+        needed = _LEAST_SCORE**2 * units / (odds * units + _LEAST_SCORE**2)
+        return max(LEAST_UNITS, LEAST_SHARE_OF_UNITS * units, needed)
 
     def _common(self, corpus: Corpus) -> Iterable[tuple[NDArray[np.uint32], Places, Places]]:
         """Some grams at a time, with the samples that have one, and which one that is."""
