@@ -14,7 +14,7 @@ from exporter.signals.table import Coded, codes_of
 Floats = NDArray[np.float64]
 
 SHUFFLES = 200
-FALSE_FINDING_RATE = 0.02
+FALSE_FINDING_RATE = 0.01
 """The chance that any phrase is named, if the sides differ only by chance."""
 LEAST_UNITS = 4
 # A rarer gram could not pass, and there are very many of them.
