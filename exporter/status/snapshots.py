@@ -25,6 +25,7 @@ from exporter.ledger.run import Run
 from exporter.signals.summary import Summary, pool
 from exporter.status.judging import Verdict, Verdicts
 from exporter.status.looks import Looks, with_looks
+from exporter.status.notebook import Notebook
 from exporter.status.resumes import through_resumes
 from exporter.trainers.places import SPLITS, Split
 from exporter.trainers.registry import Layouts
@@ -127,6 +128,7 @@ class SnapshotStore:
         """Replaced as a whole, never changed."""
         self.health = {root.path: PathHealth(last_scan_at=clock()) for root in catalog.roots}
         self.index_writable = True
+        self.notebook = Notebook(catalog.database.path.parent)
         self.on_change: Callable[[], object] = lambda: None
         self._catalog = catalog
         self._builders: dict[int, _RunBuilder] = {}
