@@ -1,6 +1,15 @@
 """Hashes of a sample's values, whatever it shares with other samples and wherever it lies.
 
 Indexes and links hold these hashes, so the value that a sample gets must never change.
+
+    value                      in the digest (64 bits)          in the bulk digest (32 bits)
+    small values, all text     whole
+    a lazy list of numbers     length and first kilobyte        whole
+    a lazy list of strings     length
+    a numpy array              type and shape                   whole to 256 KiB, else 4 x 1 KiB
+    long bytes                 size and first kilobyte          likewise
+    a tensor                   type and shape                   its storage's checksum
+    a part of a storage        type and shape                   as an array, unless large with gaps
 """
 
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""What a file may ask of the reader. docs/torch-files.md lists these."""
+"""What a file may ask of the reader. docs/files.md lists these."""
 
 from exporter.errors import Unreadable
 

@@ -1,6 +1,10 @@
 """What stands in for the objects of a pickle: long strings, arrays, tensors and other calls.
 
-A name that the file gives is only ever compared, never imported or called.
+A name that the file gives is only ever compared, never imported or called. A pickle does not say
+what kind of class it names, so this goes by shape. A class that is called with one string or number
+is an enum, unless it is an exception or of the standard library. An object whose only attribute is
+a dict or list named `data` is a UserDict or UserList. An empty instance of an unknown subclass
+stays a placeholder, as does a frozen and slotted dataclass, whose fields have no names there.
 """
 
 import math
