@@ -37,6 +37,8 @@ MOST_SHIFTS = 12
 POOLED_STEPS = 20
 POOLED_SAMPLES = 50_000
 MOST_CAUSES = 8
+# An ending is broken down by its errors. For any other signal, an error this rare explains nothing.
+LEAST_SHARE_OF_HITS = 0.05
 MOST_VALUES = 20
 MOST_SIGNALS, MOST_PHRASES, MOST_TEXTS_COMPARED = 6, 4, 3
 TEXT_SECONDS = 10.0
@@ -244,8 +246,10 @@ class Comparison:
         causes = causes_of(texts)
         earlier = causes_of(before.error_texts(self._failed(before, self.hits_before))).counts()
         counts = np.bincount(causes.codes[~causes.is_in({None, ""})], minlength=len(causes.names))
+        is_ending = self.subject.shift.signal in ENDING_SIGNALS
+        least = 0 if is_ending else LEAST_SHARE_OF_HITS * self.hits.sum()
         for code in np.argsort(-counts, kind="stable")[:MOST_CAUSES].tolist():
-            if count := int(counts[code]):
+            if (count := int(counts[code])) > least:
                 cause, members = causes.names[code], np.flatnonzero(causes.codes == code)
                 was = earlier.get(cause, 0) / len(before.values) if len(before.values) else None
                 row = self._row("stop_detail", cause, replace(self.filters, cause=cause))

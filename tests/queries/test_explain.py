@@ -216,7 +216,7 @@ def test_folding_drops_ids_and_numbers_but_keeps_codes(text, folded):
     assert fold(text) == (folded or text)
 
 
-def test_dead_hosts_stand_above_an_ending_that_is_rare_and_has_not_moved(rig):
+def test_dead_hosts_are_named_and_not_an_ending_that_is_rare_and_has_not_moved(rig):
     usual = fail_if(lambda row, chance: chance.random() < 0.013, "max_turns: 30 turns")
 
     def change(row, chance):
@@ -225,7 +225,8 @@ def test_dead_hosts_stand_above_an_ending_that_is_rare_and_has_not_moved(rig):
 
     write_run(rig, change, steps=3, usual=usual, size=512)
     fields = [row["field"] for row in rig.rows("explain", step=HEALTHY + 1, signal="reward")]
-    assert fields[:13] == ["metadata.host"] * 12 + ["stop_detail"]
+    assert fields[:12] == ["metadata.host"] * 12
+    assert "stop_detail" not in fields
 
 
 def test_a_number_is_a_lead_beyond_a_level_but_a_clock_is_none(rig):
