@@ -1,6 +1,6 @@
 """`python -m bench.wrong_flags PATH...` prints each passage that a text flag points at.
 
-Reading them gives the shares of wrong flags in docs/signals.md. It takes JSONL files of any shape
+Reading them gives the shares of wrong flags in docs/quality.md. It takes JSONL files of any shape
 that has a conversation, since most public transcripts are not laid out as a run.
 """
 

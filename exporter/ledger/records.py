@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from exporter.ledger.batch import Origin
 from exporter.signals.summary import Summary
-from exporter.storage import Signature
+from exporter.storage.store import Signature
 from exporter.text import counted
 from exporter.trainers.places import Split
 

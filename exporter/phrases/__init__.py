@@ -1,1 +1,1 @@
-"""Finds the phrases that became more or less common. docs/investigate.md has the method."""
+"""Finds the phrases that became more or less common. docs/quality.md has the method."""

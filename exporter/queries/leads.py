@@ -1,6 +1,6 @@
 """Finds the values of a field among whose samples hits are commoner than chance would make them.
 
-A hit is a sample that shows what is being explained, such as an ending. docs/api.md has the method.
+A hit is a sample that shows what is being explained, such as an ending. See docs/quality.md.
 """
 
 import math

@@ -8,8 +8,7 @@ from pathlib import PurePath
 
 from exporter.storage.bucket import Bucket
 from exporter.storage.disk import Disk
-from exporter.storage.store import Entry, OpenFile, Store
-from exporter.storage.store import Signature as Signature
+from exporter.storage.store import Entry, OpenFile, Signature, Store
 
 AnyPath = str | PurePath
 
