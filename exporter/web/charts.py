@@ -88,12 +88,12 @@ class Line(NamedTuple):
 
 
 class Mark(NamedTuple):
-    """Steps to point out: a band under the axis, or for a resume a line before its first step."""
+    """Steps to point out: a band under the axis, or a line for a resume or a note."""
 
     first: int
     last: float
     kind: str
-    """`resume`, or the severity of a shift."""
+    """`resume`, `note`, or the severity of a shift."""
     title: str
     url: str | None
 
@@ -119,6 +119,18 @@ class Chart:
     marks: list[Box] = field(default_factory=list)
     legend: dict[str, str] = field(default_factory=dict)
     growing: bool = False
+    latest: str = ""
+    """The newest value, in words."""
+    is_constant: bool = False
+    """It has no other value than that."""
+
+    def shrink(self) -> None:
+        """For a place in a grid."""
+        self.y_ticks, self.dots = [self.y_ticks[0], self.y_ticks[-1]], []
+        few = self.x_ticks[:: max(len(self.x_ticks) // 3, 1)]
+        self.x_ticks = [tick._replace(minor=False) for tick in few]
+        # A link for each column of dozens of charts would be most of the page.
+        self.boxes = [box for box in self.boxes if box.kind != "column"]
 
 
 class HeatMap(NamedTuple):
@@ -180,6 +192,11 @@ class StepAxis:
             (name for name, _ in (+peaks).most_common(MOST_STACKED)), key=on_top.__contains__
         )
         chart.legend = {name: colours[name] for name in names}
+        if newest := next(filter(None, (+Counter(column) for column in reversed(counts))), None):
+            ((commonest, count),) = newest.most_common(1)
+            chart.is_constant = len(names) == 1
+            share = wording.percent(count / newest.total())
+            chart.latest = commonest if chart.is_constant else f"{commonest} {share}"
         chart.y_ticks = [Tick(height - height * n / 4, f"{25 * n}%") for n in range(5)]
         for n, (span, column) in enumerate(zip(self.spans, counts, strict=True)):
             total, y = sum(column.values()), float(height)
@@ -220,15 +237,22 @@ class StepAxis:
         as_percent: bool = False,
         join_gaps: bool = False,
         height: int = 160,
+        reach: Sequence[float] = (),
     ) -> Chart | None:
-        """None if no column has a value."""
+        """None if no column has a value. Charts with the same `reach` can share a scale."""
         known = [value for each in series for value in each.values if value is not None]
         if not known:
             return None
         chart = self._chart(height, marks)
-        scale = Scale([0, *known, 0.05 * as_percent], height, 0)
+        scale = Scale([0, *known, *reach, 0.05 * as_percent], height, 0)
         chart.y_ticks = scale.ticks(wording.percent if as_percent else None)
         shown = wording.percent if as_percent else wording.number
+        chart.is_constant = math.isclose(min(known), max(known))
+        own = series[0].values
+        newest = max((n for n, value in enumerate(own) if value is not None), default=0)
+        chart.latest = shown(own[newest])
+        if newest < len(own) - 1 and not chart.is_constant:
+            chart.latest += f" at step {self.spans[newest].last}"
         for n in range(len(self.spans)):
             values = ", ".join(f"{each.name} {shown(each.values[n])}" for each in series)
             chart.boxes.append(self._column(n, height, values))

@@ -113,13 +113,52 @@ def test_a_chart_says_what_is_not_recorded_and_what_to_do(rig):
         row["rollout_turns"] = 20
     write_pt(rig.run / "0.pt", rows)
     shown = page(rig.settle(), "/run", run="run")
-    turns, reward, reasons = (text_of(part(shown, n)) for n in ("turns", "reward", "stop-reasons"))
+    cards = ("signals", "reward", "stop-reasons")
+    turns, reward, reasons = (text_of(part(shown, name)) for name in cards)
     assert "67% of samples record no turns, and count as 1 turn. Write the number" in turns
     assert "50% of samples record no reward, and are left out of the mean" in reward
     assert re.search("Not recorded. .*--stop-reason.fallback", reasons)
     assert "`" not in shown
     for path in ("/step", "/compare"):
         assert "67% of samples record no turns" in text_of(page(rig, path, run="run"))
+
+
+def test_a_run_leads_with_what_is_wrong_and_says_it_once(rig):
+    for step in range(14):
+        status = "failed" if step >= 12 else "completed"
+        rows = [
+            sample(
+                n, turns=2 + step % 2, status=status, dataset="ab"[n // 32], reward=n % 2 + n // 32
+            )
+            for n in range(64)
+        ]
+        write_jsonl(rig.run / f"{step}.jsonl", rows)
+    shown = page(rig.settle(), "/run", run="run")
+    order = [f'id="{name}"' for name in ("findings", "reward", "signal-status", "signals")]
+    assert sorted(order, key=shown.index) == order
+    assert "a always 0.5 b always 1.5" in text_of(part(shown, "reward"))
+    assert shown.count("<bdi>Status failed</bdi>") == 1
+    assert 'id="signal-turns"' in part(shown, "signals")
+    enlarged = page(rig, "/run", run="run", enlarge="turns")
+    assert "step 13: p50 3, p90 3" in part(enlarged, "signal-turns")
+
+
+def test_a_chart_with_one_value_folds_away(rig):
+    write_steps(rig.run, range(3))
+    shown = page(rig.settle(), "/run", run="run")
+    assert re.search("The same in all these steps: status completed", text_of(shown))
+    assert 'aria-label="status"' not in shown
+    assert '<details class="folded">' in part(shown, "stop-reasons")
+    assert "always env_done" in text_of(part(shown, "stop-reasons"))
+    write_steps(rig.run, [3], "timeout")
+    assert "<details" not in part(page(rig.settle(), "/run", run="run"), "stop-reasons")
+
+
+def test_siblings_show_their_rewards(rig):
+    rewards = (0.25, 1, None, -2)
+    write_jsonl(rig.run / "0.jsonl", [sample(n, reward=each) for n, each in enumerate(rewards)])
+    shown = page(rig.settle(), "/sample", run="run", step=0, sample_index=0)
+    assert re.findall('<span class="reward">(.*?)<', shown) == ["0.25", "1", "–", "-2"]
 
 
 def test_a_growing_step_looks_unfinished(rig):
@@ -143,8 +182,9 @@ def test_a_legend_has_a_colour_for_each_reason(rig):
     write_pt(rig.run / "0.pt", [sample(n, f"reason_{n % 14}") for n in range(56)])
     rig.settle()
     for path, size in (("/run", 11), ("/step", 14)):
-        legend = re.search('<ul class="legend">.*?</ul>', page(rig, path, run="run"), re.DOTALL)
-        assert len(set(re.findall('fill="(#.{6})"', legend[0]))) == size
+        legends = re.findall('<ul class="legend">.*?</ul>', page(rig, path, run="run"), re.DOTALL)
+        legend = next(each for each in legends if "reason_" in each)
+        assert len(set(re.findall('fill="(#.{6})"', legend))) == size
 
 
 def test_thinning_keeps_rare_endings(rig):

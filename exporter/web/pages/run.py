@@ -9,22 +9,23 @@ from exporter.detect.shift import Shift
 from exporter.queries import runs
 from exporter.queries.context import QueryContext
 from exporter.queries.parameters import StepsQuery
-from exporter.signals.summary import Spread, Summary
-from exporter.status.state import state_of
-from exporter.web.charts import AMBER, BLUE, LINE_COLOURS, PURPLE, TEAL, Chart, Series
+from exporter.signals.summary import Summary
+from exporter.status.state import Finding, state_of
+from exporter.web.charts import AMBER, BLUE, LINE_COLOURS, Chart, Series
 from exporter.web.pages.common import happened, incidents, palette_of
-from exporter.web.pages.signals import signal_charts
-from exporter.web.pages.timeline import Timeline, of_dataset, turns_of
+from exporter.web.pages.signals import endings_chart, signal_charts
+from exporter.web.pages.timeline import Timeline, of_dataset, unscored_ratio
 
 HEAT_ROWS_OF_OVERVIEW, MOST_HEAT_ROWS = 12, 48
 NO_DATASET = "no dataset"
-_QUANTILE_COLOURS = {"p50": BLUE, "p90": TEAL, "p95": PURPLE, "p99": AMBER}
+MOST_REWARD_CHARTS = 8
 
 
 class RunPageQuery(StepsQuery, frozen=True):
-    """Also chooses what the heat map shows."""
+    """Also chooses what the heat map shows, and a quiet signal to draw large."""
 
     heat: Literal["endings", "reward", "unscored"] | None = None
+    enlarge: str | None = None
 
 
 class Event(NamedTuple):
@@ -38,61 +39,29 @@ class Event(NamedTuple):
 def run_page(context: QueryContext, asked: RunPageQuery) -> dict[str, Any] | None:
     if asked.run is None:
         return None
-    timeline, normal = Timeline(context, "run", asked), runs.normal_endings(context, asked.run)
-    colours = palette_of(context, asked.run)
-    view = context.snapshot(asked.run)
-    findings = happened(state_of(context.snapshots, view)) if view else []
+    timeline, view = Timeline(context, "run", asked), context.snapshot(asked.run)
+    findings = [
+        finding
+        for finding in (happened(state_of(context.snapshots, view)) if view else [])
+        if (finding.split in (None, asked.split) and (finding.level != "ok" or finding.shift))
+        or finding.level in ("critical", "warning")
+    ]
     shown = {
         "timeline": timeline,
-        "colours": colours,
-        "findings": [
-            finding
-            for finding in findings
-            if (finding.split in (None, asked.split) and (finding.level != "ok" or finding.shift))
-            or finding.level in ("critical", "warning")
-        ],
-        "history": _history(context, asked.run, asked),
+        "colours": palette_of(context, asked.run),
+        "findings": findings,
+        "history": _history(context, asked, findings),
         "superseded": context.superseded_steps(asked.run, asked.split),
     }
     if not timeline.total.samples:
         return shown
 
-    def endings(signal: str, parameter: str, counts_of: Callable[[Summary], Any]) -> Chart | None:
-        if not timeline.total.recorded[signal]:
-            return None
-        return timeline.axis.stacked(
-            timeline.each(counts_of),
-            lambda span, name: timeline.link(span, **{parameter: name}),
-            colours,
-            normal,
-            timeline.marks(signal),
-        )
-
-    def quantiles(signal: str, spread_of: Callable[[Summary], Spread | None]) -> Chart | None:
-        spreads = timeline.each(spread_of)
-        series = [
-            Series(name, colour, [getattr(spread, name, None) for spread in spreads])
-            for name, colour in _QUANTILE_COLOURS.items()
-        ]
-        return timeline.axis.lines(series, timeline.marks(signal))
-
-    unit = "tokens" if timeline.total.response_tokens else "characters"
-    reward = Series("mean", BLUE, timeline.each(attrgetter("reward_mean")))
-    no_signal = [
-        Series("flat groups", BLUE, timeline.each(attrgetter("flat_group_ratio"))),
-        Series("unscored samples", AMBER, timeline.each(unscored_ratio)),
-    ]
+    mean = Series("mean", BLUE, timeline.each(attrgetter("reward_mean")))
     return shown | {
-        "reasons": endings("stop_reason", "reason", attrgetter("stop_reasons")),
-        "statuses": endings("status", "status", attrgetter("statuses")),
-        "turns": quantiles("turns", turns_of),
-        "lengths": quantiles("length", attrgetter(f"response_{unit}")),
-        "unit": unit,
-        "signals": signal_charts(context, timeline, asked),
-        "reward": timeline.axis.lines([reward], timeline.marks("reward")),
-        "no_signal": timeline.axis.lines(
-            no_signal, timeline.marks("flat_groups", "unscored"), as_percent=True
-        ),
+        "reward": timeline.axis.lines([mean], timeline.marks("reward"), height=120),
+        "rewards": {} if asked.dataset or len(timeline.datasets) < 2 else _rewards(timeline),
+        "reasons": endings_chart(context, timeline, asked, "stop_reason"),
+        "signals": signal_charts(context, timeline, asked, asked.enlarge),
         **_heat_map(context, timeline, asked, HEAT_ROWS_OF_OVERVIEW),
     }
 
@@ -133,12 +102,26 @@ def datasets_page(context: QueryContext, asked: RunPageQuery) -> dict[str, Any] 
     }
 
 
-def unscored_ratio(stats: Summary) -> float | None:
-    return 1 - stats.recorded["reward"] if stats.samples else None
-
-
 def masked_ratio(stats: Summary) -> float | None:
     return None if stats.masked is None else stats.masked / stats.samples
+
+
+def _rewards(timeline: Timeline) -> dict[str, Chart]:
+    """A chart for each dataset, on one scale. Of too many, those that shifted and the largest."""
+    marks = {name: timeline.marks("reward", dataset=name) for name in timeline.datasets}
+    ranked = sorted(marks, key=lambda name: (-len(marks[name]), -timeline.datasets[name].samples))
+    means = {
+        name: [of_dataset(column.whole, name).reward_mean for column in timeline.columns]
+        for name in sorted(ranked[:MOST_REWARD_CHARTS])
+    }
+    reach = [mean for own in means.values() for mean in own if mean is not None]
+    charts = {}
+    for name, own in means.items():
+        series = [Series(name, BLUE, own)]
+        if chart := timeline.axis.lines(series, marks[name], height=72, reach=reach):
+            chart.shrink()
+            charts[name] = chart
+    return charts
 
 
 def _heat_map(
@@ -191,9 +174,11 @@ def _telling_measure(context: QueryContext, asked: RunPageQuery) -> str | None:
     return next((signal for signal in signals if signal in ("reward", "unscored")), None)
 
 
-def _history(context: QueryContext, run: str, asked: RunPageQuery) -> list[Event]:
-    """Newest first."""
-    shifts = runs.shifts_of(context, run, asked.split)
+def _history(context: QueryContext, asked: RunPageQuery, said: list[Finding]) -> list[Event]:
+    """Newest first, without the incidents that have a notice at the top of the page."""
+    run = asked.run or ""
+    above = {f.shift.incident for f in said if f.shift and f.leads and f.split == asked.split}
+    shifts = [s for s in runs.shifts_of(context, run, asked.split) if s.incident not in above]
     events = [Event(resume.step, [], resume.attempt) for resume in context.resumes(run)]
     events += [Event(own[0].start_step, own) for own in incidents(shifts, asked.dataset)]
     return sorted(events, key=lambda event: -event.step)

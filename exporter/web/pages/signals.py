@@ -1,7 +1,9 @@
 """Signals on the pages. Of a run's charts, those with something to say are large and come first."""
 
 import re
+from collections.abc import Callable
 from itertools import pairwise
+from operator import attrgetter
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -14,14 +16,29 @@ from exporter.queries.rows import SampleRow
 from exporter.queries.signals import description, mean_of, progress
 from exporter.signals.registry import Signals
 from exporter.signals.signal import Signal
-from exporter.signals.summary import Summary
-from exporter.web.charts import BLUE, LINE_COLOURS, Chart, Series, StepAxis
-from exporter.web.pages.timeline import Timeline, in_columns
+from exporter.signals.summary import Spread, Summary
+from exporter.web.charts import AMBER, BLUE, LINE_COLOURS, PURPLE, TEAL, Chart, Series, StepAxis
+from exporter.web.pages.common import incidents, palette_of
+from exporter.web.pages.timeline import Timeline, in_columns, turns_of, unscored_ratio
 
 HIGH_SHARE = 0.2
 LATEST_COLUMNS = 5
-MOST_LARGE, MOST_SMALL = 8, 48
-SMALL_HEIGHT = 56
+MOST_LARGE, MOST_SMALL = 9, 48
+LARGE_HEIGHT, SMALL_HEIGHT = 110, 48
+_QUANTILE_COLOURS = {"p50": BLUE, "p90": TEAL, "p95": PURPLE, "p99": AMBER}
+_RANKS = {"critical": 0, "warning": 1}
+_HIGH, _QUIET = 2, 3
+
+
+class Plan(NamedTuple):
+    """A chart that can be drawn, given its columns and its height."""
+
+    name: str
+    hint: str
+    filters: dict[str, str]
+    """They choose or sort the samples that a click opens."""
+    draw: Callable[[StepAxis, int], Chart | None]
+    rank: int = _QUIET
 
 
 class SignalChart(NamedTuple):
@@ -29,55 +46,113 @@ class SignalChart(NamedTuple):
 
     name: str
     hint: str
-    latest: str
     chart: Chart
     url: str | None
 
 
-def signal_charts(context: QueryContext, timeline: Timeline, asked: StepsQuery) -> dict[str, Any]:
+def signal_charts(
+    context: QueryContext, timeline: Timeline, asked: StepsQuery, enlarge: str | None
+) -> dict[str, Any]:
     declared, total = context.config.declared, timeline.total
     view = context.snapshot(asked.run or "")
     levels = view.splits[asked.split].verdict.levels if view and asked.split in view.splits else ()
-    leading = {shift.signal for shift in runs.shifts_of(context, asked.run or "", asked.split)}
-    ranked: list[tuple[int, str, Signal]] = []
-    never = []
+    shifts = runs.shifts_of(context, asked.run or "", asked.split)
+    shifted = {shift.signal for shift in shifts}
+    leading = {own[0].signal for own in incidents(shifts, asked.dataset)}
+
+    def ranked(plan: Plan) -> Plan:
+        kinds = [mark.kind for mark in timeline.marks(plan.name)] if plan.name in shifted else []
+        kinds += [level.severity for level in levels if level.signal == plan.name]
+        worst = min([plan.rank, *(_RANKS[kind] for kind in kinds if kind in _RANKS)])
+        return plan._replace(rank=-1 if plan.name == enlarge else worst)
+
+    plans, never = list(map(ranked, _core_plans(context, timeline, asked))), []
     for name in sorted(set(declared.among(total.sums)) - set(CORE_SIGNALS), key=declared.order):
         signal = declared[name].as_recorded(total.sums.get(name, ()))
-        marks = {mark.kind for mark in timeline.marks(name)} if name in leading else set()
-        marks |= {level.severity for level in levels if level.signal == name}
-        is_bad_flag = signal.kind == "flag" and signal.bad == "up"
-        if marks & {"critical", "warning"}:
-            ranked.append((0 if "critical" in marks else 1, name, signal))
-        elif is_bad_flag and (_latest(timeline, name, signal) or 0) >= HIGH_SHARE:
-            ranked.append((2, name, signal))
-        elif signal.source == "built_in" and _is_always_zero(total, name):
+        plan = ranked(_plan(context, timeline, name, signal))
+        if plan.rank > _HIGH and signal.source == "built_in" and _is_always_zero(total, name):
             never.append(name)
         else:
-            ranked.append((3 if signal.source != "built_in" else 4 + ("." in name), name, signal))
-    ranked.sort(key=lambda each: each[0])
-    large = [each for each in ranked[:MOST_LARGE] if each[0] <= 2]
-    small = ranked[len(large) :]
+            plans.append(plan)
+    plans.sort(key=lambda plan: (plan.rank, plan.name not in leading))
+    large = [plan for plan in plans[:MOST_LARGE] if plan.rank <= _HIGH]
+    rest = plans[len(large) :]
 
-    def drawn(chosen: list[tuple[int, str, Signal]], height: int) -> list[SignalChart]:
-        charts = (_chart(context, timeline, asked, *each[1:], height) for each in chosen)
+    def drawn(chosen: list[Plan], height: int) -> list[SignalChart]:
+        charts = (_chart(context, timeline, asked, plan, height) for plan in chosen)
         return list(filter(None, charts))
 
+    small = drawn(rest[:MOST_SMALL], SMALL_HEIGHT)
     waiting, steps = progress(context, asked)
     return {
-        "loud": drawn(large, 160),
-        "quiet": drawn(small[:MOST_SMALL], SMALL_HEIGHT),
-        "not_drawn": len(small[MOST_SMALL:]),
+        "loud": drawn(large, LARGE_HEIGHT),
+        "quiet": [each for each in small if not each.chart.is_constant],
+        "constant": [each for each in small if each.chart.is_constant],
+        "not_drawn": len(rest[MOST_SMALL:]),
         "never": never,
         "unrecorded": [
             signal.name
             for signal in declared
             if (signal.read or signal.fill) and not (signal.family or signal.sparse)
-            if signal.name not in total.sums
+            if signal.name not in (*total.sums, *CORE_SIGNALS)
         ],
         "waiting": waiting,
         "all_steps": steps,
-        "step_time": _step_time(timeline),
     }
+
+
+def endings_chart(
+    context: QueryContext, timeline: Timeline, asked: StepsQuery, signal: str, height: int = 140
+) -> Chart | None:
+    if not timeline.total.recorded[signal]:
+        return None
+    return timeline.axis.stacked(
+        timeline.each(attrgetter("statuses" if signal == "status" else "stop_reasons")),
+        lambda span, name: timeline.link(span, **{signal.removeprefix("stop_"): name}),
+        palette_of(context, asked.run),
+        runs.normal_endings(context, asked.run),
+        timeline.marks(signal),
+        height,
+    )
+
+
+def _core_plans(context: QueryContext, timeline: Timeline, asked: StepsQuery) -> list[Plan]:
+    """Reward and stop reasons are not among them, since they have their place on every page."""
+
+    def lines(
+        name: str, hint: str, filters: dict[str, str], *series: Series, is_share: bool = False
+    ) -> Plan:
+        def draw(axis: StepAxis, height: int) -> Chart | None:
+            shown = series[:1] if height == SMALL_HEIGHT else series
+            return axis.lines(shown, timeline.marks(name), as_percent=is_share, height=height)
+
+        return Plan(name, hint, filters, draw)
+
+    def share(name: str, hint: str, filters: dict[str, str], values: list[float | None]) -> Plan:
+        return lines(name, hint, filters, Series(name, BLUE, values), is_share=True)
+
+    def quantiles(spreads: list[Spread | None]) -> list[Series]:
+        return [
+            Series(name, colour, [getattr(spread, name, None) for spread in spreads])
+            for name, colour in _QUANTILE_COLOURS.items()
+        ]
+
+    def statuses(_: StepAxis, height: int) -> Chart | None:
+        return endings_chart(context, timeline, asked, "status", height)
+
+    unit = "tokens" if timeline.total.response_tokens else "characters"
+    turns, lengths = timeline.each(turns_of), timeline.each(attrgetter(f"response_{unit}"))
+    unscored, flat = timeline.each(unscored_ratio), timeline.each(attrgetter("flat_group_ratio"))
+    longest_first = {"sort": "-response_length"}
+    seconds = Series(STEP_TIME, BLUE, _step_times(timeline))
+    return [
+        Plan("status", "share of each step", {}, statuses),
+        share("unscored", "share of samples without a reward", {"scored": "false"}, unscored),
+        share("flat_groups", "share of groups with equal rewards", {"flat": "true"}, flat),
+        lines("turns", "median turns of a sample", {"sort": "-turns"}, *quantiles(turns)),
+        lines("length", f"median {unit} of a response", longest_first, *quantiles(lengths)),
+        lines(STEP_TIME, "seconds from one dump to the next", {}, seconds),
+    ]
 
 
 def _is_always_zero(total: Summary, name: str) -> bool:
@@ -91,62 +166,54 @@ def _latest(timeline: Timeline, name: str, signal: Signal) -> float | None:
     return fmean(means[-LATEST_COLUMNS:]) if means else None
 
 
-def _chart(
-    context: QueryContext,
-    timeline: Timeline,
-    asked: StepsQuery,
-    name: str,
-    signal: Signal,
-    height: int,
-) -> SignalChart | None:
-    is_flag, marks, total = signal.kind == "flag", timeline.marks(name), timeline.total
+def _plan(context: QueryContext, timeline: Timeline, name: str, signal: Signal) -> Plan:
+    is_flag, total = signal.kind == "flag", timeline.total
     order = {"sort": name if signal.bad == "down" else f"-{name}"}
-    filters = {"where": name} if is_flag or signal.kind == "category" else order
     hint = description(context.config.declared, name, signal).removeprefix("the ")
     hint += f", in {signal.unit}" * bool(signal.unit)
     if signal.is_estimate and total.recording(name) < total.samples:
         hint += f"; estimated from {wording.percent(total.recording(name) / total.samples)}"
         hint += " of samples"
-    spans = [span._replace(url=timeline.link(span, **filters)) for span in timeline.axis.spans]
-    axis, latest = StepAxis(spans), ""
-    chart: Chart | None
-    if signal.kind == "category":
+
+    def draw(axis: StepAxis, height: int) -> Chart | None:
+        if signal.kind != "category":
+            means = Series(name, BLUE, timeline.each(lambda stats: mean_of(signal, name, stats)))
+            return axis.lines([means], timeline.marks(name), as_percent=is_flag, height=height)
         colours = Palette()
         colours.update(zip(sorted(total.sums[name]), LINE_COLOURS, strict=False))
-        chart = axis.stacked(
+        return axis.stacked(
             timeline.each(lambda stats: stats.counts(name)),
             lambda span, value: timeline.link(span, where=f"{name}={value}" if value else name),
             colours,
-            marks=marks,
+            marks=timeline.marks(name),
             height=height,
         )
+
+    if is_flag and signal.bad == "up" and (_latest(timeline, name, signal) or 0) >= HIGH_SHARE:
+        rank = _HIGH
     else:
-        means = timeline.each(lambda stats: mean_of(signal, name, stats))
-        chart = axis.lines([Series(name, BLUE, means)], marks, as_percent=is_flag, height=height)
-        last = next((mean for mean in reversed(means) if mean is not None), None)
-        latest = wording.percent(last) if is_flag else wording.number(last)
-    if chart is None:
+        rank = _QUIET + (signal.source == "built_in") * (1 + ("." in name))
+    filters = {"where": name} if is_flag or signal.kind == "category" else order
+    return Plan(name, hint, filters, draw, rank)
+
+
+def _chart(
+    context: QueryContext, timeline: Timeline, asked: StepsQuery, plan: Plan, height: int
+) -> SignalChart | None:
+    spans = timeline.axis.spans
+    if height > SMALL_HEIGHT:
+        spans = [span._replace(url=timeline.link(span, **plan.filters)) for span in spans]
+    if (chart := plan.draw(StepAxis(spans), height)) is None:
         return None
-    if signal.kind != "category":
-        chart.legend = {}
+    chart.legend.pop(plan.name, None)
     if height == SMALL_HEIGHT:
-        chart.y_ticks, chart.dots = [chart.y_ticks[0], chart.y_ticks[-1]], []
-        chart.x_ticks = chart.x_ticks[:: max(len(chart.x_ticks) // 3, 1)]
-        chart.x_ticks = [tick._replace(minor=False) for tick in chart.x_ticks]
-        # A link for each column of dozens of charts would be most of the page.
-        chart.boxes = [box for box in chart.boxes if box.kind != "column"]
-    url = context.links.to(
-        "step",
-        run=asked.run,
-        split=asked.split,
-        step=spans[-1].last,
-        dataset=asked.dataset,
-        **filters,
-    )
-    return SignalChart(name, hint, latest, chart, url and f"{url}#samples")
+        chart.shrink()
+    newest = {"step": spans[-1].last, "dataset": asked.dataset, **plan.filters}
+    url = context.links.to("step", run=asked.run, split=asked.split, **newest)
+    return SignalChart(plan.name, plan.hint, chart, url and f"{url}#samples")
 
 
-def _step_time(timeline: Timeline) -> Chart | None:
+def _step_times(timeline: Timeline) -> list[float | None]:
     """The gap across a resume is downtime, not a step."""
     gaps = {
         later.step: later.dumped_at - earlier.dumped_at
@@ -161,9 +228,7 @@ def _step_time(timeline: Timeline) -> Chart | None:
         for s in timeline.axis.spans
     ]
     # Under a second, the files' times are those of a copy.
-    if max(gaps.values(), default=0) < 1:
-        return None
-    return timeline.axis.lines([Series("seconds", BLUE, seconds)], timeline.marks(STEP_TIME))
+    return seconds if max(gaps.values(), default=0) >= 1 else [None] * len(seconds)
 
 
 def raised(declared: Signals, sample: SampleRow) -> list[str]:

@@ -83,9 +83,10 @@ class Timeline:
         end = after[count - 1].step if len(after) > count else None
         return self.show(to_step=end, last=self._width()) if after else None
 
-    def marks(self, *signals: str) -> list[Mark]:
-        """The resumes, and the shifts of these signals, the most severe last."""
+    def marks(self, *signals: str, dataset: str | None = None) -> list[Mark]:
+        """The shifts of these signals, the most severe last; then the resumes and the notes."""
         asked, links = self._asked, self._context.links
+        dataset = dataset or asked.dataset
         shifts = [
             Mark(
                 shift.start_step,
@@ -95,7 +96,7 @@ class Timeline:
                 around_shift(links, self._run, asked.split, shift),
             )
             for shift in runs.shifts_of(self._context, self._run, asked.split)
-            if shift.signal in signals and asked.dataset in (None, shift.dataset or asked.dataset)
+            if shift.signal in signals and dataset in (None, shift.dataset or dataset)
             if shift.end_step is None or shift.end_step > self.steps[0].step
         ]
         resumes = [
@@ -109,7 +110,13 @@ class Timeline:
             for resume in self._context.resumes(self._run)
             if resume.step >= self.steps[0].step
         ]
-        return sorted(shifts, key=lambda mark: (mark.kind == "critical", mark.kind)) + resumes
+        notes = [
+            Mark(note.step, note.step, "note", f"step {note.step}: {note.text}", "#notes")
+            for note in self._context.snapshots.notebook.notes(self._run)
+            if note.split == asked.split
+        ]
+        shifts.sort(key=lambda mark: (mark.kind == "critical", mark.kind))
+        return shifts + resumes + notes
 
     def _width(self) -> int | None:
         asked = self._asked
@@ -169,6 +176,10 @@ def of_dataset(stats: Summary, dataset: str | None) -> Summary:
 def turns_of(stats: Summary) -> Spread | None:
     """Where no sample records its turns, the default of one turn says nothing."""
     return stats.turns if stats.recorded.get("turns") else None
+
+
+def unscored_ratio(stats: Summary) -> float | None:
+    return 1 - stats.recorded["reward"] if stats.samples else None
 
 
 def weighted_mean(weighted: Iterable[tuple[float | None, float]]) -> float | None:
