@@ -1,4 +1,4 @@
-"""`--notify`: sends each critical finding, and its end, to a chat or a pager through Apprise.
+"""`--notify`: sends each finding, and its end, to a chat or a pager through Apprise.
 
 What has been announced and what is still to be sent are kept in one file for each receiver, so
 that neither a restart nor a receiver that is down repeats or loses a message.
@@ -25,7 +25,9 @@ from exporter.queries.wording import describe, describe_shift, link_to
 from exporter.receivers import Message, Receiver
 from exporter.status.snapshots import SnapshotStore
 from exporter.status.state import (
+    LEVELS,
     Finding,
+    Level,
     RunState,
     State,
     blind_spots,
@@ -43,7 +45,8 @@ SECONDS_FOR_REASONS = 4.0
 FIRST_RETRY_SECONDS, LONGEST_RETRY_SECONDS = 2.0, 60.0
 # Longer than Apprise waits for a receiver, so that a message under way is recorded as sent.
 SECONDS_TO_STOP = 10.0
-INDEX_PATIENCE_SECONDS = 300
+# As in the Prometheus rules: time for a passing fault to pass, and for a trainer to make its folder.
+INDEX_PATIENCE_SECONDS, FOLDER_PATIENCE_SECONDS = 300, 600
 # For a recipient that refuses what the others of its receiver have taken.
 GIVE_UP_SECONDS = 6 * 3600
 
@@ -60,6 +63,9 @@ class _Subject(NamedTuple):
     incident: int | None = None
     path: str | None = None
     level: str | None = None
+    severity: str = "critical"
+    other: str | None = None
+    """What tells a run's remaining warnings apart."""
 
 
 class _Announced(msgspec.Struct):
@@ -89,7 +95,9 @@ class Notifier:
         links: Links,
         state_folder: Path,
         context: QueryContext | None = None,
+        least: Level = "warning",
     ) -> None:
+        self._severities = LEVELS[: LEVELS.index(least) + 1]
         self._receiver, self._store, self._links = receiver, store, links
         self._context = context
         self._path = state_folder / f"notified-{receiver.digest}.json"
@@ -97,7 +105,7 @@ class Notifier:
         self._saved: bytes | None = msgspec.json.encode(self._ledger)
         self._retry_at, self._retry_seconds = 0.0, 0.0
         self._tried: list[Message] = []
-        self._unwritable_since = math.inf
+        self._found_at: dict[_Subject, float] = {}
 
     def run(self, stopping: threading.Event) -> None:
         while not stopping.wait(CHECK_SECONDS):
@@ -110,19 +118,22 @@ class Notifier:
     def check(self, stopping: threading.Event | None = None) -> None:
         """Queues what has begun or ended since the last call, and sends what is queued."""
         now = self._store.clock()
-        self._queue(dict(self._critical_findings(now)), now)
+        found = {s: f for s, f in self._findings(now) if f.severity in self._severities}
+        self._found_at = {subject: self._found_at.get(subject, now) for subject in found}
+        known = {entry.subject for entry in self._ledger.announced}
+        self._queue(
+            {s: f for s, f in found.items() if s in known or now - self._found_at[s] >= _patience(f)},
+            now,
+        )
         self._save()
         self._send(now, stopping or threading.Event())
 
-    def _critical_findings(self, now: float) -> Iterator[tuple[_Subject, Finding]]:
+    def _findings(self, now: float) -> Iterator[tuple[_Subject, Finding]]:
         store = self._store
         for path in store.health:
-            if (finding := path_finding(store, path, now)) and finding.severity == "critical":
-                yield _Subject(path=printable(path)), finding
-        self._unwritable_since = (
-            math.inf if store.index_writable else min(self._unwritable_since, now)
-        )
-        if now - self._unwritable_since >= INDEX_PATIENCE_SECONDS:
+            if finding := path_finding(store, path, now):
+                yield _Subject(path=printable(path), severity=finding.severity), finding
+        if not store.index_writable:
             yield _Subject(), Finding(State.STALE, "critical")
         for run in store.runs.values():
             yield from _pages(run.name, state_of(store, run, now=now)).items()
@@ -131,16 +142,29 @@ class Notifier:
         ledger = self._ledger
         known = {entry.subject: entry for entry in ledger.announced}
         # Ends come first, so that the last word on a failing run is never an end.
-        for subject in [subject for subject in known if subject not in findings]:
-            if (ending := self._ending(known[subject], now)) is not None:
-                gone = known.pop(subject)
-                if not gone.has_ended:
-                    ledger.outbox.append(_message(gone, ending, is_end=True))
+        for subject, gone in list(known.items()):
+            title = "Alert ended"
+            if subject in findings:
+                if not findings[subject].acknowledgement:
+                    continue
+                title, ending = "Acknowledged", gone.summary
+            elif subject._replace(severity="critical") in findings:
+                # In a chat the critical message says it all, but a pager has a warning to close.
+                ending = "it has become critical" if self._receiver.keeps_alerts_open else ""
+            elif (cause := self._ending(gone, now)) is None:
+                continue
+            else:
+                ending = cause
+            del known[subject]
+            if ending and not gone.has_ended:
+                ledger.outbox.append(_message(gone, ending, ending=title))
         deadline = time.monotonic() + SECONDS_FOR_REASONS
         for subject, finding in findings.items():
             is_over = finding.state is State.RECOVERED and not any(
-                shift.severity == "critical" for shift in finding.followers
+                shift.severity == finding.severity for shift in finding.followers
             )
+            if finding.acknowledgement or (subject not in known and is_over and finding.severity == "warning"):
+                continue
             entry = known.get(subject)
             if entry is None or (entry.has_ended and not is_over):
                 link = link_to(finding, subject.run or "", self._links)
@@ -149,10 +173,10 @@ class Notifier:
                 key = f"rollout-exporter-{hashlib.sha256(unique).hexdigest()[:16]}"
                 entry = known[subject] = _Announced(subject, describe(finding, now), link, key=key)
                 reason = self._reason(subject, finding, deadline)
-                ledger.outbox.append(_message(entry, entry.summary, is_end=False, reason=reason))
+                ledger.outbox.append(_message(entry, entry.summary, reason=reason))
             if is_over and not entry.has_ended:
                 entry.has_ended = True
-                ledger.outbox.append(_message(entry, describe(finding, now), is_end=True))
+                ledger.outbox.append(_message(entry, describe(finding, now), ending="Alert ended"))
         ledger.announced = list(known.values())
 
     def _reason(self, subject: _Subject, finding: Finding, deadline: float) -> str | None:
@@ -169,24 +193,25 @@ class Notifier:
         if subject.run is None:
             return self._ending_of_fault(subject.path, now)
         run = store.named(subject.run)
-        if run is None or subject.split not in run.splits:
+        if run is None or subject.split not in (None, *run.splits):
             return f"no longer watched (it was: {entry.summary})" if store.ready else None
         if not run.is_retired(now) and any(blind_spots(store, run, now)):
             return None
-        split, state = run.splits[subject.split], state_of(store, run, subject.split, now)
+        state = state_of(store, run, subject.split, now)
         # The run may have been judged only a moment ago, after its findings were collected.
         if subject in _pages(run.name, state):
             return None
-        if subject.level:
-            holds = any(f.levels and f.levels[0].key == subject.level for f in state.findings)
+        if subject.level or subject.other or subject.split is None:
+            holds = any(_subject(run.name, finding) == subject for finding in state.findings)
             return None if holds else f"{describe(state.worst, now)} (it was: {entry.summary})"
+        split = run.splits[subject.split]
         if subject.incident is None and not run.is_retired(now):
             is_silent = any(finding.state is State.SILENT for finding in state.findings)
             return None if is_silent else f"train dumps have resumed, at step {split.current_step}"
         shifts = [shift for shift in split.shifts if shift.incident == subject.incident]
-        critical = [shift for shift in shifts if shift.severity == "critical"]
-        if critical and all(shift.end_step is not None for shift in critical):
-            return describe_shift(min(critical, key=precedence), subject.split)
+        told = [shift for shift in shifts if shift.severity == subject.severity]
+        if told and all(shift.end_step is not None for shift in told):
+            return describe_shift(min(told, key=precedence), subject.split)
         if subject.incident is not None and not shifts:
             return f"the steps that showed it have been replaced (it was: {entry.summary})"
         return f"{describe(state.worst, now)} (it was: {entry.summary})"
@@ -265,12 +290,12 @@ class Notifier:
 
 @contextmanager
 def notifying(
-    receivers: Sequence[Receiver], context: QueryContext, links: Links, state_folder: Path
+    receivers: Sequence[Receiver], least: Level, context: QueryContext, links: Links, state_folder: Path
 ) -> Iterator[None]:
     """Runs a thread for each receiver, so that one which hangs delays no other."""
     stopping = threading.Event()
     notifiers = [
-        Notifier(each, context.snapshots, links, state_folder, context) for each in receivers
+        Notifier(each, context.snapshots, links, state_folder, context, least) for each in receivers
     ]
     threads = [threading.Thread(target=n.run, args=[stopping], daemon=True) for n in notifiers]
     for thread in threads:
@@ -284,16 +309,27 @@ def notifying(
 
 
 def _pages(run: str, state: RunState) -> dict[_Subject, Finding]:
-    """A run's critical incidents and levels, and its stall."""
-    pages = {}
-    for finding in state.findings:
-        is_level = bool(finding.levels and finding.alert) and finding.follows is None
-        is_page = finding.leads or is_level or finding.state is State.SILENT
-        if finding.severity == "critical" and is_page:
-            incident = finding.shift.incident if finding.shift else None
-            level = finding.levels[0].key if finding.levels else None
-            pages[_Subject(run, finding.split, incident, level=level)] = finding
-    return pages
+    """A run's own alerts, but for those that the lead of their incident speaks for."""
+    alerts = [f for f in state.findings if f.alert and f.can_be_acknowledged]
+    return {_subject(run, f): f for f in alerts if f.leads or not f.incident_among(alerts)}
+
+
+def _subject(run: str, finding: Finding) -> _Subject:
+    subject = _Subject(run, finding.split, severity=finding.severity)
+    if finding.shift:
+        return subject._replace(incident=finding.shift.incident)
+    if finding.levels:
+        return subject._replace(level=finding.levels[0].key)
+    if finding.state is State.SILENT:
+        return subject
+    named = finding.state.value, finding.signal, finding.name, finding.dataset
+    return subject._replace(other=ascii(named))
+
+
+def _patience(finding: Finding) -> float:
+    if finding.state is State.STALE:
+        return INDEX_PATIENCE_SECONDS
+    return FOLDER_PATIENCE_SECONDS if finding.alert == "RolloutPathFault" else 0
 
 
 def _load(path: Path) -> _Ledger:
@@ -306,14 +342,14 @@ def _load(path: Path) -> _Ledger:
         return _Ledger()
 
 
-def _message(entry: _Announced, sentence: str, is_end: bool, reason: str | None = None) -> Message:
+def _message(entry: _Announced, sentence: str, ending: str | None = None, reason: str | None = None) -> Message:
     about = entry.subject.run or "rollout-exporter"
-    title = _inert(f"{'Alert ended' if is_end else 'Critical'}: {about}")
+    title = _inert(f"{ending or entry.subject.severity.capitalize()}: {about}")
     link = entry.link and masked_link(entry.link)
     body = "\n".join(
         filter(None, (_inert(f"{about}: {sentence}"), reason and _inert(f"Why: {reason}"), link))
     )
-    return Message(title, body, is_end, entry.key)
+    return Message(title, body, bool(ending), entry.key, is_warning=entry.subject.severity == "warning")
 
 
 def _inert(text: str) -> str:

@@ -3,6 +3,7 @@
 import hashlib
 import logging
 import os
+from collections.abc import Callable
 from typing import Any
 from urllib.parse import quote
 
@@ -14,6 +15,17 @@ from exporter.masking import masked
 # What Apprise's pagers call the key that ties an end to its start: PagerDuty and most others,
 # Opsgenie and Jira, Splunk On-Call, and SIGNL4.
 _KEY_NAMES = ("dedup", "alias", "entity_id", "external_id")
+
+# Most services go by Apprise's type of message. These have a setting, which a warning turns down.
+_LOW_URGENCY: dict[str, tuple[str, Callable[[Any], object]]] = {
+    "Gotify": ("priority", lambda own: min(own, 3)),
+    "Jira": ("priority", lambda own: max(own, 4)),
+    "Opsgenie": ("priority", lambda own: max(own, 4)),
+    "PagerTree": ("urgency", lambda own: own if own == "silent" else "low"),
+    "Pager Duty": ("severity", lambda own: own if own == "info" else "warning"),
+    "Pushover": ("priority", lambda own: min(own, -1)),
+    "ntfy": ("priority", lambda own: own if own == "min" else "low"),
+}
 
 
 class Message(msgspec.Struct, eq=False):
@@ -27,6 +39,7 @@ class Message(msgspec.Struct, eq=False):
     reached: list[str] = []
     """Digests of the recipients that have it, since a recipient's name can be a secret."""
     reached_at: float = 0.0
+    is_warning: bool = False
 
 
 class Receiver:
@@ -54,9 +67,14 @@ class Receiver:
         self.digest = _digest(url)
         self._service, self._apprise = service, apprise.Apprise(service)
         self._own_keys = {n: getattr(service, n) for n in _KEY_NAMES if hasattr(service, n)}
+        self.keeps_alerts_open = bool(self._own_keys)
         # By default PagerDuty would take an end for another incident.
         if self._own_keys and getattr(service, "action", None) == "trigger":
             service.action = "map"
+        self._urgency = None
+        if setting := _LOW_URGENCY.get(str(service.service_name)):
+            own = getattr(service, setting[0])
+            self._urgency = setting[0], own, setting[1](own)
         if "alias" in self._own_keys:
             _close_by_alias(service)
 
@@ -77,7 +95,10 @@ class Receiver:
 
         service.is_delivered, service.mark_delivered = is_delivered, mark_delivered
         # Pagers resolve only on a success.
-        kind = "success" if message.is_end else "failure"
+        kind = "success" if message.is_end else "warning" if message.is_warning else "failure"
+        if self._urgency:
+            name, own, low = self._urgency
+            setattr(service, name, low if message.is_warning else own)
         body = masked(message.body)
         return bool(self._apprise.notify(body, message.title, kind, body_format="text"))
 

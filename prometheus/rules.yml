@@ -219,7 +219,14 @@ groups:
       # ---- Whether the runs are being watched ----
 
       - alert: RolloutDumpUnreadable
-        expr: (rollout_exporter_unreadable_files > 0) * on (job, instance) group_left (url) rollout:exporter
+        expr: |
+          (
+            rollout_exporter_unreadable_files > 0
+            unless on (job, instance, path) rollout_exporter_unreadable_files <= on (job, instance, path) sum by (job, instance, path) (
+              rollout_finding_current{state="unreadable", name="", acknowledged="true"}
+              * on (job, instance, run) group_left (path) rollout_run_info
+            )
+          ) * on (job, instance) group_left (url) rollout:exporter
         keep_firing_for: *restart
         labels:
           severity: warning

@@ -57,8 +57,15 @@ def add_notify_flag(parser: ArgumentParser) -> None:
         action="append",
         type=not_empty,
         metavar="URL",
-        help="send critical alerts to this Apprise URL, with no Prometheus; may be repeated; "
+        help="send alerts to this Apprise URL, with no Prometheus; may be repeated; "
         f"default: the URLs in ${NOTIFY_VARIABLE}",
+    )
+    parser.add_argument(
+        "--notify.severity",
+        dest="notify_severity",
+        choices=("warning", "critical"),
+        default="warning",
+        help="the least that --notify sends; default: %(default)s",
     )
 
 
@@ -116,7 +123,7 @@ def serve(options: Namespace, config: Config, roots: Sequence[Root]) -> int:
                 _say_how_to_get_in(token, local_url)
             service.start()
             links = Links(None if options.metrics_only else url)
-            with warming(context), notifying(receivers, context, links, state_folder):
+            with warming(context), notifying(receivers, options.notify_severity, context, links, state_folder):
                 uvicorn.Server(settings).run([listener])
     return 0
 

@@ -18,6 +18,7 @@ from exporter.ledger.roots import PathFault, Root
 from exporter.ledger.run import Run
 from exporter.ledger.waiting import ScanState, has_new_rows_waiting
 from exporter.status.snapshots import SnapshotStore
+from exporter.status.state import review_acknowledgements
 from exporter.trainers.discovery import FINISHED
 
 log = logging.getLogger(__name__)
@@ -235,6 +236,7 @@ class Watcher:
                 with catalog.change():
                     pass  # Commits what the verdicts have saved.
         if published:
+            review_acknowledgements(self._snapshots)
             self._snapshots.on_change()
 
     def _hide_runs_without_steps(self) -> bool:

@@ -185,30 +185,10 @@ def health_series(store: SnapshotStore) -> Fragments:
 
 def _add_finding(series: Series, statement: Statement) -> None:
     finding = statement.finding
-    identity = {
-        "path": finding.path and encodable(finding.path),
-        "split": finding.split,
-        "signal": finding.signal,
-        "name": finding.name,
-        "dataset": finding.dataset,
-        "severity": finding.severity,
-        "alert": finding.alert,
-    }
-    if shift := finding.shift:
-        start, detected = shift.announced_as or (shift.start_step, shift.detected_step)
-        identity |= {
-            "direction": shift.direction,
-            "start_step": str(start),
-            "detected_step": str(detected),
-            "kind": shift.kind,
-            "incident": str(shift.incident),
-            "role": "lead" if finding.leads else "follower",
-        }
-    elif finding.follows is not None:
-        identity |= {"incident": str(finding.follows), "role": "follower"}
-    # A shift keeps its key when it recovers, so that its alert does not start anew.
-    unique = (series.common, identity, None if shift else finding.state.value)
-    key = xxhash.xxh3_64_hexdigest(msgspec.json.encode(unique))
+    key, identity = finding.key, finding.identity
+    if finding.acknowledgement:
+        # The rules go by this label, so the alert ends whatever Alertmanager's config is.
+        identity |= {"alert": None, "acknowledged": "true"}
     labels = {name: value for name, value in identity.items() if value}
     labels |= {"state": finding.state.value, "key": key}
     series.add("rollout_finding", 1, **labels)

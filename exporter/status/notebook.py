@@ -11,10 +11,12 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Literal
 
 import msgspec
 
 from exporter.errors import StartupError
+from exporter.signals.signal import Severity
 from exporter.trainers.places import Split
 
 log = logging.getLogger(__name__)
@@ -34,7 +36,7 @@ class Note(msgspec.Struct, frozen=True, kw_only=True):
 class Mark(msgspec.Struct, frozen=True):
     """How bad a finding was when it was acknowledged."""
 
-    severity: str
+    severity: Literal["critical", "warning", "info", "ok"]
     size: float | None
 
 

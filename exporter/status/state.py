@@ -4,6 +4,7 @@ It is a list of findings, the worst first. Each alert about a run is one of them
 """
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from statistics import fmean
@@ -16,138 +17,19 @@ from exporter.ledger.labels import OTHER
 from exporter.ledger.roots import PathFault
 from exporter.signals.registry import BUILT_IN
 from exporter.signals.step import UNKNOWN
-from exporter.status.looks import Learned
+from exporter.status.acknowledging import reviewed, with_acknowledgements
+from exporter.status.finding import LEVELS as LEVELS
+from exporter.status.finding import Finding as Finding
+from exporter.status.finding import Level as Level
+from exporter.status.finding import State as State
+from exporter.status.finding import alert_of as alert_of
 from exporter.status.snapshots import RunSnapshot, SnapshotStore, SplitSnapshot, endings_of
 from exporter.trainers.places import Split
-
-Level = Literal["critical", "warning", "info", "ok"]
-LEVELS: tuple[Level, ...] = ("critical", "warning", "info", "ok")
-"""The severities of shifts, and `ok`, which is the only one to be shown in green."""
 
 SILENT_SECONDS_WITHOUT_PACE = 3600
 # Hard datasets often end badly, so only one that hardly ever works is reported for its level.
 BROKEN_DATASET_RATIO = 0.9
 BROKEN_DATASET_SAMPLES = 64
-
-# Any other signal's is RolloutSignalShift.
-_ALERT_OF_JUMP = {
-    "stop_reason": "RolloutStopReasonShift",
-    "status": "RolloutStatusShift",
-    "unscored": "RolloutUnscoredShift",
-    "reward": "RolloutRewardShift",
-    "turns": "RolloutTurnsShift",
-    "length": "RolloutLengthShift",
-    "flat_groups": "RolloutFlatGroupsShift",
-}
-
-
-class State(StrEnum):
-    """One word for how a run is doing. Among findings of one severity, the first here wins."""
-
-    FINISHED = "finished"
-    """Its folder has a FINISHED file that is newer than its last dump."""
-    RETIRED = "retired"
-    """It has been silent for so long that nobody is waiting for it."""
-    UNREACHABLE = "unreachable"
-    """Its folder or PATH is missing, emptied or unreadable, or does not answer."""
-    STALE = "stale"
-    """The numbers are of the past: the index cannot be written, or eval has stopped."""
-    SILENT = "silent"
-    """Train dumps have stopped."""
-    UNREAD = "unread"
-    """A backlog of its dumps is still being read."""
-    BROKEN = "broken"
-    """Nothing can be learned from its newest steps."""
-    SHIFTED = "shifted"
-    DEGRADED = "degraded"
-    """Something is at a bad level, whether or not it ever moved there."""
-    SLOWED = "slowed"
-    UNREADABLE = "unreadable"
-    """Some of its dumps, or many rows of the newest, cannot be read."""
-    RECOVERED = "recovered"
-    """A shift is over, but its alert is still firing."""
-    UNRECORDED = "unrecorded"
-    """Its dumps have no stop reason, status or reward to judge."""
-    UNJUDGED = "unjudged"
-    """It has too few steps for the detector's silence to mean anything."""
-    ACTIVE = "active"
-    """It is being read and judged, and nothing is wrong."""
-
-
-_LEVEL_OF_STATE: dict[State, Level] = {State.RECOVERED: "info", State.ACTIVE: "ok"}
-_ALERT_OF_STATE: dict[tuple[State, Level], str] = {
-    (State.UNREACHABLE, "critical"): "RolloutStorageUnreachable",
-    (State.UNREACHABLE, "warning"): "RolloutPathFault",
-    (State.STALE, "critical"): "RolloutIndexUnwritable",
-    (State.SILENT, "critical"): "RolloutRunStalled",
-    (State.BROKEN, "critical"): "RolloutRunBroken",
-    (State.DEGRADED, "warning"): "RolloutAbnormalEndingHigh",
-    (State.SLOWED, "warning"): "RolloutRunSlowed",
-    (State.UNREADABLE, "warning"): "RolloutDumpUnreadable",
-}
-
-
-@dataclass(frozen=True, slots=True)
-class Finding:
-    """One thing to say about a run or a PATH. `queries.wording` puts it in a sentence."""
-
-    state: State
-    severity: Level
-    """That of its alert."""
-    split: Split | None = None
-    """None if it is about the whole run, or a PATH."""
-    step: int | None = None
-    """The step to look at."""
-    signal: str | None = None
-    name: str | None = None
-    dataset: str | None = None
-    baseline: float | None = None
-    """A shift's baseline, or the usual seconds of a step."""
-    current: float | None = None
-    """A shift's or an ending's level, the seconds of a slow step, or a count of files or steps."""
-    since: float | None = None
-    """When the last dump or the last good scan was."""
-    path: str | None = None
-    fault: PathFault | None = None
-    cause: str | None = None
-    """Why a function of the user's gave no value."""
-    unrecorded: tuple[str, ...] = ()
-    """The fields that the newest steps lack."""
-    shift: Shift | None = None
-    leads: bool = False
-    """Its shift speaks for its incident, and the incident's other shifts are muted."""
-    followers: tuple[Shift, ...] = ()
-    """The other active shifts of the incident that it leads."""
-    levels: tuple[BadLevel, ...] = ()
-    """The ways in which the run is broken, or one other bad level."""
-    follows: int | None = None
-    """The incident that has paged already for a broken run."""
-    is_quiet: bool = False
-    """It is shown, but raises no alert."""
-    phrase: Learned | None = None
-    """The wording that its jump of reward pays for, or else that has taken over the answers."""
-    history: tuple[Shift, ...] = ()
-    """For the finding that nothing is wrong: all the shifts that the split has had."""
-
-    @property
-    def level(self) -> Level:
-        """How it is shown: neither a shift that is over nor an improvement is trouble."""
-        return _LEVEL_OF_STATE.get(self.state, self.severity)
-
-    @property
-    def alert(self) -> str | None:
-        """The alert that it raises, which is also the heading of its section in the runbook."""
-        if self.is_quiet:
-            return None
-        if self.shift:
-            return alert_of(self.shift)
-        if self.phrase:
-            return "RolloutSignalShift"
-        if self.levels and self.state is State.DEGRADED:
-            is_saturated = self.levels[0].kind == "saturated"
-            return "RolloutRewardSaturated" if is_saturated else "RolloutSignalShift"
-        return _ALERT_OF_STATE.get((self.state, self.severity))
-
 
 @dataclass(frozen=True, slots=True)
 class RunState:
@@ -185,6 +67,30 @@ def state_of(
     if run.is_retired(now):
         over = State.FINISHED if run.is_finished else State.RETIRED
         return RunState((Finding(over, "info", since=run.last_dump_at),))
+    acknowledgements = store.notebook.acknowledgements(run.name, now)
+    findings = with_acknowledgements(run, _findings(store, run, now), acknowledgements)
+    order = list(State)
+    findings.sort(
+        key=lambda f: (LEVELS.index(f.level), bool(f.acknowledgement), order.index(f.state), not f.leads)
+    )
+    whole = RunState(tuple(replace(finding, run=run.name) for finding in findings))
+    return whole.of_split(split) if split in run.splits else whole
+
+
+def review_acknowledgements(store: SnapshotStore) -> None:
+    """Forgets those that are spent, as far as their runs can be seen."""
+    now = store.clock()
+    # A full disk must not stop ingest. The next step tries again.
+    with suppress(OSError), store.notebook.changing() as contents:
+        kept = []
+        for each in store.notebook.acknowledgements(None, now):
+            run = store.named(each.run)
+            can_see = run and not any(blind_spots(store, run, now))
+            kept.append(reviewed(each, run, _findings(store, run, now)) if run and can_see else each)
+        contents.acknowledgements = tuple(filter(None, kept))
+
+
+def _findings(store: SnapshotStore, run: RunSnapshot, now: float) -> list[Finding]:
     findings = list(blind_spots(store, run, now))
     # Silence is the trainer's only if the exporter could have seen a dump.
     can_see = not findings
@@ -201,10 +107,7 @@ def state_of(
         findings.append(replace(missing, fault=PathFault.MISSING))
     for name in run.splits:
         findings += _split_findings(store.config.alerts, run, name, now, can_see)
-    order = list(State)
-    findings.sort(key=lambda f: (LEVELS.index(f.level), order.index(f.state), not f.leads))
-    whole = RunState(tuple(findings))
-    return whole.of_split(split) if split in run.splits else whole
+    return findings
 
 
 def path_finding(store: SnapshotStore, path: str, now: float) -> Finding | None:
@@ -220,15 +123,6 @@ def path_finding(store: SnapshotStore, path: str, now: float) -> Finding | None:
     return Finding(
         State.UNREACHABLE, severity, since=health.last_scan_at, path=path, fault=health.fault
     )
-
-
-def alert_of(shift: Shift) -> str:
-    if shift.severity == "info":
-        is_ending = shift.signal in ENDING_SIGNALS and not shift.retroactive
-        return "RolloutNormalEndingShift" if is_ending else "RolloutHarmlessShift"
-    if shift.signal not in _ALERT_OF_JUMP:
-        return "RolloutSignalShift"
-    return "RolloutCreep" if shift.kind == "creep" else _ALERT_OF_JUMP[shift.signal]
 
 
 def precedence(shift: Shift) -> tuple[int, int, object, bool, str, str]:

@@ -24,6 +24,8 @@ from exporter.web.access import Gate
 from exporter.web.export import export_response
 from exporter.web.failures import EXPECTED, Failure, failure_of
 from exporter.web.lanes import Lanes
+from exporter.web.writing import WRITES, from_page, from_program
+from exporter.queries.links import Links
 from exporter.web.pages.site import PAGES, Page, Site
 
 Handler = Callable[[Request], Awaitable[Response]]
@@ -129,12 +131,17 @@ def make_app(
         routes[api.TASK_IDS_PATH] = in_lane(TasksQuery, False, listed_ids)
         description = _fixed(msgspec.json.encode(api.openapi(prefix)), "application/json")
         routes |= {"/openapi.json": description, f"{api.PREFIX}/openapi.json": description}
+    table = [Route(path, handler) for path, handler in routes.items()]
+    for write in () if metrics_only else WRITES:
+        form = partial(from_page, context, Links(prefix), write)
+        table.append(Route(write.form_path, form, methods=["POST"]))
+        table.append(Route(write.path, partial(from_program, context, write), methods=[write.method]))
     app = Starlette(
-        routes=[Route(path, handler) for path, handler in routes.items()],
+        routes=table,
         exception_handlers=dict.fromkeys(EXPECTED, failed),
     )
     app.router.redirect_slashes = False
-    return _Front(app, stop, prefix, set(routes))
+    return _Front(app, stop, prefix, {route.path for route in table})
 
 
 def _json(value: object, status: int = 200) -> Response:

@@ -15,6 +15,7 @@ from exporter import __version__
 from exporter.queries import wording
 from exporter.queries.context import QueryContext
 from exporter.queries.links import Links, filters_for_phrase, filters_of
+from exporter.queries.notes import LONGEST_NOTE
 from exporter.queries.parameters import LATEST, Query, RunQuery
 from exporter.signals.conversation import PARTS
 from exporter.signals.messages import call_of
@@ -86,6 +87,8 @@ class Site:
             "text_parts": PARTS,
             "signal_columns": signals.signal_columns,
             "raised": partial(signals.raised, context.config.declared),
+            "notes_of": context.snapshots.notebook.notes,
+            "longest_note": LONGEST_NOTE,
             "words": wording,
             "version": __version__,
         }
