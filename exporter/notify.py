@@ -6,7 +6,6 @@ that neither a restart nor a receiver that is down repeats or loses a message.
 
 import hashlib
 import logging
-import math
 import re
 import threading
 import time
@@ -45,7 +44,7 @@ SECONDS_FOR_REASONS = 4.0
 FIRST_RETRY_SECONDS, LONGEST_RETRY_SECONDS = 2.0, 60.0
 # Longer than Apprise waits for a receiver, so that a message under way is recorded as sent.
 SECONDS_TO_STOP = 10.0
-# As in the Prometheus rules: time for a passing fault to pass, and for a trainer to make its folder.
+# As in the Prometheus rules: time for a fault to pass, and for a trainer to make its folder.
 INDEX_PATIENCE_SECONDS, FOLDER_PATIENCE_SECONDS = 300, 600
 # For a recipient that refuses what the others of its receiver have taken.
 GIVE_UP_SECONDS = 6 * 3600
@@ -122,7 +121,11 @@ class Notifier:
         self._found_at = {subject: self._found_at.get(subject, now) for subject in found}
         known = {entry.subject for entry in self._ledger.announced}
         self._queue(
-            {s: f for s, f in found.items() if s in known or now - self._found_at[s] >= _patience(f)},
+            {
+                s: f
+                for s, f in found.items()
+                if s in known or now - self._found_at[s] >= _patience(f)
+            },
             now,
         )
         self._save()
@@ -163,7 +166,9 @@ class Notifier:
             is_over = finding.state is State.RECOVERED and not any(
                 shift.severity == finding.severity for shift in finding.followers
             )
-            if finding.acknowledgement or (subject not in known and is_over and finding.severity == "warning"):
+            if finding.acknowledgement or (
+                subject not in known and is_over and finding.severity == "warning"
+            ):
                 continue
             entry = known.get(subject)
             if entry is None or (entry.has_ended and not is_over):
@@ -290,7 +295,11 @@ class Notifier:
 
 @contextmanager
 def notifying(
-    receivers: Sequence[Receiver], least: Level, context: QueryContext, links: Links, state_folder: Path
+    receivers: Sequence[Receiver],
+    least: Level,
+    context: QueryContext,
+    links: Links,
+    state_folder: Path,
 ) -> Iterator[None]:
     """Runs a thread for each receiver, so that one which hangs delays no other."""
     stopping = threading.Event()
@@ -311,7 +320,11 @@ def notifying(
 def _pages(run: str, state: RunState) -> dict[_Subject, Finding]:
     """A run's own alerts, but for those that the lead of their incident speaks for."""
     alerts = [f for f in state.findings if f.alert and f.can_be_acknowledged]
-    return {_subject(run, f): f for f in alerts if f.leads or not f.incident_among(alerts)}
+    return {
+        _subject(run, f): f
+        for f in alerts
+        if f.leads or f.is_lone_ruin or not f.incident_among(alerts)
+    }
 
 
 def _subject(run: str, finding: Finding) -> _Subject:
@@ -342,14 +355,18 @@ def _load(path: Path) -> _Ledger:
         return _Ledger()
 
 
-def _message(entry: _Announced, sentence: str, ending: str | None = None, reason: str | None = None) -> Message:
+def _message(
+    entry: _Announced, sentence: str, ending: str | None = None, reason: str | None = None
+) -> Message:
     about = entry.subject.run or "rollout-exporter"
     title = _inert(f"{ending or entry.subject.severity.capitalize()}: {about}")
     link = entry.link and masked_link(entry.link)
     body = "\n".join(
         filter(None, (_inert(f"{about}: {sentence}"), reason and _inert(f"Why: {reason}"), link))
     )
-    return Message(title, body, bool(ending), entry.key, is_warning=entry.subject.severity == "warning")
+    return Message(
+        title, body, bool(ending), entry.key, is_warning=entry.subject.severity == "warning"
+    )
 
 
 def _inert(text: str) -> str:

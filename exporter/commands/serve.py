@@ -123,7 +123,10 @@ def serve(options: Namespace, config: Config, roots: Sequence[Root]) -> int:
                 _say_how_to_get_in(token, local_url)
             service.start()
             links = Links(None if options.metrics_only else url)
-            with warming(context), notifying(receivers, options.notify_severity, context, links, state_folder):
+            with (
+                warming(context),
+                notifying(receivers, options.notify_severity, context, links, state_folder),
+            ):
                 uvicorn.Server(settings).run([listener])
     return 0
 

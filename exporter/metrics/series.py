@@ -3,9 +3,6 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-import msgspec
-import xxhash
-
 from exporter import __version__
 from exporter.ledger.records import Counts
 from exporter.ledger.roots import PathFault

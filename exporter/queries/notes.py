@@ -139,7 +139,11 @@ def acknowledge(context: QueryContext, asked: NewAcknowledgement) -> Acknowledge
         )
         others = store.notebook.acknowledgements(None, now)
         contents.acknowledgements = (
-            *(each for each in others if each.run != new.run or each.marks.keys().isdisjoint(marks)),
+            *(
+                each
+                for each in others
+                if each.run != new.run or each.marks.keys().isdisjoint(marks)
+            ),
             new,
         )
     return _acknowledgement_row(new)

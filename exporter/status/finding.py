@@ -20,6 +20,9 @@ Level = Literal["critical", "warning", "info", "ok"]
 LEVELS: tuple[Level, ...] = ("critical", "warning", "info", "ok")
 """The severities of shifts, and `ok`, which is the only one to be shown in green."""
 
+_RUIN = -1
+"""Stands for the incident of a run that is broken with no shift to speak for it."""
+
 # Any other signal's is RolloutSignalShift.
 _ALERT_OF_JUMP = {
     "stop_reason": "RolloutStopReasonShift",
@@ -148,6 +151,10 @@ class Finding:
         return _ALERT_OF_STATE.get((self.state, self.severity))
 
     @property
+    def is_lone_ruin(self) -> bool:
+        return self.state is State.BROKEN and self.follows is None
+
+    @property
     def can_be_acknowledged(self) -> bool:
         """A fault of the storage or the index is about all runs, and leaves them unwatched."""
         is_the_runs = self.path is None and self.state is not State.STALE
@@ -187,16 +194,24 @@ class Finding:
         return xxh3_64_hexdigest(msgspec.json.encode(unique))
 
     def incident_among(self, findings: Sequence["Finding"]) -> tuple[Split | None, int] | None:
-        """An ending that is high belongs to the incident in which it shifted."""
+        """An ending that is high belongs to the incident in which it shifted, or broke the run."""
         if self.shift:
             return self.split, self.shift.incident
         if self.follows is not None:
             return self.split, self.follows
-        for other in findings if self.name else ():
-            is_same = (other.split, other.signal, other.name) == (self.split, self.signal, self.name)
+        if self.is_lone_ruin:
+            return self.split, _RUIN
+        is_high = self.name and self.state is State.DEGRADED
+        for other in findings if is_high else ():
+            is_same = (other.split, other.signal, other.name) == (
+                self.split,
+                self.signal,
+                self.name,
+            )
             if is_same and other.shift and other.severity != "info":
                 return self.split, other.shift.incident
-        return None
+        ruins = (f for f in findings if is_high and f.is_lone_ruin and f.split == self.split)
+        return (self.split, _RUIN) if any(ruins) else None
 
 
 def alert_of(shift: Shift) -> str:
@@ -206,5 +221,3 @@ def alert_of(shift: Shift) -> str:
     if shift.signal not in _ALERT_OF_JUMP:
         return "RolloutSignalShift"
     return "RolloutCreep" if shift.kind == "creep" else _ALERT_OF_JUMP[shift.signal]
-
-

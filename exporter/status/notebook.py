@@ -16,7 +16,6 @@ from typing import Literal
 import msgspec
 
 from exporter.errors import StartupError
-from exporter.signals.signal import Severity
 from exporter.trainers.places import Split
 
 log = logging.getLogger(__name__)

@@ -6,13 +6,10 @@ It is a list of findings, the worst first. Each alert about a run is one of them
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from enum import StrEnum
 from statistics import fmean
-from typing import Literal
 
 from exporter.config import AlertSettings
-from exporter.detect.levels import Level as BadLevel
-from exporter.detect.shift import ENDING_SIGNALS, STEP_TIME, Shift
+from exporter.detect.shift import STEP_TIME, Shift
 from exporter.ledger.labels import OTHER
 from exporter.ledger.roots import PathFault
 from exporter.signals.registry import BUILT_IN
@@ -30,6 +27,7 @@ SILENT_SECONDS_WITHOUT_PACE = 3600
 # Hard datasets often end badly, so only one that hardly ever works is reported for its level.
 BROKEN_DATASET_RATIO = 0.9
 BROKEN_DATASET_SAMPLES = 64
+
 
 @dataclass(frozen=True, slots=True)
 class RunState:
@@ -71,7 +69,12 @@ def state_of(
     findings = with_acknowledgements(run, _findings(store, run, now), acknowledgements)
     order = list(State)
     findings.sort(
-        key=lambda f: (LEVELS.index(f.level), bool(f.acknowledgement), order.index(f.state), not f.leads)
+        key=lambda f: (
+            LEVELS.index(f.level),
+            bool(f.acknowledgement),
+            order.index(f.state),
+            not f.leads,
+        )
     )
     whole = RunState(tuple(replace(finding, run=run.name) for finding in findings))
     return whole.of_split(split) if split in run.splits else whole
@@ -86,7 +89,9 @@ def review_acknowledgements(store: SnapshotStore) -> None:
         for each in store.notebook.acknowledgements(None, now):
             run = store.named(each.run)
             can_see = run and not any(blind_spots(store, run, now))
-            kept.append(reviewed(each, run, _findings(store, run, now)) if run and can_see else each)
+            kept.append(
+                reviewed(each, run, _findings(store, run, now)) if run and can_see else each
+            )
         contents.acknowledgements = tuple(filter(None, kept))
 
 

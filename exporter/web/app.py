@@ -16,6 +16,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from exporter.metrics.exposition import Exposition
 from exporter.queries.context import QueryContext
+from exporter.queries.links import Links
 from exporter.queries.parameters import Query, TasksQuery, parameters_of, unknown_names
 from exporter.queries.runs import parse_with_latest
 from exporter.queries.tasks import task_ids
@@ -24,9 +25,8 @@ from exporter.web.access import Gate
 from exporter.web.export import export_response
 from exporter.web.failures import EXPECTED, Failure, failure_of
 from exporter.web.lanes import Lanes
-from exporter.web.writing import WRITES, from_page, from_program
-from exporter.queries.links import Links
 from exporter.web.pages.site import PAGES, Page, Site
+from exporter.web.writing import WRITES, from_page, from_program
 
 Handler = Callable[[Request], Awaitable[Response]]
 Check = Callable[[Request], Awaitable[Response | None]]
@@ -135,7 +135,9 @@ def make_app(
     for write in () if metrics_only else WRITES:
         form = partial(from_page, context, Links(prefix), write)
         table.append(Route(write.form_path, form, methods=["POST"]))
-        table.append(Route(write.path, partial(from_program, context, write), methods=[write.method]))
+        table.append(
+            Route(write.path, partial(from_program, context, write), methods=[write.method])
+        )
     app = Starlette(
         routes=table,
         exception_handlers=dict.fromkeys(EXPECTED, failed),

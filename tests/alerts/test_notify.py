@@ -84,10 +84,19 @@ def test_a_restart_neither_ends_nor_repeats_an_incident(rig, news):
     assert news() == []
 
 
-def test_warnings_and_improvements_are_not_sent(rig, news):
+def test_warnings_are_sent_unless_the_flag_says_otherwise_and_improvements_never(
+    rig, news, receiver
+):
     history(rig.dumps / "terse", [*HEALTHY, rows(turns=2)])
     history(rig.dumps / "learning", [TIMEOUTS] * 10 + [rows()])
     assert len(rig.scan().scrape().select("rollout_finding", role="lead")) == 2
+    url, received = receiver
+    Notifier(
+        Receiver(url, 1), rig.service.snapshots, Links(URL), rig.state, least="critical"
+    ).check()
+    assert received == []
+    assert [title for title, _ in news()] == ["Warning: terse"]
+    assert received[0]["type"] == "warning"
     assert news() == []
 
 

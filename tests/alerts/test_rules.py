@@ -56,7 +56,7 @@ def test_the_manual_lists_each_alert_and_threshold():
 
 
 def test_every_alert_that_the_exporter_names_has_a_rule():
-    source = (REPO / "exporter" / "status" / "state.py").read_text()
+    source = (REPO / "exporter" / "status" / "finding.py").read_text()
     only_prometheus_knows = {"RolloutExporterDown", "RolloutRunNameDuplicated"}
     assert set(re.findall(r'"(Rollout\w+)"', source)) == set(ALERTS) - only_prometheus_knows
 

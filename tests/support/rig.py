@@ -87,12 +87,15 @@ class Rig:
         return self.scan().wait(self.config.settle + 1)
 
     def get(self, path, **params):
+        return self.send("GET", path, params=params or None)
+
+    def send(self, method, path, **options):
         self._app = self._app or make_app(self.context, self.exposition, Gate(token=None), False)
 
         async def request():
             transport = httpx.ASGITransport(self._app)
             async with httpx.AsyncClient(transport=transport, base_url=URL) as client:
-                return await client.get(path, params=params or None)
+                return await client.request(method, path, **options)
 
         return asyncio.run(request())
 
