@@ -142,7 +142,7 @@ def acknowledge(context: QueryContext, asked: NewAcknowledgement) -> Acknowledge
             *(
                 each
                 for each in others
-                if each.run != new.run or each.marks.keys().isdisjoint(marks)
+                if each.run != new.run or each.subjects.keys().isdisjoint(new.subjects)
             ),
             new,
         )

@@ -16,13 +16,13 @@ STEPS_TO_FORGET = 10
 """One that comes back sooner has only flickered, and is still the same."""
 
 
-def marks_for(finding: Finding, findings: Sequence[Finding]) -> dict[str, Mark]:
+def marks_for(finding: Finding, findings: Sequence[Finding]) -> tuple[Mark, ...]:
     incident = finding.incident_among(findings)
-    return {
-        _subject(each): Mark(each.severity, _size(each))
+    return tuple(
+        Mark(_subject(each), each.severity, _size(each))
         for each in findings
         if each == finding or (incident and each.incident_among(findings) == incident)
-    }
+    )
 
 
 def with_acknowledgements(
@@ -48,7 +48,7 @@ def covered(
     acknowledgement: Acknowledgement, run: RunSnapshot, findings: Sequence[Finding]
 ) -> list[Finding]:
     """Shifts that join a known incident are covered. A run that breaks afterwards is not."""
-    marks = acknowledgement.marks
+    marks = acknowledgement.subjects
     # Found through their shifts, since a rebuilt index may number incidents differently.
     incidents = {
         (name, shift.incident)
@@ -65,7 +65,7 @@ def covered(
 
 
 def is_outgrown(acknowledgement: Acknowledgement, members: Sequence[Finding]) -> bool:
-    marks = acknowledgement.marks
+    marks = acknowledgement.subjects
     worst = min(LEVELS.index(mark.severity) for mark in marks.values())
     for member in members:
         rank, mark = LEVELS.index(member.severity), marks.get(_subject(member))

@@ -35,6 +35,7 @@ class Note(msgspec.Struct, frozen=True, kw_only=True):
 class Mark(msgspec.Struct, frozen=True):
     """How bad a finding was when it was acknowledged."""
 
+    subject: str
     severity: Literal["critical", "warning", "info", "ok"]
     size: float | None
 
@@ -47,10 +48,13 @@ class Acknowledgement(msgspec.Struct, frozen=True, kw_only=True):
     summary: str
     until: float | None
     created_at: float
-    marks: dict[str, Mark]
-    """By the subject of each finding."""
+    marks: tuple[Mark, ...]
     gone_at_step: int | None = None
     """The step since which none of them has been found."""
+
+    @property
+    def subjects(self) -> dict[str, Mark]:
+        return {mark.subject: mark for mark in self.marks}
 
 
 class Contents(msgspec.Struct):

@@ -26,7 +26,7 @@ from exporter.web.export import export_response
 from exporter.web.failures import EXPECTED, Failure, failure_of
 from exporter.web.lanes import Lanes
 from exporter.web.pages.site import PAGES, Page, Site
-from exporter.web.writing import WRITES, from_page, from_program
+from exporter.web.writing import READS, WRITES, from_page, from_program
 
 Handler = Callable[[Request], Awaitable[Response]]
 Check = Callable[[Request], Awaitable[Response | None]]
@@ -126,7 +126,7 @@ def make_app(
         routes["/"] = _fixed(b"rollout-exporter serves only /metrics here.\n", "text/plain")
     else:
         routes |= {spec.path: page(spec) for spec in PAGES if spec.is_private}
-        routes |= {spec.path: endpoint(spec) for spec in api.ENDPOINTS}
+        routes |= {spec.path: endpoint(spec) for spec in (*api.ENDPOINTS, *READS)}
         routes[api.EXPORT_PATH] = partial(export_response, context, lanes)
         routes[api.TASK_IDS_PATH] = in_lane(TasksQuery, False, listed_ids)
         description = _fixed(msgspec.json.encode(api.openapi(prefix)), "application/json")

@@ -11,7 +11,7 @@ import requests
 from exporter.notify import Notifier
 from exporter.queries.links import Links
 from exporter.receivers import Receiver
-from tests.alerts.runs import HEALTHY, HOUR, MINUTE, TIMEOUTS, history
+from tests.alerts.runs import HEALTHY, HOUR, MINUTE, TIMEOUTS, history, rows
 from tests.support.dumps import write
 from tests.support.rig import URL
 
@@ -152,3 +152,21 @@ def test_what_the_last_release_announced_is_not_sent_again_and_ends_as_it_began(
     (end,) = api.taken
     assert (end["entity_id"], end["message_type"]) == ("Apprise/routing", "RECOVERY")
     assert "Ab3d" not in str(end)
+
+
+@pytest.mark.parametrize(
+    ("url", "urgency", "expected"),
+    [
+        (PAGERDUTY, lambda body: body["payload"]["severity"], ["warning", "critical"]),
+        (OPSGENIE, lambda body: body["priority"], ["P4", "P3"]),
+        (SPLUNK, lambda body: body["message_type"], ["WARNING", "CRITICAL"]),
+        ("gotify://gotify.test/token?priority=high", lambda body: body["priority"], [3, 8]),
+    ],
+)
+def test_a_warning_is_less_urgent(rig, api, url, urgency, expected):
+    history(rig.dumps / "terse", [*HEALTHY, rows(turns=2)])
+    notifier = notifier_of(rig.scan(), url)
+    notifier.check()
+    fail(rig, "failing")
+    notifier.check()
+    assert list(map(urgency, api.taken)) == expected
