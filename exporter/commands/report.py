@@ -1,145 +1,124 @@
-"""`report`: read the dumps once, through the same path as `serve`, and keep nothing."""
+"""`report`: a digest of the runs and a gate, from their dumps or from a running exporter.
 
-import logging
+What only reading dumps or drawing tables needs is imported late, so that a gate answers at once.
+"""
+
+import io
 import re
 import sys
-import time
-from argparse import ArgumentParser, Namespace
-from dataclasses import replace
-from logging.handlers import BufferingHandler
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Callable
+from typing import Any
 
 import msgspec
 
-from exporter.commands.once import read_once
-from exporter.commands.report_table import FindingReport, RunReport, print_report
-from exporter.commands.settings import add_paths, add_reading_flags, config_from
-from exporter.ledger.roots import parse_roots
-from exporter.logs import log_to
-from exporter.queries import runs
-from exporter.queries.context import Problem, QueryContext, by_kind
-from exporter.queries.parameters import StepsQuery
-from exporter.queries.wording import describe_with_text
-from exporter.status.state import State, level_findings, state_of
-from exporter.text import counted, encodable, printable
+from exporter.commands.report_digest import lines_of, say
+from exporter.commands.report_remote import Remote
+from exporter.commands.settings import add_paths, add_reading_flags, not_empty
+from exporter.errors import UsageError
+from exporter.queries.digest_rows import PERIOD, Digest, DigestRow, seconds_of
 
-SHIFT_STATUS = 3
+CANNOT_TELL, FAILED = 1, 3
+SECONDS_FOR_CAUSES, SECONDS_FOR_A_GATES_CAUSES = 10, 0.15
+
+Listing = Callable[[str, DigestRow], list[Any]]
+"""Gives the rows of /steps or /shifts."""
 
 
 def add_flags(parser: ArgumentParser) -> None:
     add_paths(parser)
-    add_reading_flags(parser)
-    parser.add_argument("--format", choices=("table", "json"), default="table")
-    parser.add_argument(
-        "--fail-on-shift",
-        action="store_true",
-        help=f"exit with {SHIFT_STATUS} if a run with no FINISHED file has a critical finding",
+    add = parser.add_argument
+    add("--url", type=not_empty, help="ask the exporter at this address, and read no dumps")
+    add("--run", type=not_empty, metavar="NAME", help="only this run")
+    add("--since", type=_period, metavar="12h", help="leave out what was over before then")
+    add("--steps", action="store_true", help="also print a table by step")
+    add("--format", choices=("table", "json"), default="table", help="default: text for people")
+    add(
+        "--fail-on",
+        choices=("critical", "warning"),
+        help=f"exit with {FAILED} if a run has such a finding or a worse one, "
+        f"and with {CANNOT_TELL} if that cannot be told",
     )
+    add(
+        "--fail-on-shift",
+        dest="fail_on",
+        action="store_const",
+        const="critical",
+        help="the same as --fail-on critical",
+    )
+    add(
+        "--web.token-file",
+        dest="token_file",
+        type=not_empty,
+        metavar="FILE",
+        help="the token for --url, if you did not start it; default: $ROLLOUT_EXPORTER_TOKEN",
+    )
+    add_reading_flags(parser)
+
+
+def _period(text: str) -> str:
+    if not re.fullmatch(PERIOD, text):
+        raise ArgumentTypeError(f"expected a period such as 90m, 12h or 7d, not {text!r}")
+    return text
 
 
 def run(options: Namespace) -> int:
-    config = config_from(options)
-    roots = parse_roots(options.paths, config.runs)
-    # Held back until the end, where they are seen, and where they do not break the progress bar.
-    held = BufferingHandler(sys.maxsize)
-    log_to(held, "warn" if options.log_level == "info" else options.log_level, "%(message)s")
-    # Its advice is part of the report.
-    logging.getLogger("exporter.status.snapshots").disabled = True
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    if options.url is None:
+        from exporter.commands.report_local import reading
 
-    # Runs are judged as of when their files are listed, however long the reading takes.
-    listed_at = time.time()
-    with read_once(roots, config) as service:
-        service.lookout.look_at_everything()
-        context = service.queries(None)
-        reports = _reports(context, listed_at)
-        problems = sorted(context.problems(), key=lambda problem: problem.file)
-        there = [path for path, health in service.snapshots.health.items() if not health.fault]
-        failed = any(h.unreadable_files or h.fault for h in service.snapshots.health.values())
+        with reading(options) as (digest, listing, is_whole):
+            _print(options, digest, listing)
+        return _gate(options, digest) or (0 if is_whole else CANNOT_TELL)
+    reads = options.config_file, options.stop_reason_field, options.stop_reason_fallback
+    if options.paths or any(reads):
+        raise UsageError("--url reads no dumps, so it takes no PATH, config file or stop reason")
+    remote = Remote(options.url, options.token_file)
+    wait = SECONDS_FOR_A_GATES_CAUSES if options.fail_on else SECONDS_FOR_CAUSES
+    digest = remote.digest(options.run, options.since, wait)
+    _print(options, digest, remote.listing)
+    return _gate(options, digest)
+
+
+def _print(options: Namespace, digest: Digest, listing: Listing) -> None:
+    def by_step(row: DigestRow) -> dict[str, list[Any]]:
+        return {route: listing(route, row) for route in ("steps", "shifts")}
 
     if options.format == "json":
-        _print_json(reports, problems)
+        has_steps = options.steps or options.url is None
+        runs = [
+            msgspec.structs.asdict(row) | (by_step(row) if has_steps else {}) for row in digest.rows
+        ]
+        answer = {"runs": runs, "problems": digest.problems}
+        sys.stdout.buffer.write(msgspec.json.encode(answer) + b"\n")
     else:
-        print_report(reports)
+        if options.steps:
+            from exporter.commands.report_table import Steps, print_steps
+
+            start = digest.at - seconds_of(options.since) if options.since else 0
+            tables = [(row, msgspec.convert(by_step(row), Steps)) for row in digest.rows]
+            for _, table in tables:
+                table.steps = [step for step in table.steps if step.dumped_at >= start]
+            print_steps(tables)
+        for line in lines_of(digest, options.since, colour=sys.stdout.isatty()):
+            print(line)
     sys.stdout.flush()
-    _print_warnings([held.format(record) for record in held.buffer], problems)
-    if not (reports or problems):
-        where = ", ".join(there)
-        print(printable(f"no dumps were found{where and ' in '}{where}"), file=sys.stderr)
-    if options.fail_on_shift and any(map(_has_critical_shift, reports)):
-        return SHIFT_STATUS
-    return int(failed or not reports)
 
 
-def _reports(context: QueryContext, now: float) -> list[RunReport]:
-    reports = []
-    for run in sorted(context.snapshots.runs.values(), key=lambda run: run.name):
-        for split in run.splits:
-            asked, state = StepsQuery(run.name, split), state_of(context.snapshots, run, split, now)
-            steps = runs.steps(context, asked).rows
-            findings = [
-                FindingReport(f.state, f.level, describe_with_text(f, now))
-                for f in state.findings
-                if f is state.worst
-                or (
-                    f.level in ("critical", "warning")
-                    and (f.is_quiet or not f.shift or (f.leads and f.phrase))
-                )
-            ]
-            if state.state is State.RETIRED:
-                own = (replace(f, split=split) for f in level_findings(run.splits[split]))
-                findings += (
-                    FindingReport(f.state, f.level, describe_with_text(f, now)) for f in own
-                )
-            report = RunReport(
-                run=run.name,
-                split=split,
-                trainer=run.trainer,
-                steps=steps,
-                shifts=runs.shifts(context, asked).rows,
-                advice=runs.stop_reason_advice(context, run, steps),
-                state=state.state,
-                severity=state.severity,
-                findings=findings,
-                notes=[encodable(note) for note in run.notes],
-            )
-            reports.append(report)
-    return reports
-
-
-def _has_critical_shift(report: RunReport) -> bool:
-    """Silence is no excuse here: the file times of a copied run say nothing about its age."""
-    shifts = (shift.severity for shift in report.shifts if shift.end_step is None)
-    levels = (f.severity for f in report.findings if f.state in (State.BROKEN, State.DEGRADED))
-    return report.state is not State.FINISHED and "critical" in (*shifts, *levels)
-
-
-def _print_json(reports: list[RunReport], problems: list[Problem]) -> None:
-    files = [
-        {
-            "file": encodable(problem.file),
-            "condition": problem.condition,
-            "bad_rows": problem.bad_rows,
-            "cause": encodable(problem.cause),
-        }
-        for problem in problems
-    ]
-    sys.stdout.buffer.write(msgspec.json.encode({"runs": reports, "problems": files}) + b"\n")
-    for report in reports:
-        if report.advice:
-            advice = f"run {report.run} records no stop reason: {report.advice}"
-            print(printable(advice), file=sys.stderr)
-
-
-def _print_warnings(logged: list[str], problems: list[Problem]) -> None:
-    """Each kind of problem is named once, whether or not the log has mentioned it."""
-    mentioned = {line[: colon.start()] for line in logged for colon in re.finditer(": ", line)}
-    lines = list(logged)
-    for first, *others in by_kind(problems):
-        if others:
-            files = {printable(each.file) for each in (first, *others)}
-            lines = [line for line in lines if line.partition(": ")[0] not in files]
-            more = counted(len(others), "more file")
-            lines.append(printable(f"{first.file} and {more}: {first.cause}"))
-        elif printable(first.file) not in mentioned:
-            lines.append(printable(f"{first.file}: {first.cause}"))
-    for line in lines:
-        print(line, file=sys.stderr)
+def _gate(options: Namespace, digest: Digest) -> int:
+    """Says why on stderr, so that it is there whatever the format."""
+    if not options.fail_on:
+        return 0
+    rows = digest.rows
+    if options.url and not options.run:
+        # An exporter keeps the runs of long ago, and how they ended stops nothing now.
+        rows = [row for row in rows if row.state not in ("retired", "finished")] or rows
+    failed = [row for row in rows if options.fail_on in row.fails_on]
+    doubts = [*digest.doubts, *(f"{row.run}: {row.doubt}" for row in rows if row.doubt)]
+    for row in failed:
+        good = "is not known" if row.last_good_step is None else f"is {row.last_good_step}"
+        say(f"failed: {row.run} ({row.fails_on[0]}); its last good {row.split} step {good}")
+    for doubt in dict.fromkeys(doubts if rows or doubts else ["there is no run to judge"]):
+        say(f"cannot tell: {doubt}")
+    return FAILED if failed else CANNOT_TELL if doubts or not rows else 0

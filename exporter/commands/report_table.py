@@ -1,8 +1,7 @@
-"""The report, for people."""
+"""The table by step of `report --steps`."""
 
-import io
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable
 
 import msgspec
 from rich import box
@@ -11,10 +10,12 @@ from rich.table import Table
 from rich.text import Text
 
 from exporter.colours import colour_of
+from exporter.masking import masked
 from exporter.queries import wording
+from exporter.queries.digest_rows import DigestRow
 from exporter.queries.rows import ShiftRow, StepRow
 from exporter.queries.runs import covers
-from exporter.status.state import LEVELS, Level, State
+from exporter.status.state import LEVELS
 from exporter.text import counted, printable, shortened
 
 ENDINGS_SHOWN = 4
@@ -23,66 +24,30 @@ WIDTH_OF_A_PIPE = 400
 STYLES = {"critical": "bold red", "warning": "yellow", "info": "", "ok": "green"}
 
 
-class FindingReport(msgspec.Struct):
-    """One line of the verdict."""
+class Steps(msgspec.Struct):
+    """The rows of /steps and /shifts for one split of a run."""
 
-    state: State
-    severity: Level
-    summary: str
-
-
-class RunReport(msgspec.Struct):
-    """One split of a run. These are also the keys of `--format json`."""
-
-    run: str
-    split: str
-    trainer: str
     steps: list[StepRow]
     shifts: list[ShiftRow]
-    advice: str | None
-    """What would supply a stop reason, if none is recorded."""
-    state: State
-    severity: Level
-    findings: list[FindingReport]
-    """The reason for the state, and then any other trouble that is not a shift."""
-    notes: list[str]
-    """What was assumed where the run's files could not decide."""
 
 
-def print_report(reports: list[RunReport]) -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
+def print_steps(reports: Iterable[tuple[DigestRow, Steps]]) -> None:
     width = None if sys.stdout.isatty() else WIDTH_OF_A_PIPE
     console = Console(markup=False, highlight=False, emoji=False, width=width)
-    for report in reports:
+    for row, report in reports:
         samples = sum(step.samples for step in report.steps)
         size = f"{counted(len(report.steps), 'step')}, {counted(samples, 'sample')}"
-        console.print(
-            Text.assemble(
-                (printable(report.run), "bold"), f"  {report.split}, {report.trainer}: {size}"
-            )
-        )
+        title = printable(masked(row.run))
+        console.print(Text.assemble((title, "bold"), f"  {row.split}, {row.trainer}: {size}"))
         console.print(_table(report))
-        for label, style, line in _remarks(report):
-            console.print(Text.assemble((f"{label}: ", style), printable(line)))
+        for field, share in wording.recorded_shares(report.steps).items():
+            if share < 1:
+                lacking = f"{wording.percent(1 - share)} of" if share else "all"
+                console.print(f"Not recorded: {wording.FIELD_NAMES[field]}, for {lacking} samples")
         console.print()
 
 
-def _remarks(report: RunReport) -> Iterator[tuple[str, str, str]]:
-    """The lines under the table, each with its label and style. The verdict comes last."""
-    for shift in sorted(report.shifts, key=lambda shift: shift.incident):
-        line = f"{wording.describe_shift(shift)} ({shift.severity}, incident {shift.incident})"
-        yield "Shift", STYLES[shift.severity], line
-    for line in _gaps(report):
-        yield "Not recorded", "yellow", line
-    for note in report.notes:
-        yield "Note", "yellow", note
-    for position, finding in enumerate(report.findings):
-        line = f"{finding.state} ({finding.severity}): {finding.summary}"
-        yield "Also" if position else "State", STYLES[finding.severity], line
-
-
-def _table(report: RunReport) -> Table:
+def _table(report: Steps) -> Table:
     table = Table(
         box=box.SIMPLE_HEAD,
         show_edge=False,
@@ -119,7 +84,7 @@ def _endings(step: StepRow, signal: str, counts: dict[str, int]) -> Text:
         return Text("unknown (not recorded)", "dim")
     shown = [
         Text.assemble(
-            (printable(shortened(name, LONGEST_ENDING)), colour_of(name)),
+            (printable(shortened(masked(name), LONGEST_ENDING)), colour_of(name)),
             f" {wording.percent(count / step.samples)}",
         )
         for name, count in list(counts.items())[:ENDINGS_SHOWN]
@@ -127,15 +92,3 @@ def _endings(step: StepRow, signal: str, counts: dict[str, int]) -> Text:
     if len(counts) > ENDINGS_SHOWN:
         shown.append(Text(f"{len(counts) - ENDINGS_SHOWN:,} more", "dim"))
     return Text(", ").join(shown)
-
-
-def _gaps(report: RunReport) -> list[str]:
-    lines = []
-    for field, share in wording.recorded_shares(report.steps).items():
-        if share < 1:
-            lacking = f"{wording.percent(1 - share)} of" if share else "all"
-            line = f"{wording.FIELD_NAMES[field]}, for {lacking} samples"
-            lines.append(
-                f"{line}: {report.advice}" if field == "stop_reason" and report.advice else line
-            )
-    return lines

@@ -2,12 +2,15 @@
 
 import argparse
 from argparse import Namespace
+from typing import TYPE_CHECKING
 
 import msgspec
 
-from exporter.config import Config, load_config
 from exporter.errors import UsageError
 from exporter.logs import LEVELS
+
+if TYPE_CHECKING:
+    from exporter.config import Config
 
 _FLAGS = {
     "stop_reason_fallback": "--stop-reason.fallback",
@@ -19,7 +22,10 @@ _FLAGS = {
 }
 
 
-def config_from(options: Namespace) -> Config:
+def config_from(options: Namespace) -> "Config":
+    # It brings numpy with it, which `report --url` has no time for.
+    from exporter.config import Config, load_config
+
     config = load_config(options.config_file) if options.config_file else Config()
     for key, flag in _FLAGS.items():
         if (value := getattr(options, key, None)) is None:

@@ -35,6 +35,8 @@ class Answers:
     def __init__(self, size: int = 64, most_waiting: int = 8) -> None:
         self._futures, self._lock = Recent[Future[Any]](size), threading.Lock()
         self.task_visits, self.task_prompts = Recent[Any](2), Recent[str](5000)
+        self.causes = Recent[str](5000)
+        """Of incidents, for the digest. Empty where none was found."""
         # One at a time for each PATH, whose storage may hang.
         self._turns: dict[str, threading.Lock] = defaultdict(threading.Lock)
         self._room: dict[str, threading.Semaphore] = defaultdict(

@@ -18,13 +18,18 @@ TEXT_SECONDS = 3.0
 LONGEST_QUOTE = 120
 
 
-def reason_for(context: QueryContext, run: str, finding: Finding) -> Future[str | None]:
-    """It is looked for in a thread, so that the alert need not wait for storage that hangs."""
-    work = partial(_reason, context, run, finding)
-    return context.answers.get((run, finding), "", work, lambda _: True)
+def reason_for(
+    context: QueryContext, run: str, finding: Finding, patience: float = TEXT_SECONDS
+) -> Future[str | None]:
+    """It is looked for in a thread, so that the alert need not wait for storage that hangs.
+
+    Each `patience`, the seconds to wait for the text, has a queue of its own.
+    """
+    work = partial(_reason, context, run, finding, patience)
+    return context.answers.get((run, finding, patience), str(patience), work, lambda _: True)
 
 
-def _reason(context: QueryContext, run: str, finding: Finding) -> str | None:
+def _reason(context: QueryContext, run: str, finding: Finding, patience: float) -> str | None:
     if learned := finding.phrase:
         return wording.describe_learned(learned, _quoted(learned.text, learned.example))
     asked = ExplainQuery(run, finding.split or "train", finding.step, dataset=finding.dataset)
@@ -36,7 +41,7 @@ def _reason(context: QueryContext, run: str, finding: Finding) -> str | None:
         asked = ExplainQuery(run, asked.split, asked.step, name=endings[0])
     else:
         return None
-    return "; ".join(_leads(explain(context, asked, TEXT_SECONDS).rows, finding)) or None
+    return "; ".join(_leads(explain(context, asked, patience).rows, finding)) or None
 
 
 def _leads(rows: list[ExplanationRow], finding: Finding) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""Pools the steps of long runs ahead of time, so that the first look at a whole run is quick."""
+"""Pools the steps of long runs and explains new incidents, so that the first look is quick."""
 
 import sqlite3
 import threading
@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from itertools import groupby
 
 from exporter.queries.context import QueryContext
+from exporter.queries.digest import DigestQuery, digest
 from exporter.queries.parameters import NotFound
 from exporter.queries.pools import MOST_BYTES
 
@@ -54,6 +55,7 @@ def warming(context: QueryContext) -> Iterator[None]:
             # A page that needs those steps will say what is wrong.
             with suppress(NotFound, sqlite3.Error):
                 warmer.warm(stopped.wait)
+                digest(context, DigestQuery(since="1d", wait=1))
 
     thread = threading.Thread(target=work, name="warming", daemon=True)
     thread.start()

@@ -6,7 +6,17 @@ from typing import Any, NamedTuple, get_type_hints
 import msgspec
 
 from exporter import __version__
-from exporter.queries import changes, explain, runs, samples, search, signals, tasks, transcript
+from exporter.queries import (
+    changes,
+    digest,
+    explain,
+    runs,
+    samples,
+    search,
+    signals,
+    tasks,
+    transcript,
+)
 from exporter.queries.context import QueryContext
 from exporter.queries.parameters import (
     LATEST,
@@ -54,6 +64,7 @@ def _encoded_steps(context: QueryContext, asked: StepsQuery) -> Rows[StepRow]:
 
 ENDPOINTS = (
     Endpoint("/api/v1/runs", runs.runs, "Every run and split."),
+    Endpoint("/api/v1/digest", digest.digest, "How each run is doing, and what has happened."),
     Endpoint("/api/v1/steps", _encoded_steps, "The steps of a run, superseded ones too."),
     Endpoint("/api/v1/ratios", runs.ratios, "The share of each ending, step by step."),
     Endpoint("/api/v1/datasets", runs.datasets, "The numbers of each dataset, step by step."),

@@ -51,14 +51,15 @@ def test_the_table_has_the_shifts_and_what_is_not_recorded(tmp_path):
     write_jsonl(tmp_path / "dumps" / "b" / "0.jsonl", samples(4, metadata=None))
     (tmp_path / "home").mkdir()
     home = dict.fromkeys(("HOME", "XDG_STATE_HOME", "TMPDIR"), str(tmp_path / "home"))
-    result = report(tmp_path / "dumps", env=os.environ | home)
-    assert (result.returncode, result.stderr, os.listdir(tmp_path / "home")) == (0, "", [])
-    assert "Shift: stop reason [red]\\x1b[2Joom rose from 0% to 100% since step 9" in result.stdout
-    assert (
-        "Not recorded: stop reason, for all samples: write a `stop_reason` field" in result.stdout
-    )
+    result = report(tmp_path / "dumps", "--steps", env=os.environ | home)
+    assert (result.returncode, os.listdir(tmp_path / "home")) == (0, [])
+    assert "reason [red]\\x1b[2Joom rose from 0% to 100% since train step 9" in result.stdout
+    assert "Not recorded: stop reason, for all samples" in result.stdout
+    assert result.stderr.startswith("run b records no stop reason: write a `stop_reason` field")
     assert "\x1b" not in result.stdout
-    with_fallback = report(tmp_path / "dumps" / "b", "--stop-reason.fallback", "status").stdout
+    with_fallback = report(
+        tmp_path / "dumps" / "b", "--steps", "--stop-reason.fallback=status"
+    ).stdout
     assert (with_fallback.count("completed 100%"), "fallback" in with_fallback) == (2, False)
 
 
@@ -81,10 +82,9 @@ def test_the_verdict_and_every_problem_file_are_shown(tmp_path):
     write(tmp_path / "rollout_data" / "10.pt", b"not a dump")
     write(tmp_path / "rollout_data" / "11.jsonl.bz2", b"")
     result = report(tmp_path, "--log.level=error")
-    assert result.stdout.strip().splitlines()[-2:] == [
-        "State: degraded (warning): stop reason env_error ends 90% of samples in "
-        "recent train steps",
-        "Also: unreadable (warning): 1 dump cannot be read, so some samples are not counted",
+    assert [line.partition(" warning: ")[2] for line in result.stdout.splitlines()[-2:]] == [
+        "stop reason env_error ends 90% of samples in recent train steps",
+        "1 dump cannot be read, so some samples are not counted",
     ]
     assert [result.stderr.count(name) for name in ("10.pt: ", "11.jsonl.bz2: ")] == [1, 1]
     result = report(tmp_path, "--format=json")
@@ -113,6 +113,9 @@ def test_an_unreadable_dump_is_named_and_fails_the_report(tmp_path):
         (["."], 1, "no dumps were found"),
         (["absent"], 1, "absent does not exist"),
         ([".", "--config.file="], 2, "it is empty"),
+        ([".", "--since=yesterday"], 2, "such as 90m, 12h or 7d"),
+        ([".", "--url=http://127.0.0.1:1"], 2, "takes no PATH"),
+        (["--url=node-a:27519"], 2, "expected an address"),
         ([], 2, "name a PATH"),
         ([".", "--format=xml"], 2, "invalid choice"),
         ([".", "--config.file=absent.yml"], 2, "absent.yml: No such file"),

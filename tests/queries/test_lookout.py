@@ -105,7 +105,8 @@ def test_a_jump_that_pays_for_a_new_phrase_pages_once_and_keeps_text_out_of_the_
     done = subprocess.run([*command, "--format=json", "--fail-on-shift"], capture_output=True)
     (report,) = json.loads(done.stdout)["runs"]
     assert (done.returncode, report["severity"]) == (3, "critical")
-    assert report["findings"][0]["summary"].startswith(f"{summary}: “{PLEA}”")
+    assert report["findings"][0]["summary"] == summary
+    assert report["history"][0]["cause"].startswith(f"“{PLEA}”")
 
 
 def test_a_paid_phrase_does_not_become_the_new_normal(rig):

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from exporter import __version__
 from exporter.queries import wording
 from exporter.queries.context import QueryContext
+from exporter.queries.digest import DigestQuery
 from exporter.queries.links import Links, filters_for_phrase, filters_of
 from exporter.queries.notes import LONGEST_NOTE
 from exporter.queries.parameters import LATEST, Query, RunQuery
@@ -117,7 +118,7 @@ class Site:
             asked = replace(asked, split=asked.split if "train" in view.splits else "eval")
         shown = page.gather(context, asked)
         if shown is None:
-            return self.render(PAGES[0], Query())
+            return self.render(PAGES[0], DigestQuery())
         asked = shown.get("asked", asked)
         view = context.snapshots.named(asked.run or "") if isinstance(asked, RunQuery) else None
         common = {

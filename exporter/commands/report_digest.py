@@ -1,0 +1,75 @@
+"""The digest as plain lines, which survive being pasted into a chat. Secrets are masked."""
+
+import os
+import sys
+import time
+from collections.abc import Iterator
+from itertools import groupby
+
+from exporter.masking import masked, masked_link
+from exporter.queries.digest_rows import Digest, DigestRow, Event, clock_time
+from exporter.text import counted, printable
+
+_COLOURS = {"critical": "1;31", "warning": "1;33", "info": "1", "ok": "32"}
+_RANKS = {"critical": 0, "warning": 1, "info": 2, "ok": 2}
+_OVER = ("finished", "retired")
+
+
+def say(line: str) -> None:
+    print(printable(masked(line)), file=sys.stderr)
+
+
+def lines_of(digest: Digest, since: str | None, colour: bool) -> Iterator[str]:
+    runs = [list(rows) for _, rows in groupby(digest.rows, lambda row: row.run)]
+    worst = [min(rows, key=lambda row: _RANKS[_level(row)]) for rows in runs]
+    if not (runs or digest.doubts or since):
+        return
+    troubled = sum(_is_trouble(row) and row.state not in _OVER for row in worst)
+    title = counted(len(runs), "run")
+    if troubled:
+        title = f"{troubled} of {title} {'needs' if troubled == 1 else 'need'} attention"
+    now = time.strftime("%a %d %b %H:%M %Z", time.localtime(digest.at))
+    yield f"{title}, {'in the ' + since + ' to' if since else 'as of'} {now}"
+    yield from (f"Incomplete: {printable(masked(doubt))}" for doubt in digest.doubts)
+    was_long = True
+    for rows, row in zip(runs, worst, strict=True):
+        events = sorted((e for each in rows for e in each.history), key=lambda event: event.at)
+        if events or was_long:
+            yield ""
+        was_long = bool(events)
+        name, state = printable(masked(row.run)), _state(row)
+        is_coloured = colour and not os.environ.get("NO_COLOR")
+        yield (f"\x1b[{_COLOURS[_level(row)]}m{name}\x1b[0m" if is_coloured else name) + state
+        for event in events:
+            yield from _event_lines(event, digest.at)
+    if digest.causes_pending:
+        yield from ("", "Some causes are still being looked for.")
+
+
+def _level(row: DigestRow) -> str:
+    """A run that has stopped raises no alert, but what was wrong with it then still is."""
+    return min((finding.severity for finding in row.findings), key=_RANKS.__getitem__)
+
+
+def _is_trouble(row: DigestRow) -> bool:
+    return _level(row) in ("critical", "warning")
+
+
+def _state(row: DigestRow) -> str:
+    if not _is_trouble(row):
+        return printable(f": {'ok, ' * (row.severity == 'ok')}{row.findings[0].summary}")
+    good = row.last_good_step
+    return f": {row.state} ({_level(row)}) at {row.split} step {row.current_step}; " + (
+        "no good step is known" if good is None else f"last good step {good}"
+    )
+
+
+def _event_lines(event: Event, now: float) -> Iterator[str]:
+    when = clock_time(event.at, now)
+    if event.ended_at is not None:
+        when += f" to {clock_time(event.ended_at, event.at)}"
+    yield printable(masked(f"- {when} {event.label}: {event.summary}"))
+    if event.cause:
+        yield printable(f"  Why: {masked(event.cause)}")
+    if event.url and event.kind in ("incident", "finding"):
+        yield printable(f"  {masked_link(event.url)}")
