@@ -78,6 +78,8 @@ def run(options: Namespace) -> int:
     wait = SECONDS_FOR_A_GATES_CAUSES if options.fail_on else SECONDS_FOR_CAUSES
     digest = remote.digest(options.run, options.since, wait)
     _print(options, digest, remote.listing)
+    if not (digest.rows or options.fail_on):
+        say("there is no run to show")
     return _gate(options, digest)
 
 

@@ -4,6 +4,8 @@ import math
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import pairwise
+from statistics import median
 from typing import Annotated
 
 import msgspec
@@ -25,7 +27,7 @@ from exporter.queries.digest_rows import (
 )
 from exporter.queries.parameters import BadParameter, NotFound, Query
 from exporter.queries.reasons import reason_for
-from exporter.status.snapshots import RunSnapshot, SplitSnapshot
+from exporter.status.snapshots import USUAL_PACE_STEPS, RunSnapshot, SplitSnapshot
 from exporter.status.state import (
     LEVELS,
     Finding,
@@ -41,6 +43,7 @@ from exporter.trainers.places import Split
 
 # A cause is kept, so it is worth waiting for all of it.
 TEXT_SECONDS = 60
+STEPS_FOR_STALLS = 2000
 TROUBLES = ("critical", "warning")
 # These are the exporter's troubles, for which no job should be stopped.
 _BLIND = (State.UNREACHABLE, State.STALE)
@@ -147,7 +150,7 @@ class _Split:
 
     def row(self, start: float, causes: _Causes) -> DigestRow:
         view, split, worst = self._view, self._split, self._state.worst
-        events = [*self._incidents(start, causes), *self._findings(causes)]
+        events = [*self._incidents(start, causes), *self._findings(causes), *self._stalls(start)]
         events += (event for event in self._marks() if event.at >= start)
         counted = [f.level for f in self._troubles if self._counts(f)]
         # What is wrong with older dumps may be the doing of an earlier job.
@@ -300,6 +303,29 @@ class _Split:
                 url=self._link(f),
                 acknowledged=bool(f.acknowledgement),
             )
+
+    def _stalls(self, start: float) -> Iterator[Event]:
+        """Those that are over, as the times of the dumps show them."""
+        run, settings = self._view.name, self._context.config.alerts
+        steps = self._context.steps(run, self._name, superseded=False, highest=STEPS_FOR_STALLS)
+        pairs = [(a, b) for a, b in pairwise(steps) if a.attempt == b.attempt]
+        gaps = [later.dumped_at - earlier.dumped_at for earlier, later in pairs]
+        for at, (earlier, later) in enumerate(pairs if self._name == "train" else ()):
+            silence = gaps[at] - settings.stall_wait_seconds
+            if not at or silence <= settings.silent_seconds or later.dumped_at < start:
+                continue
+            if silence > settings.silent_steps * median(gaps[:at][-USUAL_PACE_STEPS:]):
+                lasted = wording.duration(gaps[at])
+                yield Event(
+                    kind="finding",
+                    at=earlier.dumped_at,
+                    step=earlier.step,
+                    ended_at=later.dumped_at,
+                    end_step=later.step,
+                    severity="critical",
+                    summary=f"no train dump for {lasted} after step {earlier.step}",
+                    url=self._context.links.to("step", run=run, split="train", step=earlier.step),
+                )
 
     def _marks(self) -> Iterator[Event]:
         run, links = self._view.name, self._context.links

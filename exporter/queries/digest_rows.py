@@ -39,7 +39,7 @@ class Event(msgspec.Struct, frozen=True, kw_only=True):
     """One line of a run's history."""
 
     kind: Literal["incident", "finding", "resume", "note"]
-    """An incident is made of shifts, and a finding is any other trouble that holds now."""
+    """An incident is made of shifts, and a finding is any other trouble."""
     at: float
     """When its first step was dumped, or the note written."""
     step: int | None

@@ -37,6 +37,14 @@ def test_the_last_good_step_is_before_the_worst_trouble(rig):
     assert (row["last_good_step"], row["fails_on"]) == (21, ["critical", "warning"])
 
 
+def test_a_stall_stays_in_the_history(rig):
+    history(rig.run, HEALTHY, silence=3 * HOUR)
+    dump(rig.run, 10, rows())
+    row = digest(rig.settle())
+    assert [event["summary"] for event in row["history"]] == ["no train dump for 3 h after step 9"]
+    assert row["fails_on"] == []
+
+
 def test_a_run_that_never_worked_has_no_good_step(rig):
     history(rig.run, [rows("timeout", range(80))] * 8)
     row = digest(rig.settle())
