@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Hashable
 from enum import StrEnum
+from fnmatch import fnmatchcase
 from typing import Annotated, Any, TypeVar
 
 import msgspec
@@ -14,7 +15,7 @@ from exporter import storage
 from exporter.detect.shift import NORMAL_ENDINGS, ShiftSettings
 from exporter.errors import UsageError
 from exporter.signals.extract import ReadingSettings
-from exporter.signals.own import SignalEntry, check_together, with_own
+from exporter.signals.own import JUDGING, SignalEntry, check_together, with_own
 from exporter.signals.registry import BUILT_IN, Signals
 from exporter.trainers.custom import CustomLayout, Name
 from exporter.trainers.places import Split
@@ -43,6 +44,48 @@ class AlertSettings(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_
     slow_factor: Annotated[float, msgspec.Meta(gt=1, le=1e6)] = 2
     slow_seconds: Seconds = 5
     unreachable_seconds: Seconds = 300
+
+
+class Override(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
+    """An entry of `overrides:`: how the runs whose names match are judged."""
+
+    run: Name
+    shifts: dict[str, Any] = {}
+    alerts: dict[str, Any] = {}
+    signals: tuple[dict[str, Any], ...] = ()
+    normal_endings: tuple[Name, ...] | None = None
+    retire_after: Seconds | None = None
+
+    def over(self, config: "Config") -> "Config":
+        if "unreachable_seconds" in self.alerts:
+            raise ValueError("`unreachable_seconds` is about a PATH, so it cannot differ by run")
+        signals = {entry.name: entry for entry in config.signals}
+        for changes in self.signals:
+            if extra := sorted(changes.keys() - {"name", *JUDGING}):
+                raise ValueError(
+                    f"a signal has `{extra[0]}`, but only {', '.join(JUDGING)} can differ by run; "
+                    "define it under the top-level `signals`"
+                )
+            entry = _changed(signals.get(str(changes.get("name"))), changes, SignalEntry)
+            signals[entry.name] = entry
+        return msgspec.structs.replace(
+            config,
+            overrides=(),
+            shifts=_changed(config.shifts, self.shifts, ShiftSettings),
+            alerts=_changed(config.alerts, self.alerts, AlertSettings),
+            signals=tuple(signals.values()),
+            normal_endings=config.normal_endings
+            if self.normal_endings is None
+            else self.normal_endings,
+            retire_after=self.retire_after or config.retire_after,
+        )
+
+
+def _changed(settings: T | None, changes: dict[str, Any], shape: type[T]) -> T:
+    try:
+        return msgspec.convert((msgspec.to_builtins(settings) or {}) | changes, shape)
+    except msgspec.ValidationError as error:
+        raise ValueError(_reworded(str(error), shape)) from None
 
 
 class RepeatedRows(StrEnum):
@@ -80,12 +123,25 @@ class Config(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=Tr
     retire_after: Seconds = 6 * 3600
     shifts: ShiftSettings = ShiftSettings()
     alerts: AlertSettings = AlertSettings()
+    overrides: tuple[Override, ...] = ()
 
     def __post_init__(self) -> None:
         names = [layout.name for layout in self.layouts]
         if len(set(names)) < len(names):
             raise ValueError("two entries of `layouts` have the same name")
         check_together(self.signals)
+        for number, override in enumerate(self.overrides):
+            try:
+                override.over(self)
+            except ValueError as error:
+                raise ValueError(f"overrides[{number}]: {error}") from None
+
+    def of_run(self, name: str) -> "Config":
+        """With the first entry of `overrides` that matches."""
+        matching = (
+            each for each in self.overrides if each.run == name or fnmatchcase(name, each.run)
+        )
+        return override.over(self) if (override := next(matching, None)) else self
 
     @property
     def declared(self) -> Signals:

@@ -97,7 +97,7 @@ class Service:
             for watcher in self.watchers:
                 watcher.turn(scan=False, final=True)
 
-    def close(self) -> None:
+    def close(self, must_free_index: bool = False) -> None:
         self.lookout.stop()
         for loop in self._loops:
             loop.stop()
@@ -110,7 +110,7 @@ class Service:
         for loop in self._loops:
             loop.join(max(deadline - time.monotonic(), 0))
         # Without the lock the index stays open, which is as safe as a crash is.
-        if self.catalog.lock.acquire(timeout=1):
+        if self.catalog.lock.acquire(timeout=-1 if must_free_index else 1):
             self._database.close()
             self.catalog.lock.release()
 

@@ -10,6 +10,7 @@ from collections import deque
 from pathlib import Path
 
 from exporter.commands.demo_run import LIVE_RUN, PAST_STEPS, STEP_SECONDS, write_history, write_step
+from exporter.commands.reloading import Setup
 from exporter.commands.serve import add_notify_flag, serve
 from exporter.commands.settings import add_reading_flags, add_serving_flags, config_from
 from exporter.ledger.roots import Root
@@ -43,7 +44,7 @@ def run(options: Namespace) -> int:
         trainer = threading.Thread(target=_train, args=(dumps / LIVE_RUN, stopping))
         trainer.start()
         try:
-            return serve(options, config, roots)
+            return serve(options, lambda: Setup(config_from(options), roots))
         finally:
             stopping.set()
             trainer.join()

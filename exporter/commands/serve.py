@@ -6,13 +6,17 @@ import signal
 import sys
 import threading
 from argparse import ArgumentParser, Namespace
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from urllib.parse import quote
 
 import platformdirs
 import uvicorn
+from starlette.types import ASGIApp
 
+from exporter.commands.reloading import Reloader, Setup
 from exporter.commands.settings import (
     add_paths,
     add_reading_flags,
@@ -20,9 +24,8 @@ from exporter.commands.settings import (
     config_from,
     not_empty,
 )
-from exporter.config import Config
 from exporter.errors import UsageError
-from exporter.ledger.roots import Root, parse_roots
+from exporter.ledger.roots import parse_roots
 from exporter.logs import log_to
 from exporter.metrics.exposition import Exposition
 from exporter.notify import notifying
@@ -70,11 +73,19 @@ def add_notify_flag(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> int:
-    config = config_from(options)
-    return serve(options, config, parse_roots(options.paths, config.runs))
+    def read() -> Setup:
+        config = config_from(options)
+        return Setup(config, parse_roots(options.paths, config.runs))
+
+    hangup = threading.Event()
+    signal.signal(signal.SIGHUP, lambda *_: hangup.set())
+    return serve(options, read, hangup)
 
 
-def serve(options: Namespace, config: Config, roots: Sequence[Root]) -> int:
+def serve(
+    options: Namespace, read: Callable[[], Setup], hangup: threading.Event | None = None
+) -> int:
+    setup = read()
     share_memory_between_threads()
     log_to(logging.StreamHandler(), options.log_level)
     # uvicorn passes the signal on once it has stopped; this makes that an orderly exit too.
@@ -89,18 +100,41 @@ def serve(options: Namespace, config: Config, roots: Sequence[Root]) -> int:
         local_url = own_url(listener, security.tls is not None)
         url = external_url or local_url
         state_folder = _state_folder(options.state_dir, listener.getsockname()[1])
-        if options.state_dir and any(root.contains(str(state_folder)) for root in roots):
+        if options.state_dir and any(root.contains(str(state_folder)) for root in setup.roots):
             log.warning("--state-dir is inside a watched path; it is better kept apart from dumps")
-        with Service(roots, config, state_folder) as service:
+
+        @cache
+        def gate() -> Gate:
+            """Not before the index is open, which makes and locks the state folder."""
             is_private = not (options.is_open or options.metrics_only)
             token = load_token(state_folder, options.token_file) if is_private else None
-            gate = Gate(token, security.passwords, url)
-            exposition = Exposition(service.snapshots, config, url)
-            service.snapshots.on_change = exposition.prepare
-            threading.Thread(target=exposition.prepare, daemon=True).start()
-            context = service.queries(url)
+            paths = ", ".join(root.path for root in setup.roots)
+            log.info("serving %s at %s/ (index in %s)", paths, local_url, state_folder)
+            if options.is_open:
+                log.warning("--web.open: anyone who reaches the port can read the transcripts")
+            elif token and not security.passwords:
+                _say_how_to_get_in(token, local_url)
+            return Gate(token, security.passwords, url)
+
+        @contextmanager
+        def application(setup: Setup, reloader: Reloader) -> Iterator[ASGIApp]:
+            service = Service(setup.roots, setup.config, state_folder)
+            try:
+                exposition = Exposition(service.snapshots, setup.config, url, reloader.last)
+                service.snapshots.on_change = exposition.prepare
+                threading.Thread(target=exposition.prepare, daemon=True).start()
+                context = service.queries(url)
+                app = make_app(context, exposition, gate(), options.metrics_only, reloader.reload)
+                service.start()
+                links, least = Links(None if options.metrics_only else url), options.notify_severity
+                with warming(context), notifying(receivers, least, context, links, state_folder):
+                    yield app
+            finally:
+                service.close(must_free_index=reloader.is_replacing)
+
+        with Reloader(setup, read, application) as reloader:
             settings = uvicorn.Config(
-                make_app(context, exposition, gate, options.metrics_only),
+                reloader,
                 log_config=None,
                 access_log=False,
                 server_header=False,
@@ -111,23 +145,11 @@ def serve(options: Namespace, config: Config, roots: Sequence[Root]) -> int:
             )
             settings.load()
             settings.ssl = security.tls
-            log.info(
-                "serving %s at %s/ (index in %s)",
-                ", ".join(r.path for r in roots),
-                local_url,
-                state_folder,
-            )
-            if options.is_open:
-                log.warning("--web.open: anyone who reaches the port can read the transcripts")
-            elif token and not security.passwords:
-                _say_how_to_get_in(token, local_url)
-            service.start()
-            links = Links(None if options.metrics_only else url)
-            with (
-                warming(context),
-                notifying(receivers, options.notify_severity, context, links, state_folder),
-            ):
-                uvicorn.Server(settings).run([listener])
+            server = uvicorn.Server(settings)
+            reloader.on_failure = lambda: setattr(server, "should_exit", True)
+            if hangup:
+                threading.Thread(target=reloader.follow, args=[hangup], daemon=True).start()
+            server.run([listener])
     return 0
 
 

@@ -11,6 +11,7 @@ from prometheus_client.exposition import choose_encoder, gzip_accepted
 from exporter.config import Config
 from exporter.metrics.families import FAMILIES, Encoder, Fragments, footer, header
 from exporter.metrics.series import (
+    LastReload,
     Seen,
     Standing,
     health_series,
@@ -54,7 +55,10 @@ class _EncodedRun:
 class Exposition:
     """Keeps each run and step encoded, and the last body joined and compressed."""
 
-    def __init__(self, snapshots: SnapshotStore, config: Config, url: str) -> None:
+    def __init__(
+        self, snapshots: SnapshotStore, config: Config, url: str, reload: LastReload | None = None
+    ) -> None:
+        self._reload = reload or LastReload(snapshots.clock())
         self._snapshots, self._config, self._url = snapshots, config, url
         self._preparing, self._scraping = threading.Lock(), threading.Lock()
         self._runs: tuple[_EncodedRun, ...] = ()
@@ -76,7 +80,9 @@ class Exposition:
         encoder, content_type = choose_encoder(accept)
         compress = gzip_accepted(accept_encoding)
         # Taken first, so that "ready" is never shown beside the numbers from before it.
-        health = b"".join(_lines([health_series(self._snapshots)], encoder)) + footer(encoder)
+        health = b"".join(_lines([health_series(self._snapshots, self._reload)], encoder)) + footer(
+            encoder
+        )
         with self._scraping:
             runs = self._runs
             verdicts = self._verdicts_now(runs)

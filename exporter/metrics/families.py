@@ -35,6 +35,7 @@ FAMILIES = {
     "rollout_finding_info": Family("gauge", "A finding's sentence and the link to its samples."),
     "rollout_finding_baseline": Family("gauge", "The level before a shift or a slowdown."),
     "rollout_finding_current": Family("gauge", "The level that a finding is about."),
+    "rollout_note": Family("gauge", "1 for each step at which someone has written a note."),
     "rollout_stop_reason": Family("counter", "Samples of settled steps, by stop reason."),
     "rollout_status": Family("counter", "Samples of settled steps, by the trainer's status."),
     "rollout_latest_stop_reason_ratio": Family(
@@ -89,6 +90,12 @@ FAMILIES = {
         "gauge", "1 once the dumps found at the start have been read."
     ),
     "rollout_exporter_index_writable": Family("gauge", "0 while the index cannot be written."),
+    "rollout_exporter_config_last_reload_successful": Family(
+        "gauge", "0 if the config was refused when it was last read."
+    ),
+    "rollout_exporter_config_last_reload_success_timestamp_seconds": Family(
+        "gauge", "When the config was last read and accepted."
+    ),
     "rollout_exporter_path_fault": Family("gauge", "1 while the watched path has this fault."),
     "rollout_exporter_pending_files": Family(
         "gauge", "Files not read yet, or still being written."

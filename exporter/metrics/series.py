@@ -1,6 +1,7 @@
 """Which series a step, a run and the exporter itself have."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from exporter import __version__
@@ -122,6 +123,7 @@ class Standing(NamedTuple):
     retired: bool
     states: tuple[tuple[Split, State, Level], ...]
     statements: tuple[Statement, ...]
+    noted: frozenset[tuple[Split, int]]
 
     @classmethod
     def of(cls, store: SnapshotStore, run: RunSnapshot, links: Links, now: float) -> "Standing":
@@ -136,6 +138,7 @@ class Standing(NamedTuple):
             retired,
             tuple((split, state.state, state.severity) for split, state in splits.items()),
             tuple(Statement(f, describe(f, now), link_to(f, run.name, links)) for f in findings),
+            frozenset((note.split, note.step) for note in store.notebook.notes(run.name)),
         )
 
 
@@ -144,6 +147,9 @@ def standing_series(standing: Standing) -> Fragments:
     series.add("rollout_run_retired", int(standing.retired))
     for split, state, severity in standing.states:
         series.add("rollout_run_state", 1, split=split, state=state.value, severity=severity)
+    # Never the text: anyone may read the metrics.
+    for split, step in sorted(standing.noted):
+        series.add("rollout_note", 1, split=split, step=str(step))
     for statement in standing.statements:
         _add_finding(series, statement)
     return series.encode()
@@ -161,8 +167,18 @@ def path_finding_series(statements: Iterable[Statement]) -> Fragments:
     return series.encode()
 
 
-def health_series(store: SnapshotStore) -> Fragments:
+@dataclass
+class LastReload:
+    """How the config was last read. The start counts as a success."""
+
+    succeeded_at: float
+    is_successful: bool = True
+
+
+def health_series(store: SnapshotStore, reload: LastReload) -> Fragments:
     series = Series()
+    series.add("rollout_exporter_config_last_reload_successful", int(reload.is_successful))
+    series.add("rollout_exporter_config_last_reload_success_timestamp_seconds", reload.succeeded_at)
     series.add("rollout_exporter_build_info", 1, version=__version__)
     series.add("rollout_exporter_ready", int(store.ready))
     series.add("rollout_exporter_index_writable", int(store.index_writable))

@@ -15,7 +15,8 @@ def signals(context: QueryContext, asked: RunQuery) -> Rows[SignalRow]:
     """The most telling first. Those that the run does not record have a row too."""
     if asked.run is None:
         return all_of([])
-    declared, view = context.config.declared, context.snapshot(asked.run)
+    view = context.snapshot(asked.run)
+    declared = (view.config if view else context.config).declared
     steps = context.steps(asked.run, asked.split, superseded=False)
     whole, faults = context.pools.of(steps), dict(view.signal_faults if view else ())
     unread, rows = _to_read_again(context, steps), []

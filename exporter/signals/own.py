@@ -36,7 +36,7 @@ _ONLY_WITH = {
     "kind": ("path", "python"),
     **dict.fromkeys(("sample", "timeout", "version"), ("python",)),
 }
-_JUDGING = ("bad", "severity", "least_shift", "above", "below")
+JUDGING = ("bad", "severity", "least_shift", "above", "below")
 
 Text = Annotated[str, Meta(min_length=1)]
 Level = Annotated[float, Meta(ge=-1e100, le=1e100)]
@@ -72,7 +72,7 @@ class SignalEntry(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_
     @property
     def reading(self) -> "SignalEntry":
         """Without what can change while the values stay the same."""
-        return msgspec.structs.replace(self, **dict.fromkeys(_JUDGING))
+        return msgspec.structs.replace(self, **dict.fromkeys(JUDGING))
 
     def beside(self, folder: str) -> Self:
         """As it stands in a config file in this folder."""
@@ -162,7 +162,7 @@ def _declaration(entry: SignalEntry) -> Signal:
         samples, seconds = entry.sample or USUAL_SAMPLES, entry.timeout or USUAL_TIMEOUT
         fill = Fill(entry.python, samples, seconds, f"{entry.kind} {entry.version}")
         signal = replace(signal, fill=fill, is_estimate=True)
-    changes = {key: value for key in _JUDGING if (value := getattr(entry, key)) is not None}
+    changes = {key: value for key in JUDGING if (value := getattr(entry, key)) is not None}
     if entry.below is not None and entry.above is None and entry.source:
         changes.setdefault("bad", "down")
     return replace(signal, source=entry.source or signal.source, **changes)

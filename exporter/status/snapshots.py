@@ -104,6 +104,8 @@ class RunSnapshot:
     missing_since: float | None
     """When its folder was found to have gone."""
     notes: tuple[str, ...]
+    config: Config
+    """With the run's overrides."""
     signal_faults: tuple[tuple[str, str], ...] = ()
     """Each function that failed in the newest step that it was given, with the cause."""
 
@@ -154,7 +156,8 @@ class SnapshotStore:
         for run in runs:
             run_id, caught_up = run.record.id, judge(run)
             if run_id not in self._builders:
-                self._builders[run_id] = _RunBuilder(self.config, self._catalog.reading)
+                config = self.config.of_run(run.record.name)
+                self._builders[run_id] = _RunBuilder(config, self._catalog.reading)
             builder = self._builders[run_id]
             if not builder.is_due(run, now, caught_up):
                 continue
@@ -252,6 +255,7 @@ class _RunBuilder:
             skipped_rows=run.skipped_rows,
             missing_since=run.missing_since,
             notes=tuple(run.notes),
+            config=self._config,
             signal_faults=tuple(_signal_faults(run, self._config)),
         )
         return self._last

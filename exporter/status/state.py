@@ -111,7 +111,7 @@ def _findings(store: SnapshotStore, run: RunSnapshot, now: float) -> list[Findin
         missing = Finding(State.UNREACHABLE, "warning", since=run.missing_since)
         findings.append(replace(missing, fault=PathFault.MISSING))
     for name in run.splits:
-        findings += _split_findings(store.config.alerts, run, name, now, can_see)
+        findings += _split_findings(run.config.alerts, run, name, now, can_see)
     return findings
 
 

@@ -8,18 +8,21 @@ from urllib.parse import urlsplit
 
 import msgspec
 from starlette.applications import Starlette
+from starlette.concurrency import run_in_threadpool
 from starlette.datastructures import MutableHeaders
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, PlainTextResponse, Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from exporter.masking import masked
 from exporter.metrics.exposition import Exposition
 from exporter.queries.context import QueryContext
 from exporter.queries.links import Links
 from exporter.queries.parameters import Query, TasksQuery, parameters_of, unknown_names
 from exporter.queries.runs import parse_with_latest
 from exporter.queries.tasks import task_ids
+from exporter.text import printable
 from exporter.web import api
 from exporter.web.access import Gate
 from exporter.web.export import export_response
@@ -46,7 +49,11 @@ _HEADERS = {
 
 
 def make_app(
-    context: QueryContext, exposition: Exposition, gate: Gate, metrics_only: bool
+    context: QueryContext,
+    exposition: Exposition,
+    gate: Gate,
+    metrics_only: bool,
+    reload: Callable[[], str | None] | None = None,
 ) -> ASGIApp:
     prefix = urlsplit(context.links.base or "").path
     site = Site(context, prefix)
@@ -61,6 +68,11 @@ def make_app(
         if context.snapshots.ready:
             return PlainTextResponse("Ready.\n")
         return PlainTextResponse("Still reading the dumps that were there at the start.\n", 503)
+
+    async def reloaded(_: Request) -> Response:
+        if reload and (fault := await run_in_threadpool(reload)):
+            return PlainTextResponse(f"Not reloaded: {printable(masked(fault))}\n", 500)
+        return PlainTextResponse("Reloaded.\n")
 
     def endpoint(spec: api.Endpoint) -> Handler:
         shape = parameters_of(spec.answer)
@@ -132,6 +144,8 @@ def make_app(
         description = _fixed(msgspec.json.encode(api.openapi(prefix)), "application/json")
         routes |= {"/openapi.json": description, f"{api.PREFIX}/openapi.json": description}
     table = [Route(path, handler) for path, handler in routes.items()]
+    if reload and not metrics_only:
+        table.append(Route("/-/reload", reloaded, methods=["POST"]))
     for write in () if metrics_only else WRITES:
         form = partial(from_page, context, Links(prefix), write)
         table.append(Route(write.form_path, form, methods=["POST"]))
