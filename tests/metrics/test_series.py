@@ -67,13 +67,15 @@ def golden_rig(rig):
     rig.elapsed = 1_700_000_300 - rig.now()
     for age, path in enumerate(sorted(rig.dumps.rglob("*.*"))):
         os.utime(path, (1_700_000_000 + 10 * age,) * 2)
-    return rig.start(steps_window=2).settle()
+    rig.start(steps_window=2).settle()
+    rig.send("POST", "/api/v1/notes", json={"run": "run", "text": "private"}).raise_for_status()
+    return rig
 
 
 def test_the_golden_scrape(golden_rig):
     """UPDATE_GOLDEN=1 rewrites it."""
     text = golden_rig.scrape().text.replace(str(golden_rig.dumps), "/dumps")
-    text = re.sub(r"(?m)^(rollout_exporter_(last_scan|ingest)\S*) .*", r"\1 0", text)
+    text = re.sub(r"(?m)^(rollout_exporter_(last_scan|ingest|config_last_reload_success_)\S*) .*", r"\1 0", text)
     if os.environ.get("UPDATE_GOLDEN"):
         GOLDEN.write_text(text)
     assert text == GOLDEN.read_text()
