@@ -75,7 +75,11 @@ def golden_rig(rig):
 def test_the_golden_scrape(golden_rig):
     """UPDATE_GOLDEN=1 rewrites it."""
     text = golden_rig.scrape().text.replace(str(golden_rig.dumps), "/dumps")
-    text = re.sub(r"(?m)^(rollout_exporter_(last_scan|ingest|config_last_reload_success_)\S*) .*", r"\1 0", text)
+    text = re.sub(
+        r"(?m)^(rollout_exporter_(last_scan|ingest|config_last_reload_success_)\S*) .*",
+        r"\1 0",
+        text,
+    )
     if os.environ.get("UPDATE_GOLDEN"):
         GOLDEN.write_text(text)
     assert text == GOLDEN.read_text()
