@@ -11,6 +11,7 @@ import shutil
 import time
 from collections import Counter
 from contextlib import suppress
+from itertools import pairwise
 
 from exporter.ingest.dump import read_dump
 from exporter.queries.parameters import StepQuery
@@ -39,7 +40,7 @@ class History:
         self.steps, self.superseded, self.counters = {}, set(), Counter()
         self.attempt, self.next_step, self.began_at = 1, 0, 0
         self.has_deleted = self.has_dropped_a_rank = self.has_abutting_resumes = False
-        self.abandoned_end = None
+        self.abandoned_end, self.attempt_of = None, {}
 
     def play(self, events):
         weights = {
@@ -99,7 +100,7 @@ class History:
         self.write_step()
 
     def put_step(self, step, is_cut_short=False):
-        self.steps[step] = []
+        self.steps[step], self.attempt_of[step] = [], self.attempt
         self.superseded.discard(step)
         earlier, self.late = self.late, []
         self.time += 20
@@ -226,6 +227,9 @@ class History:
     def is_still_shown(self):
         """One overwritten step may have been touched, and a dropped rank's files look current."""
         is_vague = self.next_step - self.began_at < 2 or self.has_dropped_a_rank
+        # So few files with the remains of so many attempts are in no order, as those of a copy are.
+        attempts = [attempt for _, attempt in sorted(self.attempt_of.items())]
+        is_vague |= sum(lower > higher for lower, higher in pairwise(attempts)) > 2
         is_vague = is_vague if self.overwrites else self.has_abutting_resumes and not self.is_log
         return not (self.has_deleted or is_vague)
 
