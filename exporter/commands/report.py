@@ -115,7 +115,7 @@ def _gate(options: Namespace, digest: Digest) -> int:
     rows = digest.rows
     if options.url and not options.run:
         # An exporter keeps the runs of long ago, and how they ended stops nothing now.
-        rows = [row for row in rows if row.state not in ("retired", "finished")] or rows
+        rows = [row for row in rows if not row.is_over] or rows
     failed = [row for row in rows if options.fail_on in row.fails_on]
     doubts = [*digest.doubts, *(f"{row.run}: {row.doubt}" for row in rows if row.doubt)]
     for row in failed:

@@ -10,9 +10,8 @@ from exporter.masking import masked, masked_link
 from exporter.queries.digest_rows import Digest, DigestRow, Event, clock_time
 from exporter.text import counted, printable
 
-_COLOURS = {"critical": "1;31", "warning": "1;33", "info": "1", "ok": "32"}
-_RANKS = {"critical": 0, "warning": 1, "info": 2, "ok": 2}
-_OVER = ("finished", "retired")
+_COLOURS = {"critical": "1;31", "warning": "1;33", None: "1"}
+"""The worst comes first."""
 
 
 def say(line: str) -> None:
@@ -21,10 +20,10 @@ def say(line: str) -> None:
 
 def lines_of(digest: Digest, since: str | None, colour: bool) -> Iterator[str]:
     runs = [list(rows) for _, rows in groupby(digest.rows, lambda row: row.run)]
-    worst = [min(rows, key=lambda row: _RANKS[_level(row)]) for rows in runs]
+    worst = [min(rows, key=lambda row: list(_COLOURS).index(row.trouble)) for rows in runs]
     if not (runs or digest.doubts or since):
         return
-    troubled = sum(_is_trouble(row) and row.state not in _OVER for row in worst)
+    troubled = digest.troubled
     title = counted(len(runs), "run")
     if troubled:
         title = f"{troubled} of {title} {'needs' if troubled == 1 else 'need'} attention"
@@ -33,33 +32,24 @@ def lines_of(digest: Digest, since: str | None, colour: bool) -> Iterator[str]:
     yield from (f"Incomplete: {printable(masked(doubt))}" for doubt in digest.doubts)
     was_long = True
     for rows, row in zip(runs, worst, strict=True):
-        events = sorted((e for each in rows for e in each.history), key=lambda event: event.at)
+        events = sorted((e for each in rows for e in each.history), key=lambda event: event.order)
         if events or was_long:
             yield ""
         was_long = bool(events)
         name, state = printable(masked(row.run)), _state(row)
         is_coloured = colour and not os.environ.get("NO_COLOR")
-        yield (f"\x1b[{_COLOURS[_level(row)]}m{name}\x1b[0m" if is_coloured else name) + state
+        yield (f"\x1b[{_COLOURS[row.trouble]}m{name}\x1b[0m" if is_coloured else name) + state
         for event in events:
             yield from _event_lines(event, digest.at)
     if digest.causes_pending:
         yield from ("", "Some causes are still being looked for.")
 
 
-def _level(row: DigestRow) -> str:
-    """A run that has stopped raises no alert, but what was wrong with it then still is."""
-    return min((finding.severity for finding in row.findings), key=_RANKS.__getitem__)
-
-
-def _is_trouble(row: DigestRow) -> bool:
-    return _level(row) in ("critical", "warning")
-
-
 def _state(row: DigestRow) -> str:
-    if not _is_trouble(row):
+    if not row.trouble:
         return printable(f": {'ok, ' * (row.severity == 'ok')}{row.findings[0].summary}")
     good = row.last_good_step
-    return f": {row.state} ({_level(row)}) at {row.split} step {row.current_step}; " + (
+    return f": {row.state} ({row.trouble}) at {row.split} step {row.current_step}; " + (
         "no good step is known" if good is None else f"last good step {good}"
     )
 

@@ -18,6 +18,7 @@ from exporter.queries import wording
 from exporter.queries.context import QueryContext
 from exporter.queries.digest_rows import (
     PERIOD,
+    TROUBLES,
     Digest,
     DigestRow,
     Event,
@@ -44,7 +45,6 @@ from exporter.trainers.places import Split
 # A cause is kept, so it is worth waiting for all of it.
 TEXT_SECONDS = 60
 STEPS_FOR_STALLS = 2000
-TROUBLES = ("critical", "warning")
 # These are the exporter's troubles, for which no job should be stopped.
 _BLIND = (State.UNREACHABLE, State.STALE)
 
@@ -179,7 +179,7 @@ class _Split:
             last_good_step=self._last_good_step(),
             fails_on=list(TROUBLES[worst_counted:]),
             doubt=self._doubt() or (None if is_news else "it has written no dump in this period"),
-            history=sorted(events, key=lambda event: event.at),
+            history=sorted(events, key=lambda event: event.order),
             advice=self._context.layouts.named(view.layout).stop_reason_advice
             if lacks_reasons
             else None,
@@ -306,7 +306,7 @@ class _Split:
 
     def _stalls(self, start: float) -> Iterator[Event]:
         """Those that are over, as the times of the dumps show them."""
-        run, settings = self._view.name, self._context.config.alerts
+        run, settings = self._view.name, self._context.config.of_run(self._view.name).alerts
         steps = self._context.steps(run, self._name, superseded=False, highest=STEPS_FOR_STALLS)
         pairs = [(a, b) for a, b in pairwise(steps) if a.attempt == b.attempt]
         gaps = [later.dumped_at - earlier.dumped_at for earlier, later in pairs]

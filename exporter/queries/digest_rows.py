@@ -8,6 +8,7 @@ from typing import Literal
 import msgspec
 from msgspec import UNSET, UnsetType
 
+TROUBLES = ("critical", "warning")
 PERIOD = r"^([0-9]{1,9}[smhdw])+$"
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
 
@@ -56,6 +57,11 @@ class Event(msgspec.Struct, frozen=True, kw_only=True):
         return self.ended_at is not None or self.kind in ("resume", "note")
 
     @property
+    def order(self) -> tuple[float, int]:
+        """Within a minute by step, since the files of a copy have their times in any order."""
+        return self.at // 60, self.step or 0
+
+    @property
     def label(self) -> str:
         label = {"note": f"note at step {self.step}", "resume": "resume"}.get(self.kind)
         label = label or self.severity + ", ended" * self.is_past
@@ -88,6 +94,16 @@ class DigestRow(msgspec.Struct, kw_only=True):
     """What was assumed where the run's files could not decide."""
     url: str | None
 
+    @property
+    def trouble(self) -> str | None:
+        """A run that has stopped raises no alert, but what was wrong with it then still is."""
+        severities = {finding.severity for finding in self.findings}
+        return next((each for each in TROUBLES if each in severities), None)
+
+    @property
+    def is_over(self) -> bool:
+        return self.state in ("finished", "retired")
+
 
 class ProblemRow(msgspec.Struct):
     """A file that was not read, or not all of it."""
@@ -110,3 +126,8 @@ class Digest(msgspec.Struct, kw_only=True):
     causes_pending: bool
     """Some causes are still being looked for, so asking again gives more."""
     ignored: list[str] | UnsetType = UNSET
+
+    @property
+    def troubled(self) -> int:
+        """How many runs need attention."""
+        return len({row.run for row in self.rows if row.trouble and not row.is_over})

@@ -148,12 +148,6 @@ def describe(finding: Finding, now: float) -> str:
     return printable(text)
 
 
-def describe_with_text(finding: Finding, now: float) -> str:
-    """Only for those who may read the transcripts."""
-    quoted = f": {describe_learned(finding.phrase)}" if finding.phrase else ""
-    return describe(finding, now) + printable(quoted)
-
-
 def describe_learned(phrase: Learned, quoted: str | None = None) -> str:
     rates = f"{percent(phrase.baseline_rate)} to {percent(phrase.rate)} of samples"
     rates += f" by step {phrase.steps[1]}"

@@ -2,12 +2,22 @@
 
 import re
 
+import pytest
+
 from exporter.commands.demo_run import write_history
+from tests.support.rig import Rig
+
+
+@pytest.fixture(scope="module")
+def rig(tmp_path_factory):
+    rig = Rig(tmp_path_factory.mktemp("demo"))
+    write_history(rig.dumps, rig.now(), lambda: rig.scan().stop())
+    yield rig.settle()
+    rig.stop()
 
 
 def test_the_demo_has_its_incidents_a_resume_and_a_healthy_run_to_compare_with(rig):
-    write_history(rig.dumps, rig.now(), lambda: rig.scan().stop())
-    scrape = rig.settle().scrape()
+    scrape = rig.scrape()
     leads = [s.labels for s in scrape.select("rollout_finding", role="lead", severity="critical")]
     assert {(each["alert"], each.get("dataset"), each["start_step"]) for each in leads} == {
         ("RolloutSignalShift", "swe", "36"),
@@ -22,8 +32,7 @@ def test_the_demo_has_its_incidents_a_resume_and_a_healthy_run_to_compare_with(r
 
 
 def test_each_request_of_the_page_for_agents_finds_something_in_the_demo(rig):
-    write_history(rig.dumps, rig.now(), lambda: rig.scan().stop())
-    requests = re.findall(r"^    GET (\S+)$", rig.settle().get("/static/llms.txt").text, re.M)
+    requests = re.findall(r"^    GET (\S+)$", rig.get("/static/llms.txt").text, re.M)
     sample_id = rig.rows("samples", run="demo", step=57, reason="env_error")[0]["id"]
     assert len(requests) > 10
     for request in requests:

@@ -19,13 +19,14 @@ def runs_page(context: QueryContext, asked: DigestQuery) -> dict[str, Any]:
     problems.sort(key=lambda problem: (problem.condition != "unreadable", not problem.bad_rows))
     kinds = by_kind(problems)
     history: dict[str, list[Event]] = {}
-    for row in (rows := digest(context, asked).rows):
+    for row in (found := digest(context, asked)).rows:
         history.setdefault(row.run, []).extend(row.history)
     shown = {view.name: (view, state_of(store, view, now=now)) for view in store.runs.values()}
     return {
         "runs": [shown[name] for name in history if name in shown],
         "history": history,
-        "last_good": {(row.run, row.split): row.last_good_step for row in rows},
+        "last_good": {(row.run, row.split): row.last_good_step for row in found.rows},
+        "troubled": found.troubled,
         "clock": partial(clock_time, zone=time.gmtime),
         "since": asked.since,
         "palette_of": partial(palette_of, context),
