@@ -14,10 +14,18 @@ from grafana.parts.columns import (
     whole,
 )
 from grafana.parts.layout import Line, dashboard
-from grafana.parts.panels import ENDING_COLOURS, SHIFT_MARK, STATISTIC_COLOURS, stat, table, trend
+from grafana.parts.panels import (
+    ENDING_COLOURS,
+    NOTE_MARK,
+    SHIFT_MARK,
+    STATISTIC_COLOURS,
+    stat,
+    table,
+    trend,
+)
 from grafana.parts.queries import THIS_RUN, THIS_SPLIT, labelled, promql
 from grafana.parts.transforms import MERGE, convert, pivot, range_by, sort_by
-from grafana.parts.variables import ONE_RUN, OTHER_RUNS, SIGNAL
+from grafana.parts.variables import MEASURE, ONE_RUN, OTHER_RUNS, SIGNAL
 from grafana.run_history import history_rows
 
 _QUANTILES = {"p50": "0.5", "p90": "0.9", "p95": "0.95", "p99": "0.99"}
@@ -36,18 +44,16 @@ def build() -> Json:
         "rollout-run",
         "Run",
         "One run by training step. A click on a point opens that step.",
-        variables=[*ONE_RUN, SIGNAL, OTHER_RUNS],
+        variables=[*ONE_RUN, SIGNAL, MEASURE, OTHER_RUNS],
         links=[links.to_runs(), links.to_page("run")],
         refresh="30s",
         lines=[
             Line(3, _progress(), widths=[4, 5, 5, 5, 5]),
             Line(6, [_findings()]),
-            Line(10, [_stop_reasons(), _reward()], widths=[14, 10]),
-            Line(8, [_signals_with_findings(), _chosen_signal()]),
-            Line(7, [_datasets()]),
-            Line(8, [_statuses(), _unscored(), _flat_groups()]),
-            Line(8, [_turns(), _response_length()]),
-            Line(7, [_recorded(), _samples(), _attempts()]),
+            Line(7, [_reward(), _stop_reasons(), _signals_with_findings()]),
+            Line(6, [_datasets(), _attempts()], widths=[19, 5]),
+            Line(6, [_chosen_signal(), _statuses(), _unscored(), _flat_groups()]),
+            Line(6, [_turns(), _response_length(), _recorded(), _samples()], widths=[7, 7, 6, 4]),
         ],
         folded=history_rows(),
     )
@@ -98,9 +104,9 @@ def _progress() -> list[Json]:
 def _findings() -> Json:
     return findings_table(
         "What is happening",
-        "Every active shift of train and eval, and whatever else the exporter has to say about "
-        "this run. A click on the step opens the samples behind it. Whole run lists past shifts.",
-        findings(THIS_RUN),
+        "One row for each incident of train and eval, and for whatever else the exporter has to "
+        "say about this run. A click on the step opens the samples behind it.",
+        findings(f'{THIS_RUN}, role!="follower"'),
         empty="Nothing is reported. State says whether the run is being judged.",
         with_run=False,
     )
@@ -116,7 +122,7 @@ def _by_step(
     sort: str = "",
     empty: str = "not recorded",
 ) -> Json:
-    """A line for each value of `label`, and a band where each shift of `signal` began."""
+    """A line for each value of `label`, and bands at the notes and the shifts of `signal`."""
     is_ending = label in ("reason", "status")
     filters = {label: links.SERIES_NAME} if is_ending else _FILTERS_OF_SIGNAL.get(signal, {})
     filters = {"sort": sort} if sort else filters
@@ -125,8 +131,9 @@ def _by_step(
         starts = (
             f'label_replace(last_over_time({shifts}[$__range]), "step", "$1", "start_step", "(.*)")'
         )
-        plotted = f"group by (step) ({starts}) and on (step) {_of_split('rollout_step_samples')}"
-        expression = f"({expression}) or {labelled(plotted, label, SHIFT_MARK)}"
+        for name, steps in ((SHIFT_MARK, starts), (NOTE_MARK, _of_split("rollout_note"))):
+            plotted = f"group by (step) ({steps}) and on (step) {_of_split('rollout_step_samples')}"
+            expression = f"({expression}) or {labelled(plotted, label, name)}"
     # Left with no step field, the panel would show an error about that instead of an empty plot.
     placeholder = labelled(labelled("vector(NaN)", "step", "0"), label, empty)
     return trend(
@@ -138,7 +145,7 @@ def _by_step(
         link=links.to_step(_CLICKED_STEP, **filters),
         colours=ENDING_COLOURS if is_ending else STATISTIC_COLOURS,
         from_zero=signal != "reward" and not sort,
-        marks_shifts=bool(signal),
+        has_marks=bool(signal),
     )
 
 
@@ -291,11 +298,11 @@ def _datasets() -> Json:
         [
             text("dataset").linked(newest),
             verdict("verdict", "shift in").wide(130),
-            share("Value #A", "share of samples").as_bar().wide(220),
+            share("Value #A", "share of samples").as_bar().wide(160),
             number("Value #B", "mean reward").wide(130),
             number("Value #C", "mean turns", decimals=1).wide(120),
             ending("reason", "commonest abnormal ending").wide(230),
-            share("Value #D", "its share").as_bar("orange").wide(220),
+            share("Value #D", "its share").as_bar("orange").wide(160),
         ],
         transforms=[MERGE, sort_by("Value #A", descending=True), sort_by("Value #E")],
         empty="The recent steps name no dataset.",
@@ -331,8 +338,8 @@ def _attempts() -> Json:
         promql(f"max by (step) ({_of_split('rollout_step_attempt')})"),
         [
             whole("Value", "attempt"),
-            whole("step (min)", "from step").linked(links.to_step(links.cell_number("step (min)"))),
-            whole("step (max)", "to step"),
+            whole("step (min)", "from").linked(links.to_step(links.cell_number("step (min)"))),
+            whole("step (max)", "to"),
         ],
         transforms=[
             convert("step", "number"),

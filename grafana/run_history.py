@@ -3,62 +3,60 @@
 from grafana.parts import Json, links
 from grafana.parts.columns import flag, number, passage, severity, share, text, whole
 from grafana.parts.layout import Folded, Line
-from grafana.parts.panels import ENDING_COLOURS, STATISTIC_COLOURS, table, trend
+from grafana.parts.panels import table, trend
 from grafana.parts.queries import api
-from grafana.parts.transforms import keep_fields, keep_rows, pivot, sort_by
+from grafana.parts.transforms import keep_rows, pivot, sort_by
+from grafana.parts.variables import MEASURES
 
 _CLICKED_STEP = links.cell_number("step")
-_ABNORMAL = ("abnormal endings", "abnormal_ratio", "percentunit")
-_REWARD = ("reward", "reward_mean", "none")
-_TURNS = ("turns", "turns_mean", "short")
-_UNSCORED = ("unscored", "unscored_ratio", "percentunit")
-_LENGTH = ("response length", "length_mean", "short")
+_MEASURES = [number(key) for key in MEASURES.values()]
 
 
 def history_rows() -> list[Folded]:
-    by_dataset = [_by_dataset(*measure) for measure in (_ABNORMAL, _REWARD, _UNSCORED)]
-    by_run = [_by_run(*measure) for measure in (_REWARD, _ABNORMAL, _TURNS, _LENGTH)]
+    """The phrases have a row of their own, since they are the one costly query."""
     whole_run = [
-        Line(7, [_shifts()]),
-        Line(9, [_endings("stop_reason"), _endings("status")]),
-        Line(8, _statistics()),
+        Line(6, [_by_dataset(), _by_run()]),
+        Line(6, [_incidents(), _notes()], widths=[15, 9]),
     ]
     return [
-        Folded("What changed in the text (needs the Infinity plugin)", [Line(10, [_changes()])]),
-        Folded("Datasets by step (needs the Infinity plugin)", [Line(9, by_dataset)]),
-        Folded(
-            "Comparison with other runs (needs the Infinity plugin)",
-            [Line(8, by_run[:2]), Line(8, by_run[2:])],
-        ),
-        Folded("Whole run (needs the Infinity plugin)", whole_run),
+        Folded("Whole run: datasets, runs, incidents and notes (needs Infinity)", whole_run),
+        Folded("What changed in the text (needs Infinity)", [Line(6, [_changes()])]),
     ]
 
 
-def _by_dataset(subject: str, key: str, unit: str) -> Json:
+def _by_measure(by: str, description: str, route: str, given: dict[str, str], link: Json) -> Json:
     return trend(
-        f"By dataset: {subject}",
-        "A line for each dataset, over the last 500 steps. A click opens that dataset's samples.",
-        api("datasets", [whole("step"), text("dataset"), number(key)], {"last": "500"}),
-        pivot("step", "dataset", key, gaps="null"),
-        unit=unit,
-        link=links.to_step(_CLICKED_STEP, dataset=links.SERIES_NAME),
-        from_zero=key != "reward_mean",
+        f"By {by}: ${{measure:text}}",
+        description,
+        api(route, [whole("step"), text(by), *_MEASURES], given),
+        pivot("step", by, "${measure}", gaps="null"),
+        unit="short",
+        link=link,
+        from_zero=False,
         distinct_colours=True,
     )
 
 
-def _by_run(subject: str, key: str, unit: str) -> Json:
+def _by_dataset() -> Json:
+    return _by_measure(
+        "dataset",
+        "What is chosen under Measure, over the last 500 steps. A click opens that dataset's "
+        "samples.",
+        "datasets",
+        {"last": "500"},
+        links.to_step(_CLICKED_STEP, dataset=links.SERIES_NAME),
+    )
+
+
+def _by_run() -> Json:
     here = {name: links.variable(name) for name in ("split", "instance")}
-    return trend(
-        f"By run: {subject}",
-        "This run and those chosen under Compare with, over all their steps. A click opens that "
-        "run's step.",
-        api("compare?${compare:customqueryparam:run}", [whole("step"), text("run"), number(key)]),
-        pivot("step", "run", key, gaps="null"),
-        unit=unit,
-        link=links.to_step(_CLICKED_STEP, run=links.SERIES_NAME, **here),
-        from_zero=key != "reward_mean",
-        distinct_colours=True,
+    return _by_measure(
+        "run",
+        "What is chosen under Measure, over all the steps of this run and of those under Compare "
+        "with. A click opens that run's step.",
+        "compare?${compare:customqueryparam:run}",
+        {},
+        links.to_step(_CLICKED_STEP, run=links.SERIES_NAME, **here),
     )
 
 
@@ -86,55 +84,34 @@ def _changes() -> Json:
     )
 
 
-def _shifts() -> Json:
+def _incidents() -> Json:
     to_samples = links.to_selection(links.cell_number("detected_step"), "Open these samples")
     columns = [
         severity(),
         passage("summary", "what happened"),
-        whole("incident").wide(90),
         whole("detected_step", "open step").wide(110).linked(to_samples),
         *links.selection_columns(),
     ]
     return table(
-        "Whole run: shifts",
-        "Every shift of this split, newest first. Shifts of one event share an incident number.",
-        api("shifts", columns),
+        "All incidents",
+        "Every incident of this split, newest first, with those that have ended.",
+        api("shifts", [*columns, flag("leads")]),
         columns,
-        transforms=[sort_by("detected_step", descending=True)],
+        transforms=[
+            keep_rows("leads", "equal", value=True),
+            sort_by("detected_step", descending=True),
+        ],
         empty="No shift has been found in this split.",
     )
 
 
-def _endings(signal: str) -> Json:
-    label = signal.removeprefix("stop_")
-    return trend(
-        f"Whole run: {signal.replace('_', ' ')}",
-        f"Each {label}'s share of every step in the exporter's index, under its exact name.",
-        api("ratios", [whole("step"), text("name"), number("ratio")], {"signal": signal}),
-        pivot("step", "name", "ratio", gaps="zero"),
-        unit="percentunit",
-        link=links.to_step(_CLICKED_STEP, **{label: links.SERIES_NAME}),
-        colours=ENDING_COLOURS,
+def _notes() -> Json:
+    columns = [whole("step").wide(80).linked(links.to_step(_CLICKED_STEP)), passage("text", "note")]
+    return table(
+        "Notes",
+        "What people have written on the exporter's page. The charts above mark their steps.",
+        api("notes", columns),
+        columns,
+        transforms=[sort_by("step", descending=True)],
+        empty="No notes.",
     )
-
-
-def _statistics() -> list[Json]:
-    def chart(subject: str, sources: dict[str, str], *, from_zero: bool = True) -> Json:
-        lines = [number(name).read_from(source) for name, source in sources.items()]
-        return trend(
-            f"Whole run: {subject}",
-            f"The {subject} of every step that no resume has superseded.",
-            api("steps", [whole("step"), flag("superseded"), *lines]),
-            [keep_rows("superseded", "equal", value=False), keep_fields("step", *sources)],
-            unit="short",
-            link=links.to_step(_CLICKED_STEP),
-            colours=STATISTIC_COLOURS,
-            from_zero=from_zero,
-        )
-
-    statistics = ("min", "mean", "max", "p50", "p90", "p95", "p99")
-    return [
-        chart("reward", {"mean": "reward_mean"}, from_zero=False),
-        chart("turns", {name: f"turns.{name}" for name in statistics}),
-        chart("response length", {name: f"response_tokens.{name}" for name in statistics}),
-    ]

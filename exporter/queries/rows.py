@@ -151,6 +151,7 @@ class DatasetRow(msgspec.Struct, kw_only=True, gc=False):
     unscored_ratio: float | None
     flat_group_ratio: float | None
     turns_mean: float | None
+    length_mean: float | None
     masked: int | None
     url: str | None
 
@@ -162,6 +163,7 @@ class CurveRow(msgspec.Struct, kw_only=True, gc=False):
     step: int
     reward_mean: float | None
     abnormal_ratio: float | None
+    unscored_ratio: float | None
     turns_mean: float | None
     length_mean: float | None
     """In tokens, or in characters if no sample has a token count."""
@@ -193,6 +195,8 @@ class ShiftRow(msgspec.Struct, kw_only=True):
     dataset: str | None = None
     severity: str = "critical"
     incident: int = 1
+    leads: bool = True
+    """It speaks for its incident."""
     unit: str = "ratio"
     """Of `baseline` and `current`."""
     retroactive: bool = False

@@ -36,7 +36,7 @@ from exporter.signals.registry import Signals
 from exporter.signals.step import UNKNOWN
 from exporter.signals.summary import Summary
 from exporter.status.snapshots import RunSnapshot
-from exporter.status.state import state_of
+from exporter.status.state import precedence, state_of
 from exporter.trainers.places import Split
 
 P = TypeVar("P", bound=Query)
@@ -128,7 +128,7 @@ def step_rows(context: QueryContext, asked: StepsQuery) -> Iterator[StepRow]:
             ),
             response_characters=stats.response_characters,
             abnormal_ratio=abnormal_ratio(stats, normal),
-            unscored_ratio=_unscored_ratio(stats),
+            unscored_ratio=unscored_ratio(stats),
             episodes=stats.episodes,
             episode_stop_reasons=stats.episode_stop_reasons,
             masked=stats.masked,
@@ -187,9 +187,10 @@ def datasets(context: QueryContext, asked: StepsQuery) -> Rows[DatasetRow]:
                 share=stats.samples / summary.stats.samples,
                 abnormal_ratio=abnormal_ratio(stats, normal),
                 reward_mean=stats.reward_mean,
-                unscored_ratio=_unscored_ratio(stats),
+                unscored_ratio=unscored_ratio(stats),
                 flat_group_ratio=stats.flat_group_ratio,
                 turns_mean=_turns_mean(stats),
+                length_mean=_length_mean(stats),
                 masked=stats.masked,
                 url=context.links.to(
                     "step", run=asked.run, split=asked.split, step=step.step, dataset=name
@@ -210,7 +211,6 @@ def compare(context: QueryContext, asked: CompareQuery) -> Rows[CurveRow]:
         own = StepsQuery(run, asked.split, from_step=asked.from_step, to_step=asked.to_step)
         for step, summary in _summaries(context, own, superseded=False):
             stats = _stats(summary, asked.dataset)
-            length = stats.response_tokens or stats.response_characters
             rows.append(
                 CurveRow(
                     run=run,
@@ -218,7 +218,8 @@ def compare(context: QueryContext, asked: CompareQuery) -> Rows[CurveRow]:
                     reward_mean=stats.reward_mean,
                     abnormal_ratio=abnormal_ratio(stats, normal),
                     turns_mean=_turns_mean(stats),
-                    length_mean=length.mean if length else None,
+                    length_mean=_length_mean(stats),
+                    unscored_ratio=unscored_ratio(stats),
                 )
             )
     return all_of(rows)
@@ -249,10 +250,12 @@ def shifts(context: QueryContext, asked: RunQuery) -> Rows[ShiftRow]:
     if asked.run is None:
         return all_of([])
     found = shifts_of(context, asked.run, asked.split)
-    return all_of([_shift_row(context.links, asked.run, asked.split, shift) for shift in found])
+    leads = {shift.incident: shift for shift in sorted(found, key=precedence, reverse=True)}
+    place = context.links, asked.run, asked.split
+    return all_of([_shift_row(*place, shift, shift is leads[shift.incident]) for shift in found])
 
 
-def _shift_row(links: Links, run: str, split: Split, shift: Shift) -> ShiftRow:
+def _shift_row(links: Links, run: str, split: Split, shift: Shift, leads: bool) -> ShiftRow:
     return ShiftRow(
         signal=shift.signal,
         name=shift.name,
@@ -269,6 +272,7 @@ def _shift_row(links: Links, run: str, split: Split, shift: Shift) -> ShiftRow:
         dataset=shift.dataset,
         severity=shift.severity,
         incident=shift.incident,
+        leads=leads,
         unit=shift.unit,
         retroactive=shift.retroactive,
         summary=wording.describe_shift(shift),
@@ -312,8 +316,13 @@ def _stats(summary: StoredSummary, dataset: str | None) -> Summary:
     return summary.stats if dataset is None else summary.stats.datasets.get(dataset, Summary())
 
 
-def _unscored_ratio(stats: Summary) -> float | None:
+def unscored_ratio(stats: Summary) -> float | None:
     return 1 - stats.recorded["reward"] if stats.samples else None
+
+
+def _length_mean(stats: Summary) -> float | None:
+    length = stats.response_tokens or stats.response_characters
+    return length.mean if length else None
 
 
 def _turns_mean(stats: Summary) -> float | None:

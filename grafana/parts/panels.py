@@ -19,10 +19,10 @@ _VERBATIM = {"whiteSpace": "pre-wrap", "alignItems": "flex-start"}
 # Unlike a table, a chart takes this option as a whole.
 _NOT_IN_CHART = {"custom.hideFrom": {"viz": True, "legend": True, "tooltip": True}}
 
-SHIFT_MARK = "shift begins"
-"""A series of this name is drawn as a band across a trend, since trends take no annotations."""
-_SHIFT_MARK_STYLE: Json = {
-    "color": {"mode": "fixed", "fixedColor": "#a0a6b1"},
+SHIFT_MARK, NOTE_MARK = "shift begins", "has a note"
+"""A series of such a name is drawn as a band across a trend, since trends take no annotations."""
+_MARK_COLOURS = {SHIFT_MARK: "#a0a6b1", NOTE_MARK: "#3b82d6"}
+_MARK_STYLE: Json = {
     "links": [links.to_step(links.cell_number("step")) | {"oneClick": True}],
     "unit": "bool_yes_no",
     "min": 0,
@@ -106,7 +106,7 @@ def trend(
     link: Json | None = None,
     colours: Sequence[Json] = (),
     from_zero: bool = True,
-    marks_shifts: bool = False,
+    has_marks: bool = False,
     distinct_colours: bool = False,
 ) -> Json:
     """Lines over a numeric field. A step label is text, which would sort as 1, 10, 100, 11."""
@@ -119,9 +119,10 @@ def trend(
         lines["links"] = [link | {"oneClick": True}]
     overrides = [override(x, {"unit": "none", "decimals": 0, "custom.axisLabel": x})]
     if lines:
-        overrides.append(override(f"/^(?!({x}|{SHIFT_MARK})$).*/", lines, "byRegexp"))
-    if marks_shifts:
-        overrides.append(override(f"/^{SHIFT_MARK}$/", _SHIFT_MARK_STYLE, "byRegexp"))
+        overrides.append(override(f"/^(?!({x}|{SHIFT_MARK}|{NOTE_MARK})$).*/", lines, "byRegexp"))
+    if has_marks:
+        overrides.append(override(f"/^({SHIFT_MARK}|{NOTE_MARK})$/", _MARK_STYLE, "byRegexp"))
+        overrides += fixed_colours(_MARK_COLOURS)
     custom = {"drawStyle": "line", "lineWidth": 1, "showPoints": "always", "pointSize": 3}
     return _panel(
         "trend",

@@ -89,9 +89,24 @@ OTHER_RUNS = _from_prometheus(
     "compare",
     "Compare with",
     'label_values(rollout_run_info{instance="$instance"}, run)',
-    description="The runs of the row Comparison.",
+    description="The other runs of the panel By run.",
     multi=True,
 )
+MEASURES = {
+    "reward": "reward_mean",
+    "abnormal endings": "abnormal_ratio",
+    "unscored": "unscored_ratio",
+    "turns": "turns_mean",
+    "response length": "length_mean",
+}
+MEASURE: Json = {
+    "type": "custom",
+    "name": "measure",
+    "label": "Measure",
+    "description": "What the panels By dataset and By run show.",
+    "query": ",".join(f"{words} : {key}" for words, key in MEASURES.items()),
+    "current": {"text": "reward", "value": MEASURES["reward"]},
+}
 SIGNAL = _from_prometheus(
     "signal",
     "Signal",

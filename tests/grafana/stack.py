@@ -14,6 +14,7 @@ INCIDENT = "team a/r&d #1 + 100%"
 QUOTED = """Ann's "best" run"""
 CODE = "def f():\n    return 1"
 ODD_REASON = "tool:a&b limit"
+NOTE = "drained <b>node 0</b>"
 STEPS = [*range(30), 1000, 1001, 1002]
 STEP_SECONDS = 600
 INFINITY = "yesoreyeram-infinity-datasource"
@@ -93,10 +94,13 @@ def running_stack(folder):
         prometheus = started(Prometheus(folder / "prometheus", targets, rule_files=rules))
         for server in (exporter, second, prometheus):
             server.wait_for("/-/ready")
+        note = {"run": INCIDENT, "step": 20, "text": NOTE}
+        exporter.client.post("/api/v1/notes", json=note).raise_for_status()
         write_jsonl(folder / "runs" / "resumed" / "2.jsonl", samples(4, "timeout"))
         for awaited in (
             'rollout_attempt{run="resumed"} == 2',
             "sum(rollout_exporter_ready) == 2",
+            "rollout_note",
             'ALERTS{alertstate="firing", name="env_error"}',
         ):
             eventually(lambda awaited=awaited: prometheus.query(awaited))

@@ -40,7 +40,7 @@ def hidden_headings(panel):
 def layout_faults(page, dashboard):
     drawn = {panel["title"]: panel for panel in page.evaluate(MEASURE)}
     for panel in panels_of(dashboard):
-        title = panel["title"].replace("$split", "train")
+        title = panel["title"].replace("$split", "train").replace("${measure:text}", "reward")
         seen = drawn.get(title)
         if not seen or (panel["type"] in ("table", "trend", "xychart") and not seen["isDrawn"]):
             yield f"{title} is not drawn"

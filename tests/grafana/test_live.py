@@ -15,6 +15,7 @@ from tests.grafana.stack import (
     FULL_PAGES,
     INCIDENT,
     INFINITY,
+    NOTE,
     ODD_REASON,
     QUOTED,
     STEP_SECONDS,
@@ -23,6 +24,7 @@ from tests.grafana.stack import (
 from tests.support.tools import REPO
 
 RED = "#F2495C"
+BY_DATASET, BY_RUN = "By dataset: ${measure:text}", "By run: ${measure:text}"
 FAILED = list(range(0, 128, 4))
 
 
@@ -102,7 +104,7 @@ def test_a_planted_mistake_is_found(browser, known_metrics, uid, right, wrong, f
 def test_every_chart_of_a_run_has_numeric_ascending_steps(pages):
     page = pages["rollout-run"]
     charts = [panel["title"] for panel in panels_of(page.dashboard) if panel["type"] == "trend"]
-    assert {"Stop reasons", "Whole run: turns"} < set(charts)
+    assert {"Stop reasons", BY_RUN} < set(charts)
     # Its run has no signal that moved, and the scrape has room for only some steps of the others.
     assert page["Signals that moved"]["step"] == [0]
     assert page["Chosen signal"]["step"] == STEPS[-len(page["Chosen signal"]["step"]) :]
@@ -113,28 +115,40 @@ def test_every_chart_of_a_run_has_numeric_ascending_steps(pages):
 
 
 @pytest.mark.parametrize(
-    ("titles", "series", "at_steps_9_and_10", "at_step_1000"),
+    ("title", "series", "at_steps_9_and_10", "at_step_1000"),
     [
-        (["Stop reasons", "Whole run: stop reason"], "env_error", 0, 0.25),
-        (["Stop reasons", "Whole run: stop reason"], "env_done", 119 / 128, 87 / 128),
-        (["Statuses", "Whole run: status"], "failed", 0, 0.25),
-        (["Turns", "Whole run: turns"], "min", 1, 1),
-        (["Turns", "Whole run: turns"], "mean", 1080 / 128, 318 / 128),
-        (["Turns", "Whole run: turns"], "p50", 8, 2),
-        *((["Turns", "Whole run: turns"], name, 9, 3) for name in ("p90", "p95", "p99", "max")),
-        (["Response length", "Whole run: response length"], "mean", 5, 5),
-        (["Reward", "Whole run: reward"], "mean", 0.5, 64 / 96),
-        (["Recorded"], "turns", 127 / 128, 127 / 128),
-        (["Unscored"], "share", 0, 0.25),
-        (["By dataset: unscored"], "math", 0, 0.25),
-        (["By run: reward"], INCIDENT, 0.5, 64 / 96),
-        (["Samples"], "samples", 128, 128),
+        ("Stop reasons", "env_done", 119 / 128, 87 / 128),
+        ("Stop reasons", "env_error", 0, 0.25),
+        ("Statuses", "failed", 0, 0.25),
+        ("Turns", "min", 1, 1),
+        ("Turns", "mean", 1080 / 128, 318 / 128),
+        ("Turns", "p50", 8, 2),
+        *(("Turns", name, 9, 3) for name in ("p90", "p95", "p99", "max")),
+        ("Response length", "mean", 5, 5),
+        ("Reward", "mean", 0.5, 64 / 96),
+        ("Recorded", "turns", 127 / 128, 127 / 128),
+        ("Unscored", "share", 0, 0.25),
+        (BY_RUN, INCIDENT, 0.5, 64 / 96),
+        ("Samples", "samples", 128, 128),
     ],
 )
-def test_the_charts_show_the_dumps_values(pages, titles, series, at_steps_9_and_10, at_step_1000):
-    for title in titles:
-        shown = [pages["rollout-run"][title].cell(series, step=step) for step in (9, 10, 1000)]
-        assert shown == pytest.approx([at_steps_9_and_10, at_steps_9_and_10, at_step_1000])
+def test_the_charts_show_the_dumps_values(pages, title, series, at_steps_9_and_10, at_step_1000):
+    shown = [pages["rollout-run"][title].cell(series, step=step) for step in (9, 10, 1000)]
+    assert shown == pytest.approx([at_steps_9_and_10, at_steps_9_and_10, at_step_1000])
+
+
+@pytest.mark.parametrize(("measure", "value"), [("unscored_ratio", 0.25), ("length_mean", 5)])
+def test_the_measure_chooses_what_is_drawn_by_dataset_and_by_run(browser, measure, value):
+    page = browser.open(address("rollout-run", run=INCIDENT, measure=measure))
+    assert page[BY_DATASET].cell("math", step=1000) == value
+    assert page[BY_RUN].cell(INCIDENT, step=1000) == value
+
+
+def test_a_note_is_marked_on_the_charts_and_listed(pages):
+    run = pages["rollout-run"]
+    for title in ("Reward", "Stop reasons"):
+        assert [step for step, mark in run[title].rows("step", "has a note") if mark] == [20]
+    assert run["Notes"].rows("step", "text") == [(20, NOTE)]
 
 
 def test_links_lead_from_the_runs_to_one_leaf_and_its_own_conversation(stack, browser, pages):
@@ -184,7 +198,8 @@ def test_a_sample_without_a_conversation_shows_its_error_prompt_and_response(bro
     assert next(iter(page["How it ended"].fields.values()))["values"] == [
         "env_error: sandbox 4 died"
     ]
-    assert page["Conversation"].rows("role", "text")[-1] == ("response", "answer 4")
+    said = "answer 4, but I cannot reach the box"
+    assert page["Conversation"].rows("role", "text")[-1] == ("response", said)
 
 
 def test_first_token_moves_the_token_window(browser, pages):
@@ -254,6 +269,7 @@ def test_the_runs_table_has_one_row_for_each_run_and_split(stack, pages):
 def test_an_incident_is_one_row_of_runs_which_opens_its_samples(browser, pages):
     attention = pages["rollout-runs"]["Needs attention"]
     sentence = "stop reason env_error rose from 0% to 25% since train step 1000"
+    sentence += "; mean turns fell from 8.5 to 2.5"
     critical = [row for row in attention.rows("run", "severity", "summary") if row[0] == INCIDENT]
     assert critical[0] == (INCIDENT, "critical", sentence)
     assert not [row for row in critical if "status failed" in row[2]]
@@ -270,19 +286,15 @@ def test_an_exporter_that_is_down_needs_attention(browser):
 
 
 @pytest.mark.parametrize(
-    ("title", "column"), [("What is happening", "step"), ("Whole run: shifts", "detected_step")]
+    ("title", "column"), [("What is happening", "step"), ("All incidents", "detected_step")]
 )
-def test_each_shift_of_a_run_opens_the_samples_behind_it(browser, pages, title, column):
-    shifts = pages["rollout-run"][title]
-
-    def samples_of(subject):
-        sentence = next(text for text in shifts["summary"] if text.startswith(subject))
-        return browser.open(shifts.link(column, summary=sentence))["Samples"]
-
-    for subject in ("stop reason env_error", "status failed", "the share of samples without"):
-        assert samples_of(subject)["sample_index"] == FAILED, subject
-    turns = samples_of("mean turns fell")["turns"]
-    assert (len(turns), turns) == (128, sorted(turns))
+def test_an_incident_is_one_row_of_its_run_too(stack, browser, pages, title, column):
+    shifts = stack.exporter.rows("shifts", run=INCIDENT)
+    assert {"stop_reason", "status", "unscored", "turns"} <= {shift["signal"] for shift in shifts}
+    rows = pages["rollout-run"][title]
+    (sentence,) = (text for text in rows["summary"] if " rose " in text or " fell " in text)
+    assert sentence.startswith("stop reason env_error rose from 0% to 25%")
+    assert browser.open(rows.link(column, summary=sentence))["Samples"]["sample_index"] == FAILED
 
 
 def test_a_shift_is_marked_on_the_chart_of_its_signal_alone(pages):
@@ -317,8 +329,8 @@ def test_a_shift_of_one_dataset_names_it_and_opens_only_its_samples(browser, pag
 
 
 def test_several_runs_are_compared_by_step(browser):
-    page = browser.open(address("rollout-run", run="resumed", compare=[INCIDENT, QUOTED]))
-    turns = page["By run: turns"]
+    chosen = {"compare": [INCIDENT, QUOTED], "measure": "turns_mean"}
+    turns = browser.open(address("rollout-run", run="resumed", **chosen))[BY_RUN]
     assert turns.fields.keys() == {"step", "resumed", INCIDENT, QUOTED}
     assert turns.cell(INCIDENT, step=1000) == pytest.approx(318 / 128)
     assert turns.cell("resumed", step=1000) is None
@@ -354,8 +366,8 @@ def test_the_leads_follow_the_chosen_reason(browser, pages):
 def test_a_resume_is_listed_and_superseded_steps_are_not_plotted(browser):
     run = browser.open(address("rollout-run", run="resumed"))
     assert run["Resumes"].rows("Value", "step (min)", "step (max)") == [(2, 2, 2), (1, 0, 1)]
-    for title in ("Stop reasons", "Whole run: stop reason", "Whole run: reward"):
-        assert run[title]["step"] == [0, 1, 2], title
+    assert run["Stop reasons"]["step"] == [0, 1, 2]
+    assert [step for step, mean in run[BY_RUN].rows("step", "resumed") if mean] == [0, 1, 2]
 
 
 def test_a_step_shows_its_breakdown_and_filters_by_it(browser, pages):
@@ -393,11 +405,7 @@ def test_an_alert_links_to_the_failing_samples(stack, browser):
 @pytest.mark.parametrize("reason", ["env_done", "env_error", "max_turns"])
 def test_a_reason_has_the_colour_of_the_exporters_pages_everywhere(pages, reason):
     runs, run, step = (pages[uid] for uid in UIDS[:3])
-    charts = [
-        runs["Latest stop reasons ($split)"],
-        run["Stop reasons"],
-        run["Whole run: stop reason"],
-    ]
+    charts = [runs["Latest stop reasons ($split)"], run["Stop reasons"]]
     colours = {colour for chart in charts for colour in chart.fields[reason]["colours"]}
     colours.add(step["Stop reasons"].cell("name", "colours", name=reason))
     for table, field in (("Samples", "stop_reason"), ("Reward against length", "colour")):

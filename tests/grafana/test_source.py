@@ -62,6 +62,11 @@ def test_panels_fill_the_grid_without_overlap(uid):
     assert covered == {(column, row) for _, row in covered for column in range(24)}
 
 
+def test_run_fits_two_screens_with_every_row_open():
+    places = [panel["gridPos"] for panel in panels_of(load("rollout-run"))]
+    assert max(place["y"] + place["h"] for place in places) * 38 <= 2 * 1080
+
+
 @each_dashboard
 def test_no_text_is_rendered_as_markup(uid):
     dashboard = load(uid)

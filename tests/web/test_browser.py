@@ -24,7 +24,7 @@ PHONE = {"width": 390, "height": 844}
 LINES = "".join(f"line {n}\n" for n in range(3000)) + "the true end"
 
 # Well above the five seconds after which a page fetches itself.
-expect.set_options(timeout=60_000)
+expect.set_options(timeout=20_000)
 
 
 @pytest.fixture(scope="module")
@@ -85,11 +85,17 @@ def open_demo(page, tab=None):
         click(page.locator(".tabs"), tab)
 
 
+def look_again(page):
+    page.evaluate("document.dispatchEvent(new Event('visibilitychange'))")
+
+
 def rows_of(page):
     return page.locator("table.samples tbody tr")
 
 
 def test_a_page_turns_red_by_itself_and_keeps_what_the_user_did(page, dumps):
+    # So low that the table fills it, as it does for a reader of a longer run.
+    page.set_viewport_size({"width": 1280, "height": 320})
     page.goto(f"/run?run={LONG_NAME}")
     badge, table = page.locator("h1 .badge"), page.locator("#step-table")
     expect(badge).to_have_class("badge active ok")
@@ -120,24 +126,23 @@ def test_an_open_section_stays_with_its_incident_when_another_arrives(page, dump
     write(range(14, 34), "env_done")
     eventually(lambda: "related shift" in page.request.get("/run?run=twice").text())
     page.goto("/run?run=twice")
-    page.locator("#history summary").click()
+    page.locator("details.also summary", has_text="related shift").click()
     write((34, 35), "timeout", status="aborted")
-    expect(page.locator("#history details")).to_have_count(2)
-    expect(page.locator("#history details[open]")).to_contain_text("failed")
+    eventually(lambda: "<bdi>Status aborted" in page.request.get("/run?run=twice").text())
+    look_again(page)
+    expect(page.locator("details.also", has_text="related shift")).to_have_count(2)
+    expect(page.locator("details.also[open]")).to_contain_text("failed")
 
 
 def test_a_page_that_cannot_be_refreshed_says_so_and_recovers(page):
-    def look_again():
-        page.evaluate("document.dispatchEvent(new Event('visibilitychange'))")
-
     page.goto("/step?run=demo&step=58")
     page.get_by_text("More filters").click()
     page.get_by_label("reason", exact=True).select_option("max_turns")
     page.context.set_offline(True)
-    look_again()
+    look_again(page)
     expect(page.get_by_role("alert")).to_contain_text("may be out of date")
     page.context.set_offline(False)
-    look_again()
+    look_again(page)
     expect(page.get_by_role("alert")).to_be_hidden()
     expect(page.get_by_label("reward from")).to_be_visible()
     expect(page.get_by_label("reason", exact=True)).to_have_value("max_turns")

@@ -14,7 +14,7 @@ from exporter.status.state import Finding, state_of
 from exporter.web.charts import AMBER, BLUE, LINE_COLOURS, Chart, Series
 from exporter.web.pages.common import happened, incidents, palette_of
 from exporter.web.pages.signals import endings_chart, signal_charts
-from exporter.web.pages.timeline import Timeline, of_dataset, unscored_ratio
+from exporter.web.pages.timeline import Timeline, of_dataset
 
 HEAT_ROWS_OF_OVERVIEW, MOST_HEAT_ROWS = 12, 48
 NO_DATASET = "no dataset"
@@ -40,12 +40,8 @@ def run_page(context: QueryContext, asked: RunPageQuery) -> dict[str, Any] | Non
     if asked.run is None:
         return None
     timeline, view = Timeline(context, "run", asked), context.snapshot(asked.run)
-    findings = [
-        finding
-        for finding in (happened(state_of(context.snapshots, view)) if view else [])
-        if (finding.split in (None, asked.split) and (finding.level != "ok" or finding.shift))
-        or finding.level in ("critical", "warning")
-    ]
+    everything = happened(state_of(context.snapshots, view)) if view else []
+    findings = [finding for finding in everything if _has_notice(finding, asked.split)]
     shown = {
         "timeline": timeline,
         "colours": palette_of(context, asked.run),
@@ -106,6 +102,12 @@ def masked_ratio(stats: Summary) -> float | None:
     return None if stats.masked is None else stats.masked / stats.samples
 
 
+def _has_notice(finding: Finding, split: str) -> bool:
+    """Of the other split, only trouble has one."""
+    is_news = finding.level != "ok" or bool(finding.shift or finding.acknowledgement)
+    return (is_news and finding.split in (None, split)) or finding.level in ("critical", "warning")
+
+
 def _rewards(timeline: Timeline) -> dict[str, Chart]:
     """A chart for each dataset, on one scale. Of too many, those that shifted and the largest."""
     marks = {name: timeline.marks("reward", dataset=name) for name in timeline.datasets}
@@ -136,7 +138,7 @@ def _heat_map(
     measures: dict[str, tuple[Callable[[Summary], float | None], tuple[str, ...]]] = {
         "endings": (lambda stats: runs.abnormal_ratio(stats, normal), ("stop_reason", "status")),
         "reward": (attrgetter("reward_mean"), ("reward",)),
-        "unscored": (unscored_ratio, ("unscored",)),
+        "unscored": (runs.unscored_ratio, ("unscored",)),
     }
     (value_of, signals), is_share = measures[heat], heat != "reward"
 

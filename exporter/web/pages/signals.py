@@ -19,7 +19,7 @@ from exporter.signals.signal import Signal
 from exporter.signals.summary import Spread, Summary
 from exporter.web.charts import AMBER, BLUE, LINE_COLOURS, PURPLE, TEAL, Chart, Series, StepAxis
 from exporter.web.pages.common import incidents, palette_of
-from exporter.web.pages.timeline import Timeline, in_columns, turns_of, unscored_ratio
+from exporter.web.pages.timeline import Timeline, in_columns, turns_of
 
 HIGH_SHARE = 0.2
 LATEST_COLUMNS = 5
@@ -142,7 +142,8 @@ def _core_plans(context: QueryContext, timeline: Timeline, asked: StepsQuery) ->
 
     unit = "tokens" if timeline.total.response_tokens else "characters"
     turns, lengths = timeline.each(turns_of), timeline.each(attrgetter(f"response_{unit}"))
-    unscored, flat = timeline.each(unscored_ratio), timeline.each(attrgetter("flat_group_ratio"))
+    unscored = timeline.each(runs.unscored_ratio)
+    flat = timeline.each(attrgetter("flat_group_ratio"))
     longest_first = {"sort": "-response_length"}
     seconds = Series(STEP_TIME, BLUE, _step_times(timeline))
     return [

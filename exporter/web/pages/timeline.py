@@ -178,10 +178,6 @@ def turns_of(stats: Summary) -> Spread | None:
     return stats.turns if stats.recorded.get("turns") else None
 
 
-def unscored_ratio(stats: Summary) -> float | None:
-    return 1 - stats.recorded["reward"] if stats.samples else None
-
-
 def weighted_mean(weighted: Iterable[tuple[float | None, float]]) -> float | None:
     known = [(value, weight) for value, weight in weighted if value is not None]
     total = sum(weight for _, weight in known)
