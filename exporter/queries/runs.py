@@ -53,6 +53,7 @@ def runs(context: QueryContext, _: Query) -> Rows[RunRow]:
         for name, split in view.splits.items():
             state = whole.of_split(name)
             shift = next((finding.shift for finding in state.findings if finding.shift), None)
+            leads = any(f.leads and f.shift == shift for f in state.findings)
             rows.append(
                 RunRow(
                     run=view.name,
@@ -66,7 +67,9 @@ def runs(context: QueryContext, _: Query) -> Rows[RunRow]:
                     severity=state.severity,
                     summary=wording.describe(state.worst, now),
                     summary_url=wording.link_to(state.worst, view.name, context.links),
-                    shift=_shift_row(context.links, view.name, name, shift) if shift else None,
+                    shift=_shift_row(context.links, view.name, name, shift, leads)
+                    if shift
+                    else None,
                 )
             )
     return all_of(rows)
@@ -229,7 +232,7 @@ def normal_endings(context: QueryContext, run: str | None) -> frozenset[str]:
     """Those of the config and those of the run's trainer."""
     view = context.snapshot(run) if run else None
     own = (split.verdict.normal_endings for split in (view.splits.values() if view else ()))
-    return frozenset(context.config.normal_endings).union(*own)
+    return frozenset((view or context).config.normal_endings).union(*own)
 
 
 def abnormal_ratio(stats: Summary, normal: Container[str]) -> float | None:

@@ -66,11 +66,20 @@ def browser():
         yield playwright.chromium.launch(executable_path=program)
 
 
-@pytest.fixture
-def page(browser, exporter):
+@pytest.fixture(scope="module")
+def tab(browser, exporter):
+    """One for all tests, since each new one starts a process."""
     # Without the policy, so that escaping is tested by itself.
     with browser.new_context(base_url=exporter.url, bypass_csp=True) as context:
         yield context.new_page()
+
+
+@pytest.fixture
+def page(tab):
+    tab.context.set_offline(False)
+    tab.set_viewport_size({"width": 1280, "height": 720})
+    yield tab
+    tab.goto("about:blank")
 
 
 def click(scope, name):
@@ -99,7 +108,7 @@ def test_a_page_turns_red_by_itself_and_keeps_what_the_user_did(page, dumps):
     page.goto(f"/run?run={LONG_NAME}")
     badge, table = page.locator("h1 .badge"), page.locator("#step-table")
     expect(badge).to_have_class("badge active ok")
-    page.get_by_label("Go to step").fill("7")
+    page.locator("#go-to").fill("7")
     page.locator("#step-5").evaluate("row => row.scrollIntoView({block: 'center'})")
     page.evaluate("document.activeElement.blur(); window.loadedOnce = true")
     top, as_of = page.locator("#step-5").bounding_box()["y"], page.locator(".as-of").inner_text()
@@ -110,7 +119,7 @@ def test_a_page_turns_red_by_itself_and_keeps_what_the_user_did(page, dumps):
     expect(page.locator("#findings")).to_contain_text("env_error rose from 0% to 100%")
     expect(page).to_have_title(re.compile("^SHIFTED"))
     expect(table.locator("tbody tr")).to_have_count(14)
-    expect(page.get_by_label("Go to step")).to_have_value("7")
+    expect(page.locator("#go-to")).to_have_value("7")
     assert page.locator(".as-of").inner_text() != as_of
     assert page.evaluate("window.loadedOnce")
     assert abs(page.locator("#step-5").bounding_box()["y"] - top) < 80
@@ -325,13 +334,16 @@ def test_from_the_runs_to_a_leaf_and_on_to_the_next(page):
         page.locator(".message.tool pre").first.inner_text()
         == "def f():\n    return 1 < 2  # <b>1 failed</b>"
     )
-    click(page.locator(".siblings"), "35147 #2")
-    page.locator("a[rel=next]").click()
+    expect(page.locator(".siblings .reward")).to_have_count(3)
+    click(page.locator(".siblings"), "35147 #3")
     expect(page.locator("h1")).to_contain_text("35147 #3")
     expect(page.locator(".conversation").first).to_contain_text("final answer of 549/35147/2")
-    page.locator(".siblings").get_by_role("link", name="35147", exact=True).click()
+    click(page.locator(".siblings"), "35147")
     expect(page.locator("#response")).to_contain_text("final answer of 549/35147/0")
     expect(page.locator(".message.tool")).to_have_count(0)
+    # A look at the siblings keeps the place in the list.
+    page.locator("a[rel=next]").click()
+    expect(page.locator("h1")).to_contain_text("35148")
 
 
 def test_a_point_of_the_scatter_opens_its_leaf(page):
@@ -352,7 +364,7 @@ def test_markup_neither_runs_nor_loads_anything(page, exporter):
         page.get_by_role("link", name="Datasets"),
         page.get_by_role("link", name="Compare"),
         page.get_by_role("link", name="Tasks"),
-        page.locator("table.tasks a.strong"),
+        page.locator("table.tasks .name a"),
         page.locator("table.history a.strong"),
         page.locator("table.samples a.strong"),
         None,

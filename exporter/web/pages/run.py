@@ -1,6 +1,7 @@
 """A run, step by step: its overview, and the page about what it was trained on."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from operator import attrgetter
 from typing import Any, Literal, NamedTuple
 
@@ -10,7 +11,7 @@ from exporter.queries import runs
 from exporter.queries.context import QueryContext
 from exporter.queries.parameters import StepsQuery
 from exporter.signals.summary import Summary
-from exporter.status.state import Finding, state_of
+from exporter.status.state import Finding, precedence, state_of
 from exporter.web.charts import AMBER, BLUE, LINE_COLOURS, Chart, Series
 from exporter.web.pages.common import happened, incidents, palette_of
 from exporter.web.pages.signals import endings_chart, signal_charts
@@ -41,7 +42,12 @@ def run_page(context: QueryContext, asked: RunPageQuery) -> dict[str, Any] | Non
         return None
     timeline, view = Timeline(context, "run", asked), context.snapshot(asked.run)
     everything = happened(state_of(context.snapshots, view)) if view else []
-    findings = [finding for finding in everything if _has_notice(finding, asked.split)]
+    shifts = runs.shifts_of(context, asked.run, asked.split)
+    findings = [
+        _with_whole_incident(finding, shifts) if finding.split == asked.split else finding
+        for finding in everything
+        if _has_notice(finding, asked.split)
+    ]
     shown = {
         "timeline": timeline,
         "colours": palette_of(context, asked.run),
@@ -106,6 +112,14 @@ def _has_notice(finding: Finding, split: str) -> bool:
     """Of the other split, only trouble has one."""
     is_news = finding.level != "ok" or bool(finding.shift or finding.acknowledgement)
     return (is_news and finding.split in (None, split)) or finding.level in ("critical", "warning")
+
+
+def _with_whole_incident(finding: Finding, shifts: Sequence[Shift]) -> Finding:
+    """The history leaves out an incident that has a notice, so its ended shifts belong here."""
+    if not (finding.leads and (lead := finding.shift)):
+        return finding
+    others = (s for s in shifts if s.incident == lead.incident and s != lead)
+    return replace(finding, followers=tuple(sorted(others, key=precedence)))
 
 
 def _rewards(timeline: Timeline) -> dict[str, Chart]:

@@ -53,8 +53,8 @@ class SignalChart(NamedTuple):
 def signal_charts(
     context: QueryContext, timeline: Timeline, asked: StepsQuery, enlarge: str | None
 ) -> dict[str, Any]:
-    declared, total = context.config.declared, timeline.total
     view = context.snapshot(asked.run or "")
+    declared, total = (view or context).config.declared, timeline.total
     levels = view.splits[asked.split].verdict.levels if view and asked.split in view.splits else ()
     shifts = runs.shifts_of(context, asked.run or "", asked.split)
     shifted = {shift.signal for shift in shifts}
@@ -69,7 +69,7 @@ def signal_charts(
     plans, never = list(map(ranked, _core_plans(context, timeline, asked))), []
     for name in sorted(set(declared.among(total.sums)) - set(CORE_SIGNALS), key=declared.order):
         signal = declared[name].as_recorded(total.sums.get(name, ()))
-        plan = ranked(_plan(context, timeline, name, signal))
+        plan = ranked(_plan(declared, timeline, name, signal))
         if plan.rank > _HIGH and signal.source == "built_in" and _is_always_zero(total, name):
             never.append(name)
         else:
@@ -167,10 +167,10 @@ def _latest(timeline: Timeline, name: str, signal: Signal) -> float | None:
     return fmean(means[-LATEST_COLUMNS:]) if means else None
 
 
-def _plan(context: QueryContext, timeline: Timeline, name: str, signal: Signal) -> Plan:
+def _plan(declared: Signals, timeline: Timeline, name: str, signal: Signal) -> Plan:
     is_flag, total = signal.kind == "flag", timeline.total
     order = {"sort": name if signal.bad == "down" else f"-{name}"}
-    hint = description(context.config.declared, name, signal).removeprefix("the ")
+    hint = description(declared, name, signal).removeprefix("the ")
     hint += f", in {signal.unit}" * bool(signal.unit)
     if signal.is_estimate and total.recording(name) < total.samples:
         hint += f"; estimated from {wording.percent(total.recording(name) / total.samples)}"
