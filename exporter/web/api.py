@@ -10,6 +10,7 @@ from exporter.queries import (
     changes,
     digest,
     explain,
+    notes,
     runs,
     samples,
     search,
@@ -27,6 +28,7 @@ from exporter.queries.parameters import (
     parameters_of,
 )
 from exporter.queries.rows import Rows, StepRow, all_of
+from exporter.web.writing import WRITES
 
 PREFIX = "/api/v1"
 EXPORT_PATH = "/api/v1/export"
@@ -72,6 +74,8 @@ ENDPOINTS = (
     Endpoint("/api/v1/signals", signals.signals, "The signals of a run, and how much it records."),
     Endpoint("/api/v1/shifts", runs.shifts, "A run's shifts, ended or active."),
     Endpoint("/api/v1/resumes", runs.resumes, "The steps at which a run was resumed."),
+    Endpoint("/api/v1/notes", notes.notes, "What people have written at steps."),
+    Endpoint("/api/v1/acknowledgements", notes.acknowledgements, "Those that hold now."),
     Endpoint("/api/v1/samples", samples.samples, "The samples of a step that pass the filters."),
     Endpoint("/api/v1/groups", samples.groups, "The groups of a step."),
     Endpoint("/api/v1/siblings", samples.siblings, "The samples of one sample's group."),
@@ -88,10 +92,13 @@ ENDPOINTS = (
 
 def openapi(prefix: str) -> dict[str, Any]:
     answers = [get_type_hints(endpoint.answer)["return"] for endpoint in ENDPOINTS]
-    (error, *schemas), components = msgspec.json.schema_components(
-        [Error, *answers], ref_template="#/components/schemas/{name}"
+    written = [get_type_hints(w.change)[part] for w in WRITES for part in ("asked", "return")]
+    types = [Error, *answers, *written]
+    schemas, components = msgspec.json.schema_components(
+        types, ref_template="#/components/schemas/{name}"
     )
-    failures = {status: _response(cause, error) for status, cause in _FAILURES.items()}
+    schema_of = dict(zip(types, schemas, strict=True))
+    failures = {status: _response(cause, schema_of[Error]) for status, cause in _FAILURES.items()}
 
     def operation(path: str, summary: str, shape: type[Query], ok: object) -> dict[str, Any]:
         return {
@@ -108,10 +115,19 @@ def openapi(prefix: str) -> dict[str, Any]:
             endpoint.path,
             endpoint.summary,
             parameters_of(endpoint.answer),
-            _response("The rows, and how many there are in all.", schema),
+            _response("The rows, and how many there are in all.", schema_of[answer]),
         )
-        for endpoint, schema in zip(ENDPOINTS, schemas, strict=True)
+        for endpoint, answer in zip(ENDPOINTS, answers, strict=True)
     }
+    for write in WRITES:
+        row = _response(
+            "What was written or deleted.", schema_of[get_type_hints(write.change)["return"]]
+        )
+        described = operation(write.form_path[1:], write.summary, write.shape, row)["get"]
+        if write.method == "POST":
+            body = _response("At most 32 KiB, or the answer is 413.", schema_of[write.shape])
+            described |= {"parameters": [], "requestBody": body | {"required": True}}
+        paths[write.path][write.method.lower()] = described
     lines = {"description": "One JSON object for each sample.", "content": {JSON_LINES: {}}}
     paths[EXPORT_PATH] = operation(EXPORT_PATH, "Whole samples, as JSONL.", ExportQuery, lines)
     ids = {"description": "One id on each line.", "content": {"text/plain": {}}}

@@ -29,7 +29,7 @@ from exporter.web.export import export_response
 from exporter.web.failures import EXPECTED, Failure, failure_of
 from exporter.web.lanes import Lanes
 from exporter.web.pages.site import PAGES, Page, Site
-from exporter.web.writing import READS, WRITES, from_page, from_program
+from exporter.web.writing import WRITES, from_page, from_program
 
 Handler = Callable[[Request], Awaitable[Response]]
 Check = Callable[[Request], Awaitable[Response | None]]
@@ -132,13 +132,14 @@ def make_app(
     for file in _STATIC.iterdir():
         media_type = media_types.guess_type(file.name)[0] or "application/octet-stream"
         routes[f"/static/{file.name}"] = _fixed(file.read_bytes(), media_type)
+    routes["/llms.txt"] = routes["/static/llms.txt"]
     routes |= {spec.path: page(spec) for spec in PAGES if not spec.is_private}
     stop = partial(gate.stop, open_paths=set(routes), refusal=failure_response)
     if metrics_only:
         routes["/"] = _fixed(b"rollout-exporter serves only /metrics here.\n", "text/plain")
     else:
         routes |= {spec.path: page(spec) for spec in PAGES if spec.is_private}
-        routes |= {spec.path: endpoint(spec) for spec in (*api.ENDPOINTS, *READS)}
+        routes |= {spec.path: endpoint(spec) for spec in api.ENDPOINTS}
         routes[api.EXPORT_PATH] = partial(export_response, context, lanes)
         routes[api.TASK_IDS_PATH] = in_lane(TasksQuery, False, listed_ids)
         description = _fixed(msgspec.json.encode(api.openapi(prefix)), "application/json")

@@ -14,7 +14,6 @@ from exporter.queries import notes
 from exporter.queries.context import QueryContext
 from exporter.queries.links import Links
 from exporter.queries.parameters import BadParameter
-from exporter.web.api import Endpoint
 
 # The longest note fits, however it is escaped.
 LONGEST_BODY = 32 * 1024
@@ -35,10 +34,6 @@ class Write(NamedTuple):
 
 
 _NOTES, _ACKNOWLEDGEMENTS = "/api/v1/notes", "/api/v1/acknowledgements"
-READS = (
-    Endpoint(_NOTES, notes.notes, "What people have written at steps."),
-    Endpoint(_ACKNOWLEDGEMENTS, notes.acknowledgements, "The acknowledgements that hold."),
-)
 WRITES = (
     Write("POST", _NOTES, "/add-note", notes.add_note, "Write a note at a step."),
     Write("DELETE", _NOTES, "/delete-note", notes.delete_note, "Delete a note."),
