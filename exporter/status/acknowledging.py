@@ -70,7 +70,7 @@ def is_outgrown(acknowledgement: Acknowledgement, members: Sequence[Finding]) ->
     for member in members:
         rank, mark = LEVELS.index(member.severity), marks.get(_subject(member))
         has_grown = mark and mark.size and (_size(member) or 0) > WORSE_BY * mark.size
-        if rank < worst or (rank == worst and has_grown):
+        if rank < worst or (rank == worst and has_grown and member.state is not State.RECOVERED):
             return True
     return False
 

@@ -144,7 +144,7 @@ def test_a_lasting_bad_level_is_green_only_while_it_is_acknowledged(rig):
     assert standing(rig.wait(61)) == ("degraded", "warning")
 
 
-def test_what_users_wrote_outlives_a_damaged_index(rig):
+def test_what_users_wrote_outlives_a_damaged_index_and_retention(rig):
     history(rig.run, [*HEALTHY, TIMEOUTS])
     acknowledge(rig.scan()).raise_for_status()
     note = rig.send("POST", NOTES, json={"run": "run", "text": "drained the bad hosts"}).json()
@@ -154,6 +154,9 @@ def test_what_users_wrote_outlives_a_damaged_index(rig):
     rig.start().scan()
     assert (rig.rows("notes"), alerts(rig), standing(rig)[0]) == ([note], {}, "shifted")
     assert "drained" not in rig.scrape().text
+    rig.start(retention=0).scan().wait(48 * HOUR).wait(MINUTE)
+    assert rig.api("samples", step=3).status_code == 410
+    assert (rig.rows("notes"), len(rig.rows("acknowledgements"))) == ([note], 1)
     assert rig.send("DELETE", NOTES, params={"id": note["id"]}).json() == note
     assert rig.start().rows("notes") == []
 
