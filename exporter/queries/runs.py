@@ -35,7 +35,6 @@ from exporter.queries.rows import (
 from exporter.signals.registry import Signals
 from exporter.signals.step import UNKNOWN
 from exporter.signals.summary import Summary
-from exporter.status.snapshots import RunSnapshot
 from exporter.status.state import precedence, state_of
 from exporter.trainers.places import Split
 
@@ -286,15 +285,6 @@ def _shift_row(links: Links, run: str, split: Split, shift: Shift, leads: bool) 
 def shifts_of(context: QueryContext, run: str, split: Split) -> tuple[Shift, ...]:
     view = context.snapshot(run)
     return view.splits[split].shifts if view and split in view.splits else ()
-
-
-def stop_reason_advice(
-    context: QueryContext, view: RunSnapshot, steps: list[StepRow]
-) -> str | None:
-    """What would supply a stop reason, if these steps have samples and none records one."""
-    if wording.recorded_shares(steps).get("stop_reason") != 0:
-        return None
-    return context.layouts.named(view.layout).stop_reason_advice
 
 
 def covers(shift: Shift | ShiftRow, step: int) -> bool:

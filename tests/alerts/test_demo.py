@@ -32,7 +32,7 @@ def test_the_demo_has_its_incidents_a_resume_and_a_healthy_run_to_compare_with(r
 
 
 def test_each_request_of_the_page_for_agents_finds_something_in_the_demo(rig):
-    requests = re.findall(r"^    GET (\S+)$", rig.get("/static/llms.txt").text, re.M)
+    requests = re.findall(r"^    GET (\S+)$", rig.get("/llms.txt").text, re.M)
     sample_id = rig.rows("samples", run="demo", step=57, reason="env_error")[0]["id"]
     assert len(requests) > 10
     for request in requests:
