@@ -297,9 +297,9 @@ def _datasets() -> Json:
         ),
         [
             text("dataset").linked(newest),
-            verdict("verdict", "shift in").wide(130),
+            verdict("verdict", "shift in").wide(170),
             share("Value #A", "share of samples").as_bar().wide(160),
-            number("Value #B", "mean reward").wide(130),
+            number("Value #B", "mean reward").wide(120),
             number("Value #C", "mean turns", decimals=1).wide(120),
             ending("reason", "commonest abnormal ending").wide(230),
             share("Value #D", "its share").as_bar("orange").wide(160),

@@ -117,7 +117,9 @@ def trend(
         lines["custom.axisSoftMax"] = 0.1
     if link:
         lines["links"] = [link | {"oneClick": True}]
-    overrides = [override(x, {"unit": "none", "decimals": 0, "custom.axisLabel": x})]
+    # Steps are on nearly every x axis, and a label takes a quarter of a small chart's height.
+    label = {} if x == "step" else {"custom.axisLabel": x}
+    overrides = [override(x, {"unit": "none", "decimals": 0} | label)]
     if lines:
         overrides.append(override(f"/^(?!({x}|{SHIFT_MARK}|{NOTE_MARK})$).*/", lines, "byRegexp"))
     if has_marks:

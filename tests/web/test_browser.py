@@ -363,6 +363,7 @@ def test_markup_neither_runs_nor_loads_anything(page, exporter):
         page.get_by_role("link", name="Where else did this occur?"),
         page.get_by_role("link", name="Datasets"),
         page.get_by_role("link", name="Compare"),
+        page.locator(".tabs").get_by_role("link", name="Changes"),
         page.get_by_role("link", name="Tasks"),
         page.locator("table.tasks .name a"),
         page.locator("table.history a.strong"),
