@@ -22,10 +22,10 @@ from exporter.queries.links import Links
 from exporter.queries.reasons import reason_for
 from exporter.queries.wording import describe, describe_shift, link_to
 from exporter.receivers import Message, Receiver
+from exporter.status.finding import Finding
 from exporter.status.snapshots import SnapshotStore
 from exporter.status.state import (
     LEVELS,
-    Finding,
     Level,
     RunState,
     State,

@@ -1,6 +1,7 @@
 """The digest as plain lines, which survive being pasted into a chat. Secrets are masked."""
 
 import os
+import re
 import sys
 import time
 from collections.abc import Iterator
@@ -12,6 +13,8 @@ from exporter.text import counted, printable
 
 _COLOURS = {"critical": "1;31", "warning": "1;33", None: "1"}
 """The worst comes first."""
+# How chats mention people. Other markup stays, so that a quoted command can be copied.
+_MENTION = re.compile(r"(?<!\w)@(?=\w)|<(?=!)")
 
 
 def say(line: str) -> None:
@@ -58,8 +61,12 @@ def _event_lines(event: Event, now: float) -> Iterator[str]:
     when = clock_time(event.at, now)
     if event.ended_at is not None:
         when += f" to {clock_time(event.ended_at, event.at)}"
-    yield printable(masked(f"- {when} {event.label}: {event.summary}"))
+    yield _quoted(f"- {when} {event.label}: {event.summary}")
     if event.cause:
-        yield printable(f"  Why: {masked(event.cause)}")
+        yield _quoted(f"  Why: {event.cause}")
     if event.url and event.kind in ("incident", "finding"):
         yield printable(f"  {masked_link(event.url)}")
+
+
+def _quoted(text: str) -> str:
+    return _MENTION.sub(lambda match: "＠" if match[0] == "@" else "＜", printable(masked(text)))

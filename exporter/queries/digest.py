@@ -28,10 +28,10 @@ from exporter.queries.digest_rows import (
 )
 from exporter.queries.parameters import BadParameter, NotFound, Query
 from exporter.queries.reasons import reason_for
+from exporter.status.finding import Finding
 from exporter.status.snapshots import USUAL_PACE_STEPS, RunSnapshot, SplitSnapshot
 from exporter.status.state import (
     LEVELS,
-    Finding,
     State,
     blind_spots,
     level_findings,

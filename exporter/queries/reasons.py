@@ -11,7 +11,7 @@ from exporter.queries.context import QueryContext
 from exporter.queries.explain import explain
 from exporter.queries.parameters import ExplainQuery
 from exporter.queries.rows import ExplanationRow
-from exporter.status.state import Finding
+from exporter.status.finding import Finding
 from exporter.text import shortened
 
 TEXT_SECONDS = 3.0

@@ -16,7 +16,7 @@ from exporter.signals.registry import BUILT_IN
 from exporter.signals.step import UNKNOWN
 from exporter.status.acknowledging import reviewed, with_acknowledgements
 from exporter.status.finding import LEVELS as LEVELS
-from exporter.status.finding import Finding as Finding
+from exporter.status.finding import Finding
 from exporter.status.finding import Level as Level
 from exporter.status.finding import State as State
 from exporter.status.finding import alert_of as alert_of

@@ -77,6 +77,11 @@ def test_fail_on_shift_exits_3_until_the_shift_is_over_or_the_run_is_finished(tm
     assert status("--fail-on-shift") == 0
 
 
+def test_a_pasted_digest_mentions_nobody(tmp_path):
+    history(tmp_path / "run", [*HEALTHY, *[rows("<!here> @channel", range(48))] * 2])
+    assert "stop reason ＜!here> ＠channel rose" in report(tmp_path / "run").stdout
+
+
 def test_the_verdict_and_every_problem_file_are_shown(tmp_path):
     history(tmp_path, [rows("env_error", range(72))] * 10)
     write(tmp_path / "rollout_data" / "10.pt", b"not a dump")

@@ -6,7 +6,8 @@ from exporter.colours import Palette
 from exporter.detect.shift import Shift
 from exporter.queries import runs
 from exporter.queries.context import QueryContext
-from exporter.status.state import Finding, RunState, precedence
+from exporter.status.finding import Finding
+from exporter.status.state import RunState, precedence
 
 
 def palette_of(context: QueryContext, run: str | None) -> Palette:

@@ -11,7 +11,8 @@ from exporter.queries import runs
 from exporter.queries.context import QueryContext
 from exporter.queries.parameters import StepsQuery
 from exporter.signals.summary import Summary
-from exporter.status.state import Finding, precedence, state_of
+from exporter.status.finding import Finding
+from exporter.status.state import precedence, state_of
 from exporter.web.charts import AMBER, BLUE, LINE_COLOURS, Chart, Series
 from exporter.web.pages.common import happened, incidents, palette_of
 from exporter.web.pages.signals import endings_chart, signal_charts
