@@ -225,6 +225,9 @@ class _Deriver:
         downwards = map(steps.__getitem__, range(at, -1, -1))
         since = end + SHORTEST_RESTART_SECONDS
         redone = list(takewhile(lambda step: time_of(step) >= since, downwards))
+        # A writer that appended to some of these steps has not overwritten the others.
+        if len(set(map(_was_found_redone, redone))) > 1:
+            return None
         times = list(map(time_of, redone))
         # All old files may have been packed by a script.
         is_too_quick = max(times) - min(times) < SHORTEST_STEP_SECONDS * (len(redone) - 1)
@@ -277,14 +280,18 @@ class _Deriver:
         """Both takes came in one read, so only the steps around can say which resume parts them."""
         at = self._at(step.step)
         follows_on = at and self._steps[at - 1].sketch.restarts
-        launch = max(
-            (e for e in launches if e.step == step.step or follows_on), key=_NUMBER, default=None
-        )
-        firsts = (each.sketch.first for each in self._steps[at + 2 : at + 3] if not restart.in_log)
-        # An attempt that had gone two steps further cannot have come back to this one.
-        if launch and any(launch.cut.precedes(first) and first < restart.at for first in firsts):
+        fitting = (each for each in launches if each.step == step.step or follows_on)
+        if not (highest_first := sorted(fitting, key=_NUMBER, reverse=True)):
             return None
-        return launch
+        own = (each for each in step.sketch.restarts if each.writer == restart.writer)
+        if later_takes := sum(each.position > restart.position for each in own):
+            return highest_first[: later_takes + 1][-1]
+        # The last take is as new as its file. An attempt that had gone two steps further by then
+        # cannot have come back to write it.
+        firsts = (each.sketch.first for each in self._steps[at + 2 : at + 3] if not restart.in_log)
+        if any(highest_first[0].cut.precedes(first) and first < restart.at for first in firsts):
+            return None
+        return highest_first[0]
 
     @staticmethod
     def _reaches(launch: Launch, step: Step) -> bool:
@@ -406,6 +413,12 @@ class _Deriver:
 
 def _lies_at(cut: Cut, restart: Restart) -> bool:
     return cut.precedes(restart.at) and not cut.precedes(restart.before)
+
+
+def _was_found_redone(step: Step) -> bool:
+    """Whether its files held a second take when they were first read."""
+    sketch = step.sketch
+    return any(each.position and each.at.time <= sketch.first_whole_at for each in sketch.restarts)
 
 
 def _repeats_slots(step: Step) -> bool:

@@ -1,6 +1,7 @@
 """Random histories of each kind of writer, against an independent count. See histories.py."""
 
 import os
+from itertools import product
 
 import pytest
 
@@ -9,6 +10,9 @@ from tests.ledger.histories import WRITERS, History
 from tests.support.rig import Rig
 
 HISTORIES = int(os.environ.get("HISTORIES", 18))
+SEEDS = range(-(-HISTORIES // len(WRITERS)))
+# Three resumes unwatched, three takes in one read, and a resume below steps that are out of order.
+RARE = [("appended steps", seed) for seed in (56, 114, 204)]
 
 
 def assert_a_full_derivation_gives_the_same(rig):
@@ -24,8 +28,7 @@ def assert_a_full_derivation_gives_the_same(rig):
     ]
 
 
-@pytest.mark.parametrize("seed", range(-(-HISTORIES // len(WRITERS))))
-@pytest.mark.parametrize("writer", WRITERS)
+@pytest.mark.parametrize(("writer", "seed"), dict.fromkeys([*product(WRITERS, SEEDS), *RARE]))
 def test_a_history_is_counted_as_it_happened(rig, tmp_path, writer, seed):
     history = History(rig, seed, writer)
     history.play(events=20)
