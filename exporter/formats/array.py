@@ -47,6 +47,12 @@ class ArrayFile(JsonlFile):
     def bookmark(self) -> dict[str, Any]:
         return {} if self._is_array else super().bookmark()
 
+    def resume(self, bookmark: bytes) -> bool:
+        # Only lines go on, and another look at the start of a gzip file would lose the place in it.
+        if resumes := super().resume(bookmark):
+            self._is_array = False
+        return resumes
+
     def first_rows(self, wanted: Wanted) -> Iterator[Row]:
         if not self._is_array:
             yield from super().first_rows(wanted)
