@@ -150,7 +150,8 @@ def _batches(job: Job, file: RowFile, rules: Rules, signature: Signature) -> Ite
     def cut(origin: Origin) -> Batch:
         batch = Batch(origin, signature, b"", from_start)
         samples.move_into(batch, file.unit)
-        if layout.splits_of:
+        # A log of single rows does not show where one call of the logger ended.
+        if layout.splits_of and (layout.leaves or origin.step is not None):
             carried.logged = sort_logged(batch, layout, job.path, carried.logged)
         batch.bookmark = msgspec.msgpack.encode(file.bookmark() | msgspec.to_builtins(carried))
         if from_start and not batch.segments and origin.step is not None:
