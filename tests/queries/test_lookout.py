@@ -127,7 +127,7 @@ def test_a_wording_that_takes_over_is_a_warning_and_a_lesser_one_is_only_shown(r
     (info,) = rig.scrape().select("rollout_finding_info", summary=summary)
     assert wording in rig.get(info.labels["link"]).text
     assert "careful" not in rig.get("/metrics").text
-    assert messages() == []
+    assert [message.partition("\n")[0] for message in messages()] == [f"run: {summary}"]
 
 
 def test_learning_a_format_is_no_takeover(rig):

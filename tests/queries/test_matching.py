@@ -111,7 +111,7 @@ def test_the_place_in_a_list_is_kept_across_steps_pages_and_siblings(rig):
     assert "3 of 9" in shown
     shown = follow(rig, follow(rig, shown, "Next →"), "Next →")
     assert ("5 of 9" in shown, "2 · step 1" in shown) == (True, True)
-    sibling = follow(rig, shown, "1")
+    sibling = follow(rig, shown, '1 <span class="reward">[^<]*</span>')
     assert 'id="row-1-2-0"' in follow(rig, sibling, "Back to the list")
     back = follow(rig, follow(rig, sibling, "← Previous"), "← Previous")
     assert ("3 of 9" in back, "3 · step 2" in back) == (True, True)

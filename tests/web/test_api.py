@@ -209,8 +209,8 @@ def test_the_numbers_of_each_dataset_and_of_several_runs(rig):
     ]
     rows = rig.rows("compare", run=["other", "", "absent", "run", "other"], from_step=3)
     assert [tuple(row.values()) for row in rows] == [
-        ("other", 7, 0.5, 1, 2, 5),
-        ("run", 3, 0.5, 0.125, 2, 5),
+        ("other", 7, 0.5, 1, 0, 2, 5),
+        ("run", 3, 0.5, 0.125, 0.25, 2, 5),
     ]
 
 

@@ -8,6 +8,7 @@ import pytest
 from exporter.queries import pools
 from exporter.queries.warming import Warmer
 from exporter.queries.wording import describe
+from exporter.signals.own import SignalEntry
 from exporter.status.state import state_of
 from tests.support.dumps import append, lines, sample, samples, write_jsonl
 from tests.support.rig import Rig
@@ -153,6 +154,8 @@ def failing(quarters):
 
 def test_a_shift_says_which_steps_its_level_is_of(rig):
     write_log(rig.run, {n: failing(0 if n < 15 else 2 if n < 25 else 3) for n in range(30)})
+    # Its rewards are all equal, which is another matter.
+    rig.start(signals=(SignalEntry(name="flat_groups", bad="never"),))
     (run,) = rig.settle().rows("runs")
     assert "to 75% since train step 15 (75% is the level of steps 27 to 29)" in run["summary"]
     assert run["shift"]["current_steps"] == [27, 28, 29]
