@@ -281,17 +281,17 @@ class _Deriver:
         at = self._at(step.step)
         follows_on = at and self._steps[at - 1].sketch.restarts
         fitting = (each for each in launches if each.step == step.step or follows_on)
-        if not (highest_first := sorted(fitting, key=_NUMBER, reverse=True)):
+        if not (launches := sorted(fitting, key=_NUMBER)):
             return None
         own = (each for each in step.sketch.restarts if each.writer == restart.writer)
         if later_takes := sum(each.position > restart.position for each in own):
-            return highest_first[: later_takes + 1][-1]
+            return launches[-later_takes - 1 :][0]
         # The last take is as new as its file. An attempt that had gone two steps further by then
         # cannot have come back to write it.
         firsts = (each.sketch.first for each in self._steps[at + 2 : at + 3] if not restart.in_log)
-        if any(highest_first[0].cut.precedes(first) and first < restart.at for first in firsts):
-            return None
-        return highest_first[0]
+        launch = max(launches, key=_NUMBER)
+        has_gone_on = any(launch.cut.precedes(first) and first < restart.at for first in firsts)
+        return None if has_gone_on else launch
 
     @staticmethod
     def _reaches(launch: Launch, step: Step) -> bool:

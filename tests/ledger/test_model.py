@@ -11,8 +11,8 @@ from tests.support.rig import Rig
 
 HISTORIES = int(os.environ.get("HISTORIES", 18))
 SEEDS = range(-(-HISTORIES // len(WRITERS)))
-# Three resumes unwatched, three takes in one read, and a resume below steps that are out of order.
-RARE = [("appended steps", seed) for seed in (56, 114, 204)]
+# Several takes of a step in one read, and a resume just below steps that came out of order.
+RARE = [("appended steps", seed) for seed in (56, 114, 204)] + [("appended ranks", 89)]
 
 
 def assert_a_full_derivation_gives_the_same(rig):
