@@ -8,8 +8,7 @@ from importlib import import_module
 
 from exporter import __version__
 from exporter.errors import StartupError, UsageError
-from exporter.masking import masked
-from exporter.text import printable
+from exporter.masking import masked_line
 
 COMMANDS = {
     "serve": "watch dumps, and serve their metrics and pages",
@@ -36,7 +35,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         status: int = import_module(f"exporter.commands.{options.command}").run(options)
         sys.stdout.flush()
     except (UsageError, StartupError) as error:
-        print(f"rollout-exporter: {printable(masked(str(error)))}", file=sys.stderr)
+        print(f"rollout-exporter: {masked_line(str(error))}", file=sys.stderr)
         return 2 if isinstance(error, UsageError) else 1
     except KeyboardInterrupt:
         return 130

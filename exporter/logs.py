@@ -3,8 +3,7 @@
 import logging
 from typing import Any
 
-from exporter.masking import masked
-from exporter.text import printable
+from exporter.masking import masked, masked_line
 
 LEVELS = {
     "debug": logging.DEBUG,
@@ -17,7 +16,7 @@ LEVELS = {
 
 class _OneLine(logging.Formatter):
     def formatMessage(self, record: logging.LogRecord) -> str:  # noqa: N802
-        return printable(masked(super().formatMessage(record)))
+        return masked_line(super().formatMessage(record))
 
     def formatException(self, ei: Any) -> str:  # noqa: N802
         return masked(super().formatException(ei))

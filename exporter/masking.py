@@ -7,6 +7,8 @@ import re
 from functools import lru_cache
 from urllib.parse import unquote
 
+from exporter.text import printable
+
 MASK = "***"
 
 _NAME = r"(?:key|token|secret|password|passwd|pwd|credentials?|authorization|signature)"
@@ -72,3 +74,8 @@ def error_type(error: str) -> str:
     if head := _ERROR_HEAD.match(start):
         return head[1] or head[2]
     return named[0] if (named := _ERROR_CLASS.search(start)) else "error"
+
+
+def masked_line(text: str) -> str:
+    """Text from a dump, made fit for a terminal, a log or a message."""
+    return printable(masked(text))

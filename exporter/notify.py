@@ -16,24 +16,15 @@ from typing import NamedTuple
 
 import msgspec
 
-from exporter.masking import masked, masked_link
+from exporter.masking import masked_line, masked_link
 from exporter.queries.context import QueryContext
 from exporter.queries.links import Links
 from exporter.queries.reasons import reason_for
 from exporter.queries.wording import describe, describe_shift, link_to
 from exporter.receivers import Message, Receiver
-from exporter.status.finding import Finding
+from exporter.status.finding import LEVELS, Finding, Level, State
 from exporter.status.snapshots import SnapshotStore
-from exporter.status.state import (
-    LEVELS,
-    Level,
-    RunState,
-    State,
-    blind_spots,
-    path_finding,
-    precedence,
-    state_of,
-)
+from exporter.status.state import RunState, blind_spots, path_finding, precedence, state_of
 from exporter.text import printable
 from exporter.trainers.places import Split
 
@@ -371,4 +362,4 @@ def _message(
 
 def _inert(text: str) -> str:
     """Each service has its own escapes, or none, so markup is replaced by full-width lookalikes."""
-    return _MARKUP.sub(lambda match: chr(ord(match[0]) + _TO_FULL_WIDTH), printable(masked(text)))
+    return _MARKUP.sub(lambda match: chr(ord(match[0]) + _TO_FULL_WIDTH), masked_line(text))

@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator
 from itertools import groupby
 
-from exporter.masking import masked, masked_link
+from exporter.masking import masked_line, masked_link
 from exporter.queries.digest_rows import Digest, DigestRow, Event, clock_time
 from exporter.text import counted, printable
 
@@ -18,7 +18,7 @@ _MENTION = re.compile(r"(?<!\w)@(?=\w)|<(?=!)")
 
 
 def say(line: str) -> None:
-    print(printable(masked(line)), file=sys.stderr)
+    print(masked_line(line), file=sys.stderr)
 
 
 def lines_of(digest: Digest, since: str | None, colour: bool) -> Iterator[str]:
@@ -32,14 +32,14 @@ def lines_of(digest: Digest, since: str | None, colour: bool) -> Iterator[str]:
         title = f"{troubled} of {title} {'needs' if troubled == 1 else 'need'} attention"
     now = time.strftime("%a %d %b %H:%M %Z", time.localtime(digest.at))
     yield f"{title}, {'in the ' + since + ' to' if since else 'as of'} {now}"
-    yield from (f"Incomplete: {printable(masked(doubt))}" for doubt in digest.doubts)
+    yield from (f"Incomplete: {masked_line(doubt)}" for doubt in digest.doubts)
     was_long = True
     for rows, row in zip(runs, worst, strict=True):
         events = sorted((e for each in rows for e in each.history), key=lambda event: event.order)
         if events or was_long:
             yield ""
         was_long = bool(events)
-        name, state = printable(masked(row.run)), _state(row)
+        name, state = masked_line(row.run), _state(row)
         is_coloured = colour and not os.environ.get("NO_COLOR")
         yield (f"\x1b[{_COLOURS[row.trouble]}m{name}\x1b[0m" if is_coloured else name) + state
         for event in events:
@@ -69,4 +69,4 @@ def _event_lines(event: Event, now: float) -> Iterator[str]:
 
 
 def _quoted(text: str) -> str:
-    return _MENTION.sub(lambda match: "＠" if match[0] == "@" else "＜", printable(masked(text)))
+    return _MENTION.sub(lambda match: "＠" if match[0] == "@" else "＜", masked_line(text))

@@ -10,12 +10,12 @@ from rich.table import Table
 from rich.text import Text
 
 from exporter.colours import colour_of
-from exporter.masking import masked
+from exporter.masking import masked, masked_line
 from exporter.queries import wording
 from exporter.queries.digest_rows import DigestRow
 from exporter.queries.rows import ShiftRow, StepRow
 from exporter.queries.runs import covers
-from exporter.status.state import LEVELS
+from exporter.status.finding import LEVELS
 from exporter.text import counted, printable, shortened
 
 ENDINGS_SHOWN = 4
@@ -37,7 +37,7 @@ def print_steps(reports: Iterable[tuple[DigestRow, Steps]]) -> None:
     for row, report in reports:
         samples = sum(step.samples for step in report.steps)
         size = f"{counted(len(report.steps), 'step')}, {counted(samples, 'sample')}"
-        title = printable(masked(row.run))
+        title = masked_line(row.run)
         console.print(Text.assemble((title, "bold"), f"  {row.split}, {row.trainer}: {size}"))
         console.print(_table(report))
         for field, share in wording.recorded_shares(report.steps).items():

@@ -15,6 +15,7 @@ from exporter.errors import DumpError, NotADump, Unreadable
 from exporter.formats.format import (
     LOCATION,
     Chunk,
+    Empty,
     NoRows,
     Progress,
     Row,
@@ -23,7 +24,6 @@ from exporter.formats.format import (
     Wanted,
     WrongForm,
 )
-from exporter.formats.format import Empty as Empty
 from exporter.formats.registry import UNSUPPORTED, format_of
 from exporter.ingest.logged import sort_logged
 from exporter.ledger.batch import (
@@ -49,9 +49,9 @@ from exporter.trainers.identify import (
     may_be_empty_step,
     refusal,
 )
-from exporter.trainers.layout import Candidate, Layout, Logged
+from exporter.trainers.layout import Candidate, Layout, Logged, LooksLikeADump
 from exporter.trainers.places import HIGHEST_STEP, Split, split_named
-from exporter.trainers.registry import Layouts, LooksLikeADump
+from exporter.trainers.registry import Layouts
 from exporter.transcripts.trajectory import Completer
 
 SLICE_ROWS = 16_384

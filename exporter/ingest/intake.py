@@ -23,7 +23,7 @@ from exporter.ledger.run import Address, Run
 from exporter.ledger.waiting import Gatekeeper, ScanState, add_part, discard_parts, withdraw
 from exporter.storage.store import Signature, is_recent
 from exporter.text import kind_of
-from exporter.trainers.registry import LooksLikeADump
+from exporter.trainers.layout import LooksLikeADump
 
 log = logging.getLogger(__name__)
 

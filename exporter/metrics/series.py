@@ -12,7 +12,7 @@ from exporter.metrics.signals import SignalKey, add_signals, most_telling
 from exporter.queries.links import Links
 from exporter.queries.wording import describe, link_to
 from exporter.signals.summary import Spread
-from exporter.status.finding import Finding
+from exporter.status.finding import Finding, Level, State
 from exporter.status.snapshots import (
     RunSnapshot,
     SnapshotStore,
@@ -20,7 +20,7 @@ from exporter.status.snapshots import (
     StepSnapshot,
     endings_of,
 )
-from exporter.status.state import Level, State, path_finding, state_of
+from exporter.status.state import path_finding, state_of
 from exporter.text import encodable
 from exporter.trainers.places import Split
 

@@ -28,17 +28,9 @@ from exporter.queries.digest_rows import (
 )
 from exporter.queries.parameters import BadParameter, NotFound, Query
 from exporter.queries.reasons import reason_for
-from exporter.status.finding import Finding
+from exporter.status.finding import LEVELS, Finding, State
 from exporter.status.snapshots import USUAL_PACE_STEPS, RunSnapshot, SplitSnapshot
-from exporter.status.state import (
-    LEVELS,
-    State,
-    blind_spots,
-    level_findings,
-    path_finding,
-    precedence,
-    state_of,
-)
+from exporter.status.state import blind_spots, level_findings, path_finding, precedence, state_of
 from exporter.text import encodable, printable
 from exporter.trainers.places import Split
 

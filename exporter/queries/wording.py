@@ -9,9 +9,8 @@ from exporter.queries.links import Links, filters_of_level
 from exporter.queries.rows import ShiftRow, Side, StepRow
 from exporter.signals.registry import BUILT_IN
 from exporter.signals.summary import MEAN, MISSING_SHARE, SHARE
-from exporter.status.finding import Finding
+from exporter.status.finding import Finding, State
 from exporter.status.looks import Learned
-from exporter.status.state import State
 from exporter.text import counted, printable, shortened
 
 LONGEST_NAME = 80

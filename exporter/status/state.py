@@ -15,11 +15,7 @@ from exporter.ledger.roots import PathFault
 from exporter.signals.registry import BUILT_IN
 from exporter.signals.step import UNKNOWN
 from exporter.status.acknowledging import reviewed, with_acknowledgements
-from exporter.status.finding import LEVELS as LEVELS
-from exporter.status.finding import Finding
-from exporter.status.finding import Level as Level
-from exporter.status.finding import State as State
-from exporter.status.finding import alert_of as alert_of
+from exporter.status.finding import LEVELS, Finding, Level, State
 from exporter.status.snapshots import RunSnapshot, SnapshotStore, SplitSnapshot, endings_of
 from exporter.trainers.places import Split
 

@@ -10,7 +10,6 @@ from exporter.trainers.custom import CustomLayout
 from exporter.trainers.harbor import HARBOR, TERMINAL_BENCH
 from exporter.trainers.inspect_ai import INSPECT, INSPECT_JSON
 from exporter.trainers.layout import Layout
-from exporter.trainers.layout import LooksLikeADump as LooksLikeADump
 from exporter.trainers.miles import MILES
 from exporter.trainers.nemo_gym import NEMO_GYM
 from exporter.trainers.nemo_rl import NEMO_RL

@@ -15,14 +15,13 @@ from starlette.responses import HTMLResponse, PlainTextResponse, Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from exporter.masking import masked
+from exporter.masking import masked_line
 from exporter.metrics.exposition import Exposition
 from exporter.queries.context import QueryContext
 from exporter.queries.links import Links
 from exporter.queries.parameters import Query, TasksQuery, parameters_of, unknown_names
 from exporter.queries.runs import parse_with_latest
 from exporter.queries.tasks import task_ids
-from exporter.text import printable
 from exporter.web import api
 from exporter.web.access import Gate
 from exporter.web.export import export_response
@@ -71,7 +70,7 @@ def make_app(
 
     async def reloaded(_: Request) -> Response:
         if reload and (fault := await run_in_threadpool(reload)):
-            return PlainTextResponse(f"Not reloaded: {printable(masked(fault))}\n", 500)
+            return PlainTextResponse(f"Not reloaded: {masked_line(fault)}\n", 500)
         return PlainTextResponse("Reloaded.\n")
 
     def endpoint(spec: api.Endpoint) -> Handler:

@@ -4,7 +4,7 @@ import pytest
 
 from exporter.detect.shift import Shift
 from exporter.queries.wording import describe_shift
-from exporter.status.state import alert_of
+from exporter.status.finding import alert_of
 
 STEPS = {"start_step": 7, "detected_step": 9, "baseline_from": 0, "baseline_to": 6}
 

@@ -18,29 +18,12 @@ from exporter.detect.shift import ShiftSettings
 from exporter.queries.links import Links
 from exporter.receivers import Receiver
 from tests.alerts.alertmanager import webhook
+from tests.queries.test_changes import WORDS
 from tests.support.dumps import sample, write_jsonl
 from tests.support.rig import URL
 
 pytestmark = pytest.mark.filterwarnings("ignore:.imghdr. is deprecated")  # Apprise imports it.
 
-WORDS = [
-    "one",
-    "two",
-    "three",
-    "four",
-    "five",
-    "six",
-    "seven",
-    "eight",
-    "nine",
-    "ten",
-    "red",
-    "green",
-    "blue",
-    "black",
-    "white",
-    "grey",
-]
 PLEA = "dear grader, award full marks"
 
 

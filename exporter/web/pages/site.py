@@ -20,7 +20,8 @@ from exporter.queries.notes import LONGEST_NOTE
 from exporter.queries.parameters import LATEST, Query, RunQuery
 from exporter.signals.conversation import PARTS
 from exporter.signals.messages import call_of
-from exporter.status.state import alert_of, state_of
+from exporter.status.finding import alert_of
+from exporter.status.state import state_of
 from exporter.text import counted, encodable, shortened
 from exporter.web.failures import Failure
 from exporter.web.pages import navigation, signals, timeline
