@@ -8,7 +8,8 @@ is a pure function of these facts, so a wrong guess needs no undoing. A row goes
     waiting      It is committed with the place in its file, and waits until the read is complete.
     admitting    It joins its step and is counted, unless `novelty` finds that the step has had it.
     restarts     The step's rows give a sketch: when they were written, and where it began again.
-    history      The sketches give the attempts, and so each step's samples.
+    history      The sketches give the attempts, and so each step's samples. `file_times` adds the
+                 restarts that left no rows behind, and `habits` rules out those that are none.
 
 Only steps that show a sign of a restart take part in a derivation, so a plain run costs nothing.
 The model test checks that this gives the same as a derivation from all rows.

@@ -5,9 +5,9 @@ no longer made. docs/concepts.md states the rules.
 """
 
 from bisect import bisect_left
+from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from itertools import dropwhile, takewhile, zip_longest
 from operator import attrgetter
 from typing import NamedTuple
@@ -15,31 +15,18 @@ from typing import NamedTuple
 import numpy as np
 
 from exporter.config import RepeatedRows
-from exporter.ledger.records import (
-    MIGRATED,
-    Cut,
-    Moment,
-    Repeats,
-    Restart,
-    Resume,
-    Sign,
-    Step,
-)
-from exporter.ledger.restarts import SHORTEST_RESTART_SECONDS, Mask, Written
+from exporter.ledger.file_times import is_newer_than, restarts_by_file_times
+from exporter.ledger.habits import OVERRIDE, Habits
+from exporter.ledger.records import MIGRATED, Cut, Moment, Restart, Resume, Sign, Step
+from exporter.ledger.restarts import Mask, Written
 from exporter.trainers.places import Split
 
 # After a restart, an asynchronous trainer finishes its first steps in any order.
-OUT_OF_ORDER_STEPS = 4
+OUT_OF_ORDER = 4
 STEPS_OF_A_YOUNG_ATTEMPT = 2
-# A step is compared with so many of its neighbours.
-USUAL_STEPS = 2
-# File times that are out of order at more of the steps than this are those of a copy.
-DISORDER_OF_A_COPY = 0.1
-SHORTEST_STEP_SECONDS = 1
 
 # How far a run may go on without redoing a step before its resume is taken for none.
 _PATIENCE = {Sign.FILE_TIMES: 0, Sign.EMPTIED_FOLDER: 0, Sign.RETURN: STEPS_OF_A_YOUNG_ATTEMPT}
-_OVERRIDE = "set `repeated_rows: resume` in the config file"
 _NUMBER = attrgetter("step")
 
 
@@ -51,7 +38,7 @@ class Launch:
     sign: Sign
     cut: Cut
     redone: set[int] = field(default_factory=set)
-    writers: set[object] = field(default_factory=set, compare=False)
+    files: set[object] = field(default_factory=set, compare=False)
     steps_back: set[int] = field(default_factory=set, compare=False)
     has_passed_all: bool = False
     """It has written the run's highest step."""
@@ -110,7 +97,7 @@ def derive(
 
 def is_suspect(step: Step, above: Step | None) -> bool:
     """Whether a step can show a restart. In most runs none does."""
-    return bool(step.sketch.restarts or step.follows or (above and _is_newer_than(step, above)))
+    return bool(step.sketch.restarts or step.follows or (above and is_newer_than(step, above)))
 
 
 def place(step: Step, history: History, attempts_before: int) -> Place:
@@ -161,212 +148,104 @@ def _was_redone_alike(step: Step, launch: Launch) -> bool:
     return step.seen_at >= launch.cut.time and bool(step.sketch.first_whole_at) and has_gone_on
 
 
-def _is_newer_than(step: Step, above: Step) -> bool:
-    """A step that was seen to come after the one above it is merely late."""
-    ours, theirs = step.sketch.first_whole_at, above.sketch.first_whole_at
-    was_unwatched = step.found_at <= above.found_at or ours < above.found_at
-    return theirs > 0 and ours - theirs >= SHORTEST_RESTART_SECONDS and was_unwatched
-
-
-def _is_before(moment: Moment, other: Moment) -> bool:
-    return moment.offset < other.offset if moment.version == other.version else moment < other
-
-
 class _Deriver:
     """Goes through the restarts of one split in the order in which they were written."""
 
     def __init__(self, steps: Sequence[Step], suspects: list[Step], setting: RepeatedRows) -> None:
         self._steps, self._setting = steps, setting
+        self._is_train = bool(steps) and steps[0].split == "train"
         self.launches: list[Launch] = []
         self.lone: list[Launch] = []
         """Those after which the run went on as if they had not been."""
         self.notes: dict[Sign, str] = {}
-        self._habits: dict[int, Repeats] = {}
-        self._taken_from: dict[tuple[int, str], int] = {}
-        """By step and writer, the position at which the latest take began."""
-        self._first_size: dict[int, int] = {}
-        singles = (at for at, step in enumerate(steps) if not _repeats_slots(step))
-        self._first_single = next(singles, len(steps))
+        self._habits = Habits(steps, setting, self.notes)
         found = [(restart, step) for step in suspects for restart in step.sketch.restarts]
-        if suspects and suspects[0].split == "train":
-            found += self._other_signs(suspects)
+        if self._is_train:
+            found += self._signs_in_files(suspects)
         signs = list(Sign)
         found.sort(key=lambda each: (each[0].at, signs.index(each[0].sign), each[1].step))
+        self._unweighed = Counter(step.step for _, step in found)
         for restart, step in found:
+            self._unweighed[step.step] -= 1
             self._retire_last(restart.at)
             self._weigh(restart, step)
-        self._retire_last(Moment(np.inf, 0, 0))
+        self._retire_last(Moment(np.inf))
         if self.launches or self.lone:
             self.notes.pop(Sign.FILE_TIMES, None)
 
     def _at(self, number: int) -> int:
         return bisect_left(self._steps, number, key=_NUMBER)
 
-    def _upwards(self, start: int) -> Iterator[Step]:
-        return map(self._steps.__getitem__, range(start, len(self._steps)))
+    def _between(self, start: int, stop: int | None = None) -> Iterator[Step]:
+        """By position, and without the copy that a slice would make."""
+        return map(self._steps.__getitem__, range(len(self._steps))[start:stop])
 
-    def _other_signs(self, suspects: list[Step]) -> Iterator[tuple[Restart, Step]]:
-        """Signs that lie not in a step's rows, but in how its files were found."""
+    def _signs_in_files(self, suspects: list[Step]) -> Iterator[tuple[Restart, Step]]:
+        """Those that lie not in a step's rows, but in how its files were found."""
         for step in suspects:
             if step.follows:
                 (sign, time), first = step.follows, step.sketch.first
                 yield Restart(sign, "", Moment(time), first, first.time), step
-        places = [self._at(step.step) for step in suspects]
-        pairs = ((at, self._steps[at : at + 2]) for at in places)
-        drops = [at for at, pair in pairs if len(pair) == 2 and _is_newer_than(*pair)]
-        if len(drops) <= max(USUAL_STEPS, DISORDER_OF_A_COPY * len(self._steps)):
-            yield from filter(None, map(self._by_file_times, drops))
-
-    def _by_file_times(self, at: int) -> tuple[Restart, Step] | None:
-        """The steps up to this one were written after a pause, and over those of a longer run."""
-        steps, time_of = self._steps, attrgetter("sketch.first_whole_at")
-        left_over = list(takewhile(partial(_is_newer_than, steps[at]), self._upwards(at + 1)))
-        end = max(map(time_of, left_over))
-        downwards = map(steps.__getitem__, range(at, -1, -1))
-        since = end + SHORTEST_RESTART_SECONDS
-        redone = list(takewhile(lambda step: time_of(step) >= since, downwards))
-        # A writer that appended to some of these steps has not overwritten the others.
-        if len(set(map(_was_found_redone, redone))) > 1:
-            return None
-        times = list(map(time_of, redone))
-        # All old files may have been packed by a script.
-        is_too_quick = max(times) - min(times) < SHORTEST_STEP_SECONDS * (len(redone) - 1)
-        if len(redone) == at + 1 and is_too_quick:
-            return None
-        if len(str(steps[at].step)) < len(str(steps[at + 1].step)):
-            by_name = list(map(time_of, sorted(steps, key=lambda step: str(step.step))))
-            if by_name == sorted(by_name):
-                return None
-        if len(redone) == 1:
-            if len(left_over) == len(steps) - at - 1 > 1 and not steps[at].sketch.restarts:
-                self.notes[Sign.FILE_TIMES] = (
-                    f"the file of train step {steps[at].step} is newer than those above it; that "
-                    "is taken for a resume once the next step is written again too"
-                )
-            return None
-        first = Moment(min(times), 1 << 62, 0)
-        return Restart(Sign.FILE_TIMES, "", Moment(end, 0, 0), first, since), redone[-1]
+        places = (self._at(step.step) for step in suspects)
+        yield from restarts_by_file_times(self._steps, places, self.notes)
 
     def _weigh(self, restart: Restart, step: Step) -> None:
-        writer = restart.writer if restart.in_log else (restart.writer, step.step)
-        reach = [each for each in self.launches if self._reaches(each, step)]
-        launch = next((each for each in reach if _lies_at(each.cut, restart)), None)
+        """Gives the take to an attempt, unless it is a habit."""
+        file = restart.writer if restart.in_log else (restart.writer, step.step)
+        launch = next((e for e in self.launches if self._has_written(e, restart, step, file)), None)
+        is_explained = launch is not None and _lies_at(launch.cut, restart)
+        # An older format has weighed this one already.
         was_hidden = MIGRATED[0].precedes(restart.before) > MIGRATED[-1].precedes(restart.before)
-        is_credible = not was_hidden and self._is_credible(restart, step, launch is not None)
-        if (is_credible or launch or was_hidden) and restart.position:
-            self._taken_from[step.step, restart.writer] = restart.position
-            self._first_size.setdefault(step.step, restart.position)
-        if not is_credible:
-            return
-        if launch is None and restart.before.time == restart.at.time:
-            launch = self._launch_in_one_read(
-                restart, step, [e for e in reach if writer not in e.writers]
-            )
-        launch = launch or self._young_launch_above(restart, step, writer)
-        if launch is None and self._is_second_writer(restart, step):
+        at = self._at(step.step)
+        is_credible = not was_hidden and self._habits.is_credible(restart, at, is_explained)
+        if is_credible or is_explained or was_hidden:
+            self._habits.note_take(restart, step)
+        if not is_credible or (launch is None and self._is_second_writer(restart, step)):
             return
         if launch is None:
             self.launches.append(launch := Launch(step.step, restart.sign, Cut(restart.since, {})))
         launch.step = min(launch.step, step.step)
         launch.redone.add(step.step)
-        if writer not in launch.writers:
+        if file not in launch.files:
             launch.cut.offsets.setdefault(restart.at.version, restart.at.offset)
-        launch.writers.add(writer)
+        launch.files.add(file)
         launch.steps_back.add(restart.steps_back)
 
-    def _launch_in_one_read(
-        self, restart: Restart, step: Step, launches: list[Launch]
-    ) -> Launch | None:
-        """Both takes came in one read, so only the steps around can say which resume parts them."""
-        at = self._at(step.step)
-        follows_on = at and self._steps[at - 1].sketch.restarts
-        fitting = (each for each in launches if each.step == step.step or follows_on)
-        if not (launches := sorted(fitting, key=_NUMBER)):
-            return None
-        own = (each for each in step.sketch.restarts if each.writer == restart.writer)
-        if later_takes := sum(each.position > restart.position for each in own):
-            return launches[-later_takes - 1 :][0]
-        # The last take is as new as its file. An attempt that had gone two steps further by then
-        # cannot have come back to write it.
-        firsts = (each.sketch.first for each in self._steps[at + 2 : at + 3] if not restart.in_log)
-        launch = max(launches, key=_NUMBER)
-        has_gone_on = any(launch.cut.precedes(first) and first < restart.at for first in firsts)
-        return None if has_gone_on else launch
+    def _has_written(self, launch: Launch, restart: Restart, step: Step, file: object) -> bool:
+        """Whether the attempt can have written this take, and not the one before it.
 
-    @staticmethod
-    def _reaches(launch: Launch, step: Step) -> bool:
-        return launch.step == step.step or (launch.step < step.step and step.split == "train")
-
-    def _is_credible(self, restart: Restart, step: Step, is_explained: bool) -> bool:
-        """Leaves, stragglers and second writers repeat rows too, but they do so in every step."""
-        if not restart.position:
-            return True
-        if self._setting == RepeatedRows.ADD:
+        Mostly the times or offsets of the two show that. But rows that came in one read all have
+        their file's time, and then the attempt must have been on its way to this step.
+        """
+        if not (self._is_train or launch.step == step.step):
             return False
-        is_eager, at = self._setting == RepeatedRows.RESUME, self._at(step.step)
-        below = self._steps[max(at - USUAL_STEPS, 0) : at]
-        ahead = sum(_is_before(s.sketch.first, restart.at) for s in self._steps[at + 1 : at + 3])
-        if restart.sign == Sign.REPEATED_INDICES:
-            return is_eager or self._is_unusual(restart, step, below, ahead, is_explained)
+        if restart.before.time < restart.at.time or file in launch.files:
+            fits, is_sure = _lies_at(launch.cut, restart), launch.step <= step.step
+        else:
+            fits, is_sure = self._adjoins(launch, step), not _has_its_files_time(restart, step)
+        is_running = launch is self.launches[-1]
+        return fits and (is_sure or (is_running and self._is_near(launch, step, restart.at)))
 
-        # The step just above may be redone as well, and the newest ones may be unfinished.
-        usual = below or self._steps[at + 2 : min(at + 2 + USUAL_STEPS, len(self._steps) - 2)]
-        size = max((self._first_size.get(s.step, s.sketch.size) for s in usual), default=0)
-        before = restart.position - self._taken_from.get((step.step, restart.writer), 0)
-        size = size or before * is_eager
-        # Half as many rows again as a whole step has.
-        if not (before and size and min(restart.rows, before + restart.rows - size) >= size / 2):
-            return False
-        if restart.sign == Sign.ADDED_FILES and ahead == 2 and not (is_eager or is_explained):
-            self.notes.setdefault(
-                restart.sign,
-                f"{step.split} step {step.step} has gained many rows after it was complete, and "
-                f"nothing shows whether it was redone; its rows are added up. If the trainer was "
-                f"restarted, {_OVERRIDE}",
-            )
-        if restart.sign == Sign.ADDED_FILES:
-            return is_eager and ahead == 2
-        return restart.sign == Sign.COUNTED_ANEW or bool(ahead or restart.steps_back)
+    def _adjoins(self, launch: Launch, step: Step) -> bool:
+        """Whether each step on its way to this one has a take left for it."""
+        nearest = min(max(step.step, launch.step), max(launch.redone))
+        lower, upper = map(self._at, sorted((nearest, step.step)))
+        return all(self._unweighed[each.step] for each in self._between(lower + 1, upper))
 
-    def _is_unusual(
-        self, restart: Restart, step: Step, below: Sequence[Step], ahead: int, is_explained: bool
-    ) -> bool:
-        in_one_file = restart.before.version == restart.at.version
-        scope = Repeats.IN_A_FILE if in_one_file else Repeats.ACROSS_FILES
-        habit = max((self._habits.get(s.step, s.sketch.repeats) for s in below), default=0)
-        if habit < scope:
-            at, single = self._at(step.step), self._first_single
-            # With no step below to go by, it takes a complete one above, or a long way back.
-            has_contrast = single < at or at + 1 < single < len(self._steps) - 1
-            is_amid_resume = any(each.step in self._first_size for each in below)
-            if has_contrast or is_amid_resume or max(ahead, restart.steps_back) > 1:
-                return True
-            if in_one_file and not below and len(self._steps) <= USUAL_STEPS + 1:
-                self.notes[restart.sign] = (
-                    f"{step.split} step {step.step} repeats its indices, and no other step showed "
-                    f"whether that is usual; its rows are added up. If it was redone, {_OVERRIDE}"
-                )
-        if not is_explained:
-            self._habits[step.step] = max(scope, self._habits.get(step.step, scope))
-        return False
-
-    def _young_launch_above(self, restart: Restart, step: Step, writer: object) -> Launch | None:
-        """The latest attempt, if this lower step has only arrived out of order."""
-        last = self.launches[-1] if self.launches and step.split == "train" else None
-        if last is None or not 0 < last.step - step.step <= OUT_OF_ORDER_STEPS:
-            return None
-        at = self._at(last.step) + STEPS_OF_A_YOUNG_ATTEMPT
-        is_old = any(
-            each.step in last.redone
-            or (last.cut.precedes(each.sketch.first) and _is_before(each.sketch.first, restart.at))
-            for each in self._steps[at : at + 1]
+    def _is_near(self, launch: Launch, step: Step, now: Moment) -> bool:
+        """Whether it is at this step, or can have come back as an asynchronous trainer does."""
+        at = self._at(max(launch.step, step.step)) + STEPS_OF_A_YOUNG_ATTEMPT
+        has_gone_on = any(
+            each.step in launch.redone
+            or (launch.cut.precedes(each.sketch.first) and each.sketch.first.is_before(now))
+            for each in self._between(at, at + OUT_OF_ORDER)
         )
-        is_unknown = restart.before.time == restart.at.time and writer not in last.writers
-        return last if not is_old and (is_unknown or _lies_at(last.cut, restart)) else None
+        is_young = launch.step - step.step <= OUT_OF_ORDER and not has_gone_on
+        return is_young or step.step in launch.redone
 
     def _is_second_writer(self, restart: Restart, step: Step) -> bool:
         """It seems to redo each step in just the same way. Then the last resume was none either."""
-        last = self.launches[-1] if self.launches and step.split == "train" else None
+        last = self.launches[-1] if self.launches and self._is_train else None
         far = self._at(step.step) + restart.steps_back + 1
         if (
             last is None
@@ -376,35 +255,35 @@ class _Deriver:
             or self._at(step.step) != self._at(max(last.redone)) + 1
             or len(last.redone) != restart.steps_back + 1
             or not last.cut.precedes(step.sketch.first)
-            or any(_is_before(each.sketch.first, restart.at) for each in self._steps[far : far + 1])
+            or any(each.sketch.first.is_before(restart.at) for each in self._between(far, far + 1))
         ):
             return False
         self.launches.pop()
-        self._habits |= dict.fromkeys([*last.redone, step.step], Repeats.IN_A_FILE)
+        self._habits.note_second_writer([*last.redone, step.step])
         self.notes[restart.sign] = (
             f"steps {last.step} and {step.step} both repeat their indices, which is taken for a "
-            f"second writer; their rows are added up. If each was redone, {_OVERRIDE}"
+            f"second writer; their rows are added up. If each was redone, {OVERRIDE}"
         )
         return True
 
     def _retire_last(self, now: Moment) -> None:
         """A run that goes on above the steps that it would have had to redo has not resumed."""
-        last = self.launches[-1] if self.launches and self._steps[0].split == "train" else None
+        last = self.launches[-1] if self.launches and self._is_train else None
         if last is None or len(last.redone) > 1:
             return
         start = self._at(last.step) + 1
-        began_after = (last.cut.precedes(step.sketch.first) for step in self._upwards(start))
+        began_after = (last.cut.precedes(step.sketch.first) for step in self._between(start))
         # An attempt that was found by file times has written its first steps unseen.
         start += sum(takewhile(bool, began_after)) if last.sign in _PATIENCE else 0
         left = list(
-            takewhile(lambda s: not last.cut.precedes(s.sketch.first), self._upwards(start))
+            takewhile(lambda s: not last.cut.precedes(s.sketch.first), self._between(start))
         )
         ends = (moment for step in left for moment in step.sketch.lasts)
-        if not left or any(last.cut.precedes(end) and _is_before(end, now) for end in ends):
+        if not left or any(last.cut.precedes(end) and end.is_before(now) for end in ends):
             return
-        patience = _PATIENCE.get(last.sign, OUT_OF_ORDER_STEPS)
+        patience = _PATIENCE.get(last.sign, OUT_OF_ORDER)
         beyond = max(start + len(left), self._at(last.step + patience + 1))
-        has_gone_on = any(_is_before(s.sketch.first, now) for s in self._steps[beyond : beyond + 1])
+        has_gone_on = any(s.sketch.first.is_before(now) for s in self._between(beyond, beyond + 1))
         is_back = last.sign == Sign.EMPTIED_FOLDER and any(s.seen_at >= last.cut.time for s in left)
         if has_gone_on or is_back:
             self.launches.pop()
@@ -415,12 +294,8 @@ def _lies_at(cut: Cut, restart: Restart) -> bool:
     return cut.precedes(restart.at) and not cut.precedes(restart.before)
 
 
-def _was_found_redone(step: Step) -> bool:
-    """Whether its files held a second take when they were first read."""
-    sketch = step.sketch
-    return any(each.position and each.at.time <= sketch.first_whole_at for each in sketch.restarts)
-
-
-def _repeats_slots(step: Step) -> bool:
-    signs = (restart.sign for restart in step.sketch.restarts)
-    return bool(step.sketch.repeats) or Sign.REPEATED_INDICES in signs
+def _has_its_files_time(restart: Restart, step: Step) -> bool:
+    """Only the last take that a read finds in a step's own file was written at that time."""
+    own = (each for each in step.sketch.restarts if each.writer == restart.writer)
+    later = (each for each in own if each.position > restart.position)
+    return not (restart.in_log or any(each.at.time == restart.at.time for each in later))

@@ -41,6 +41,9 @@ class Moment(NamedTuple):
     version: int = 0
     offset: int = 0
 
+    def is_before(self, other: "Moment") -> bool:
+        return self.offset < other.offset if self.version == other.version else self < other
+
 
 class Cut(NamedTuple):
     """Parts the rows that were written before a restart from those after it."""

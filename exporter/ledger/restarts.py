@@ -285,7 +285,9 @@ def _cuts(slots: NDArray[np.integer[Any]], breaks: Mask | None) -> list[int]:
         )
         if not len(found):
             break
-        found = found[found < ends[found[0]]]
+        # A take may begin after a few stragglers, but not after so many that they are a take.
+        passed = repeated[found] - repeated[found[0]]
+        found = found[(found < ends[found[0]]) & (passed < least[found[0]])]
         if len(broken := found[at_break[found]]):
             # What follows a break can be late rows, up to the first repeat.
             first_repeats = repeated.searchsorted(repeated[broken] + 1) - 1

@@ -230,7 +230,9 @@ class History:
         # So few files with the remains of so many attempts are in no order, as those of a copy are.
         attempts = [attempt for _, attempt in sorted(self.attempt_of.items())]
         is_vague |= sum(lower > higher for lower, higher in pairwise(attempts)) > 2
-        is_vague = is_vague if self.overwrites else self.has_abutting_resumes and not self.is_log
+        if not self.overwrites:
+            # A take under a later one has no time, so those of three resumes fit several histories.
+            is_vague = not self.is_log and (self.has_abutting_resumes or self.attempt > 3)
         return not (self.has_deleted or is_vague)
 
     def expected(self):

@@ -11,8 +11,10 @@ from tests.support.rig import Rig
 
 HISTORIES = int(os.environ.get("HISTORIES", 18))
 SEEDS = range(-(-HISTORIES // len(WRITERS)))
-# Several takes of a step in one read, and a resume just below steps that came out of order.
-RARE = [("appended steps", seed) for seed in (56, 114, 204)] + [("appended ranks", 89)]
+# Several takes of a step in one read, a resume just below steps that came out of order, and a late
+# row between the takes of a step that was cut short.
+RARE = [("appended steps", seed) for seed in (56, 114, 204)]
+RARE += [("appended ranks", seed) for seed in (89, 263, 294)]
 
 
 def assert_a_full_derivation_gives_the_same(rig):
