@@ -4,6 +4,8 @@ PYTHON ?= python3
 ARGS ?=
 BIN = .venv/bin
 PROMETHEUS3 ?= build/prometheus3/usr/bin
+# The tests start hundreds of processes, which would each compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: help run test test-prometheus3 lint tools lock dashboards preview
 .PHONY: bench bench-shifts check-hack check-inspect check-trl compare-torch fuzz soak histories
@@ -15,7 +17,7 @@ run: .venv/.installed ## serve the demo, or DUMPS=path; ARGS adds flags
 	@exec $(BIN)/rollout-exporter $(if $(DUMPS),serve "$(DUMPS)",demo) $(ARGS)
 
 test: tools lint ## lint and run every test; ARGS goes to pytest
-	$(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile $(ARGS)
+	$(BIN)/pytest --numprocesses=3 --dist=loadfile $(ARGS)
 
 test-prometheus3: tools .venv/.installed-test $(PROMETHEUS3)/prometheus ## the rule, alert and dashboard tests on Prometheus 3
 	"$(PROMETHEUS3)/prometheus" --version | grep '^prometheus, version 3\.'

@@ -20,9 +20,10 @@ import numpy as np
 import torch
 
 from bench import torch_dumps
+from bench.materialise import materialise
 from exporter.errors import DumpError
 from exporter.formats.torch.file import TorchFile
-from exporter.formats.torch.values import Lazy, Placeholder, materialise
+from exporter.formats.torch.values import Lazy, Placeholder
 
 SAMPLE_DUMPS = Path(__file__).parents[1] / "tests" / "data" / "runs"
 SHOWN_DIFFERENCES = 5

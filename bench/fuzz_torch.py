@@ -24,10 +24,11 @@ import atheris
 import numpy as np
 
 with atheris.instrument_imports(include=["exporter"]):
+    from bench.materialise import materialise
     from exporter.errors import DumpError
     from exporter.formats.torch import bulk, limits, memo
     from exporter.formats.torch.file import TorchFile
-    from exporter.formats.torch.values import materialise, plain
+    from exporter.formats.torch.values import plain
 
 ROOT = Path(__file__).parents[1]
 SAMPLE_DUMPS = ROOT / "tests" / "data" / "runs"

@@ -4,12 +4,12 @@ import gzip
 import random
 import subprocess
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+from msgspec.structs import replace
 
 from bench.harness import Result, Served, against, duration, seconds, side_by_side
 from bench.jsonl_dumps import long_row, short_row, write_rows

@@ -1,5 +1,6 @@
 import os
 
+import jinja2
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -20,6 +21,21 @@ def pytest_runtest_makereport(item, call):
         report.outcome = "failed"
         report.longrepr = f"skipped with CI=true: {report.longrepr[2]}"
     return report
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _templates_compiled_once():
+    """Every rig has a site of its own, and compiling its pages takes longer than most tests."""
+    compiled, compile_anew = {}, jinja2.Environment.compile
+
+    def compile_once(environment, source, *names):
+        if source not in compiled:
+            compiled[source] = compile_anew(environment, source, *names)
+        return compiled[source]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(jinja2.Environment, "compile", compile_once)
+        yield
 
 
 @pytest.fixture

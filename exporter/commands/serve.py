@@ -1,5 +1,6 @@
 """`serve`: watch, index and answer until told to stop."""
 
+import gc
 import logging
 import os
 import signal
@@ -87,6 +88,9 @@ def serve(
 ) -> int:
     setup = read()
     share_memory_between_threads()
+    # Few objects are cyclic, and looking for them every 700 would slow a first start by a tenth.
+    gc.freeze()
+    gc.set_threshold(20_000)
     log_to(logging.StreamHandler(), options.log_level)
     # uvicorn passes the signal on once it has stopped; this makes that an orderly exit too.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))

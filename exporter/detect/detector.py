@@ -3,7 +3,6 @@
 import copy
 from bisect import bisect_left
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from itertools import count
 from math import inf, log, sqrt
 from typing import Self
 
@@ -46,6 +45,10 @@ class Scope(msgspec.Struct):
     past: Past = Past()
     watches: dict[str, Watch] = {}
     last_seen: int = 0
+
+    def disturbances(self) -> list[ShiftTracker]:
+        shifted = [watch for watch in self.watches.values() if watch.active or watch.aftermaths]
+        return [tracker for watch in shifted for tracker in watch.disturbances()]
 
 
 class State(msgspec.Struct):
@@ -94,10 +97,10 @@ class Detector:
         state.numbers = (*state.numbers[-farthest:], step)
         self._forget_unrecorded(step, parts)
 
-        disturbances = self._disturbances(None)
+        of_run = state.scopes[None].disturbances()
         pasts = {}
         for name, part in parts.items():
-            own = disturbances if name is None else self._disturbances(name)
+            own = of_run if name is None else of_run + state.scopes[name].disturbances()
             pasts[name] = state.scopes[name].past.after((step, part), spans, own, state.numbers[0])
             self._renew_watches(name, part, pasts[name])
         if state.lasting:
@@ -171,19 +174,15 @@ class Detector:
         """
         state, found = self._state, self.shifts()
         twins = {s: twin for s in found for twin in reported if _is_same_event(s, twin)}
-        numbers = {shift.incident: twin.incident for shift, twin in twins.items()}
-        taken = {shift.incident for shift in reported}
-        for shift in found:
-            if shift.incident not in numbers:
-                numbers[shift.incident] = next(n for n in count(shift.incident) if n not in taken)
-                taken.add(numbers[shift.incident])
+        kept = {shift.incident: twin.incident for shift, twin in twins.items()}
+        numbers = incidents.renumbered(found, kept, taken := {s.incident for s in reported})
 
         def retroactive(shift: Shift) -> Shift:
             return replace(
                 shift, severity="info", retroactive=True, incident=numbers[shift.incident]
             )
 
-        state.last_incident = max(taken, default=-1)
+        state.last_incident = max({*taken, *numbers.values()}, default=-1)
         state.ended = (
             *(shift for shift in reported if shift.end_step is not None),
             *(retroactive(shift) for shift in state.ended if shift not in twins),
@@ -308,12 +307,8 @@ class Detector:
 
     def _disturbances(self, dataset: str | None) -> list[ShiftTracker]:
         """The dataset's own, and the whole run's."""
-        trackers = []
-        for name in (None,) if dataset is None else (None, dataset):
-            for watch in self._state.scopes[name].watches.values():
-                if watch.active or watch.aftermaths:
-                    trackers += watch.disturbances()
-        return trackers
+        scopes = (self._state.scopes[name] for name in dict.fromkeys((None, dataset)))
+        return [tracker for scope in scopes for tracker in scope.disturbances()]
 
     def _end(self, tracker: ShiftTracker, lasts: bool = True) -> None:
         state, shift = self._state, tracker.shift

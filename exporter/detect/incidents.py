@@ -1,6 +1,7 @@
 """Which incident a new shift belongs to, and which dataset it comes from."""
 
-from collections.abc import Sequence, Set
+from collections.abc import Iterable, Sequence, Set
+from itertools import count
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -24,6 +25,16 @@ class Timing(NamedTuple):
     """To have begun together with the new one."""
     following: int
     """To be taken for its cause, where cells cannot tell."""
+
+
+def renumbered(shifts: Iterable[Shift], kept: dict[int, int], taken: Set[int]) -> dict[int, int]:
+    """A number for each incident: the one that it keeps, or else the next that is free."""
+    numbers, used = dict(kept), {*kept.values(), *taken}
+    for shift in shifts:
+        if shift.incident not in numbers:
+            numbers[shift.incident] = next(n for n in count(shift.incident) if n not in used)
+            used.add(numbers[shift.incident])
+    return numbers
 
 
 def is_run_wide(shift: Shift, before: Breakdown, after: Breakdown, named: Set[str | None]) -> bool:

@@ -46,20 +46,25 @@ Readings = Sequence[Reading]
 def reading_of(signal: str, sums: Sums | None, step: int, summary: Summary) -> Reading | None:
     if sums is None or sums.variance is None:
         return None
-    size = 1 if signal == "flat_groups" else min(summary.group_size, sums.samples)
+    samples, size = sums.samples, 1 if signal == "flat_groups" else summary.group_size
+    size = samples if samples < size else size
     tested = sums.total if sums.logs is None else sums.logs
     if signal == "reward":
         flat = groups.mean if (groups := summary.of("flat_groups")) else 1.0
-    else:
-        flat = max(1 - sums.groups * size / sums.samples, 0)
+    elif (flat := 1 - sums.groups * size / samples) < 0:
+        flat = 0
     return Reading(
-        step, sums.samples, size, sums.total, tested, sums.variance, sums.low, sums.high, flat
+        step, samples, size, sums.total, tested, sums.variance, sums.low, sums.high, flat
     )
 
 
 def level(readings: Readings) -> float:
     """The share or the mean over all samples of these steps."""
-    return sum([r.total for r in readings]) / sum([r.samples for r in readings])
+    total = samples = 0.0
+    for reading in readings:
+        total += reading.total
+        samples += reading.samples
+    return total / samples
 
 
 class Pool:
@@ -68,16 +73,20 @@ class Pool:
     __slots__ = ("mean", "readings", "samples", "steps", "variance")
 
     def __init__(self, readings: Readings) -> None:
-        self.readings = readings
-        self.steps = len(readings)
-        self.samples = sum([r.samples for r in readings])
-        self.mean = sum([r.tested for r in readings]) / self.samples
-        self.variance = sum([r.variance for r in readings])
+        samples, tested, variance = 0, 0.0, 0.0
+        for reading in readings:
+            samples += reading.samples
+            tested += reading.tested
+            variance += reading.variance
+        self.readings, self.steps, self.samples = readings, len(readings), samples
+        self.mean, self.variance = tested / samples, variance
 
     def variance_between_steps(self) -> float:
         """Scaled to one sample."""
-        mean = self.mean
-        scatter = sum([(r.tested - mean * r.samples) ** 2 / r.samples for r in self.readings])
+        mean, scatter = self.mean, 0.0
+        for reading in self.readings:
+            gap = reading.tested - mean * reading.samples
+            scatter += gap * gap / reading.samples
         return scatter / max(self.steps - 1, 1)
 
     def most_variance_between_steps(self) -> float:

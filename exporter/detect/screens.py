@@ -2,7 +2,7 @@
 
 from collections.abc import Container
 from itertools import accumulate
-from math import sqrt
+from math import inf, sqrt
 from operator import truediv
 from statistics import median
 
@@ -20,30 +20,38 @@ LEAST_GROUPS, LEAST_SAMPLES, LEAST_SHIFTS = 2, 5, 2
 _NOTHING_NEW = (0.0,) * REMEMBERED_STEPS
 
 
-class Screen(msgspec.Struct, frozen=True, array_like=True, gc=False):
+class Screen(msgspec.Struct, array_like=True, gc=False):
     """Scores each step against one mean and deviation."""
 
-    mean: float
-    deviation: float
-    scores: tuple[float, ...] = ()
+    mean: float = 0.0
+    deviation: float = 0.0
+    scores: list[float] = []
     """Of each of the latest steps by itself, newest first."""
-    readings: tuple[Reading, ...] = ()
+    readings: list[Reading] = []
     """Those of a baseline, so that a review need not read them again."""
+    bounds: list[float] = msgspec.field(default_factory=lambda: [inf, inf])
+    """No pool falls, or rises, by more than the root of these. By the Cauchy-Schwarz inequality a
+    step adds at most its own squared score, so most steps need no pool worked out."""
 
-    def after(self, reading: Reading, pooled: int, kept: int) -> "Screen":
-        score = (reading.tested - self.mean * reading.samples) / sqrt(reading.samples)
-        scores = (score / self.deviation, *self.scores[: pooled - 1])
-        return Screen(self.mean, self.deviation, scores, (*self.readings[1 - kept :], reading))
+    def copy(self) -> "Screen":
+        return Screen(self.mean, self.deviation, self.scores[:], self.readings[:], self.bounds[:])
+
+    def take(self, reading: Reading, pooled: int, kept: int) -> None:
+        samples, scores, readings = reading.samples, self.scores, self.readings
+        score = (reading.tested - self.mean * samples) / sqrt(samples) / self.deviation
+        self.bounds[score > 0] += score * score
+        scores.insert(0, score)
+        readings.append(reading)
+        del scores[pooled:], readings[:-kept]
 
     def pools(self, signs: Container[int], least_score: float) -> list[int]:
         """The numbers of latest steps that are worth testing."""
-        sign = 1 if self.scores[0] > 0 else -1
-        if sign not in signs:
+        sign = 1 if (rises := self.scores[0] > 0) else -1
+        if self.bounds[rises] < least_score * least_score or sign not in signs:
             return []
-        scores = list(map(truediv, accumulate(self.scores), _ROOTS))
-        if (max(scores) if sign > 0 else -min(scores)) < least_score:
-            return []
-        return [steps for steps, score in enumerate(scores, 1) if sign * score >= least_score]
+        scores = [sign * score for score in map(truediv, accumulate(self.scores), _ROOTS)]
+        self.bounds[rises] = max(scores) * max(scores) * (1 + 1e-9)
+        return [steps for steps, score in enumerate(scores, 1) if score >= least_score]
 
 
 class Novelty(msgspec.Struct, frozen=True):
@@ -54,15 +62,19 @@ class Novelty(msgspec.Struct, frozen=True):
     largest_new_shares: tuple[float, ...] = ()
 
     def sift(self, values: dict[str, Sums], least_shift: float) -> dict[str, bool]:
-        """The names worth testing, commonest first, and whether each is news as it stands."""
-        suspects = {}
-        for name, sums in sorted(values.items(), key=lambda item: (-item[1].total, item[0])):
-            is_new, least = name not in self.seen, least_shift * sums.samples
+        """The names worth testing, and whether each is news as it stands."""
+        suspects, seen = {}, self.seen
+        for name, sums in values.items():
+            least = least_shift * sums.samples
+            if name in seen:
+                if sums.total >= least / 2:
+                    suspects[name] = False
             # Where texts carry a step number or a host name, every step brings a large new one.
-            routine = 2 * median(self.largest_new_shares or [0]) if is_new else 0
-            if sums.total >= least / 2 + routine * sums.samples:
+            elif (
+                sums.total >= least / 2 + 2 * median(self.largest_new_shares or [0]) * sums.samples
+            ):
                 is_large = sums.total >= max(LEAST_SAMPLES, LEAST_SHIFTS * least)
-                suspects[name] = is_new and is_large and sums.groups >= LEAST_GROUPS
+                suspects[name] = is_large and sums.groups >= LEAST_GROUPS
         return suspects
 
     def after(self, values: dict[str, Sums]) -> "Novelty":

@@ -109,7 +109,8 @@ class Watch(msgspec.Struct):
 
     def copy(self) -> Self:
         twin = copy.copy(self)
-        twin.active, twin.best, twin.screens = {**self.active}, {**self.best}, {**self.screens}
+        twin.active, twin.best = {**self.active}, {**self.best}
+        twin.screens = {name: screen.copy() for name, screen in self.screens.items()}
         twin.aftermaths, twin.spikes = {**self.aftermaths}, {**self.spikes}
         return twin
 
@@ -161,18 +162,14 @@ class Watch(msgspec.Struct):
         criteria, summary = self.criteria, past.steps[-1][1] if past else None
         self.suspects = suspects = self._suspects(summary) if summary else {}
         if past and summary:
-            self.past, spans, stretch = past, criteria.spans, past.stretch
-            for name, screen in self.screens.items():
-                if reading := criteria.read(name, step, summary):
-                    screen = screen.after(
-                        reading, spans.most_pooled * stretch, spans.baseline * stretch
-                    )
-                    self.screens[name] = screen
-                is_screened = suspects.get(name) is False and name not in self.aftermaths
-                if is_screened and not screen.pools(
-                    criteria.measure.signs, SCREEN * criteria.least_score
-                ):
-                    del suspects[name]
+            self.past = past
+            if self.screens:
+                self._screen_out(step, summary)
+            if len(suspects) > 1:
+                totals = summary.counts(criteria.signal)
+                self.suspects = {
+                    n: suspects[n] for n in sorted(suspects, key=lambda n: (-totals[n], n))
+                }
             for name, old in list(self.aftermaths.items()) if self.aftermaths else ():
                 readings = (*old.readings, *self._read(name, past.steps[-1:]))
                 self.aftermaths[name] = Aftermath(old.tracker, readings, old.steps_left - 1)
@@ -226,6 +223,17 @@ class Watch(msgspec.Struct):
         steps = {reading.step for reading in readings}
         known = (each for each in self.past.steps if each[0] in steps)
         return Breakdown.of(known, self.dataset, self.criteria, name)
+
+    def _screen_out(self, step: int, summary: Summary) -> None:
+        criteria, suspects, stretch = self.criteria, self.suspects, self.past.stretch
+        pooled, kept = criteria.spans.most_pooled * stretch, criteria.spans.baseline * stretch
+        signs, least_score = criteria.measure.signs, SCREEN * criteria.least_score
+        for name, screen in self.screens.items():
+            if reading := criteria.read(name, step, summary):
+                screen.take(reading, pooled, kept)
+            is_screened = suspects.get(name) is False and name not in self.aftermaths
+            if is_screened and not screen.pools(signs, least_score):
+                del suspects[name]
 
     def _suspects(self, summary: Summary) -> dict[str, bool]:
         criteria, by_name = self.criteria, summary.sums.get(self.criteria.signal, {})
@@ -344,17 +352,17 @@ class Watch(msgspec.Struct):
         readings = self._readings(name, spans.baseline * stretch + 1)
         if len(readings) <= LEAST_SCREEN_STEPS:
             return None
-        screen = self._fitted(readings[:-1], Screen(0, 0))
+        self._fit(screen := Screen(), readings[:-1])
         for reading in readings:
-            screen = screen.after(reading, spans.most_pooled * stretch, spans.baseline * stretch)
+            screen.take(reading, spans.most_pooled * stretch, spans.baseline * stretch)
         if not self.criteria.is_category or screen.mean:  # Most new texts never come again.
             self.screens[name] = screen
         return screen
 
-    def _fitted(self, readings: Readings, screen: Screen) -> Screen:
+    def _fit(self, screen: Screen, readings: Readings) -> None:
         pool = Pool(readings)
         variance = max(pool.variance_between_steps(), self.criteria.measure.least_variance)
-        return Screen(pool.mean, sqrt(variance), screen.scores, screen.readings)
+        screen.mean, screen.deviation = pool.mean, sqrt(variance)
 
     def _review(self, least_score: float) -> Iterator[ShiftTracker]:
         """Every few steps: bring the screens up to date, and look for creeps."""
@@ -363,12 +371,12 @@ class Watch(msgspec.Struct):
         for name in dict.fromkeys((*self.screens, *self.suspects, *self.best)):
             if (name, "jump") in self.active or not (latest := self._readings(name, span)):
                 continue
-            if criteria.is_category and sum(r.total > 0 for r in latest) < 2:
+            if criteria.is_category and len([r for r in latest if r.total > 0]) < 2:
                 self.screens.pop(name, None)
                 self.best.pop(name, None)
                 continue
             if screen := self.screens.get(name):
-                self.screens[name] = self._fitted(latest, screen)
+                self._fit(screen, latest)
             # A jump is no creep, and what it crowds out is not at its best.
             is_calm = len(latest) == span <= self.past.calm
             can_creep = criteria.can_creep and name not in criteria.normal_endings and is_calm
@@ -384,11 +392,12 @@ class Watch(msgspec.Struct):
         baseline, newest = best.baseline, latest[-self.criteria.spans.review * self.past.stretch :]
         has_left = baseline.size(newest) >= 1 and newest[0].step > baseline.readings[-1].step
         left_at = (best.left_at or newest[0].step) if has_left else None
-        self.best[name] = best._replace(left_at=left_at)
+        self.best[name] = Best(baseline, best.samples, left_at)
+        if left_at is None:
+            return None
         is_mild = self.criteria.shares_budget and level(latest) < CREEP_FACTOR * baseline.level
         if (
-            left_at is None
-            or (name, "creep") in self.active
+            (name, "creep") in self.active
             or len(self.active) >= MOST_ACTIVE
             or latest[0].step <= baseline.readings[-1].step
             or min(baseline.size(latest), baseline.size(newest)) < LEAST_CREEP_SIZE

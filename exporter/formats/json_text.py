@@ -13,6 +13,7 @@ import msgspec
 from exporter.formats import gzip, zstd
 from exporter.formats.format import Row
 
+LENIENT = json.JSONDecoder(strict=False)
 _REFUSED = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 _UNPACKERS = {"gz": "zcat", "zst": "zstdcat", "zstd": "zstdcat"}
 
@@ -33,9 +34,7 @@ class RowDecoder:
     """Builds only the top-level `keys` of a row, or all of them."""
 
     def __init__(self, keys: Collection[str] | None = None) -> None:
-        self._decode: Callable[[bytes], Row] = msgspec.json.Decoder(Row).decode
-        if keys is not None:
-            self._decode = _decoder_of(frozenset(keys))
+        self._decode = _decoder_of(None if keys is None else frozenset(keys))
 
     def all_or_none(self, lines: list[bytes]) -> list[Row] | None:
         """The quick way through lines that are all strict JSON objects."""
@@ -62,7 +61,9 @@ class RowDecoder:
 
 
 @lru_cache
-def _decoder_of(keys: frozenset[str]) -> Callable[[bytes], Row]:
+def _decoder_of(keys: frozenset[str] | None) -> Callable[[bytes], Row]:
+    if keys is None:
+        return msgspec.json.Decoder(Row).decode
     fields = dict.fromkeys(keys, Any)
     make_shape: Any = TypedDict
     return msgspec.json.Decoder(make_shape("Row", fields, total=False)).decode
@@ -84,7 +85,7 @@ def content_of(line: bytes) -> bytes:
 def _decode_leniently(line: bytes) -> Any:
     """Python writes NaN, Infinity and lone surrogates, which are not JSON."""
     try:
-        return json.loads(line.decode("utf-8-sig", "replace"), strict=False)
+        return LENIENT.decode(line.removeprefix(codecs.BOM_UTF8).decode(errors="replace"))
     except json.JSONDecodeError as error:
         line_number = f"line {error.lineno}, " if b"\n" in line.strip() else ""
         cause = error.msg.removesuffix(" at")

@@ -1,14 +1,14 @@
 """Chooses the format of a file by its name."""
 
 import re
+from functools import lru_cache
 
-from exporter.formats.array import JSONL as JSONL
-from exporter.formats.document import JSON
 from exporter.formats.format import Format
 from exporter.formats.inspect_log import INSPECT_LOG
 from exporter.formats.lines import COMPRESSIONS
-from exporter.formats.parquet import PARQUET as PARQUET
-from exporter.formats.torch.rows import TORCH as TORCH
+from exporter.formats.parquet import PARQUET
+from exporter.formats.torch.rows import TORCH
+from exporter.formats.whole import JSON, JSONL
 
 _BY_EXTENSION = {
     extension: each
@@ -23,6 +23,7 @@ UNSUPPORTED = re.compile(
 """Names that a dump could have, in a format that is not read."""
 
 
+@lru_cache(maxsize=256)
 def format_of(path: str) -> Format:
     """A file with an unknown extension, such as `.log`, is taken for JSONL."""
     return _BY_EXTENSION.get(_extension(plain_name(path)), JSONL)

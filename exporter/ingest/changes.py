@@ -40,6 +40,7 @@ class Task:
     failures: int = 0
     storage_failed: bool = False
     not_before: float = 0.0
+    is_read_alone: bool = False
 
     @property
     def is_background(self) -> bool:

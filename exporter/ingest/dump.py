@@ -3,7 +3,7 @@
 import errno
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from functools import cached_property, lru_cache
+from functools import cache, cached_property, lru_cache
 from itertools import pairwise, tee
 from pathlib import PurePath
 
@@ -11,6 +11,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from exporter import storage
 from exporter.errors import DumpError, NotADump, Unreadable
 from exporter.formats.format import (
     LOCATION,
@@ -33,15 +34,17 @@ from exporter.ledger.batch import (
     Batch,
     Job,
     Origin,
+    Real,
     Segment,
 )
-from exporter.ledger.pieces import in_pieces
+from exporter.ledger.pieces import facts_of, in_pieces
+from exporter.ledger.restarts import FileFacts
 from exporter.signals import values
 from exporter.signals.columns import Columns
 from exporter.signals.extract import ReadingSettings, extract, sample_keys
 from exporter.signals.table import MISSING, Coded, SampleTable
 from exporter.signals.usable import unusable
-from exporter.storage.store import Signature, is_recent
+from exporter.storage.store import is_recent
 from exporter.trainers.identify import (
     identify,
     identify_empty,
@@ -61,15 +64,31 @@ _TRAIN, _EVAL, _NEITHER = 0, 1, -1
 
 
 def read_dumps(jobs: Iterable[Job], progress: Progress) -> Iterator[Batch]:
-    for job in jobs:
-        yield from (for_ledger(job, batch) for batch in read_dump(job, progress))
+    real = cache(storage.real)  # These files are read within moments, and mostly share a folder.
+    return for_ledger((job, batch) for job in jobs for batch in read_dump(job, progress, real))
 
 
-def for_ledger(job: Job, batch: Batch) -> Batch:
-    return in_pieces(batch, job.path, _rules_for(job.settings).layouts.named(batch.origin.layout))
+def for_ledger(batches: Iterable[tuple[Job, Batch]]) -> Iterator[Batch]:
+    """Small files are gathered, since many steps are summarised almost as quickly as one."""
+    gathered: list[tuple[Batch, FileFacts]] = []
+    rows = 0
+    try:
+        for job, batch in batches:
+            layout = _rules_for(job.settings).layouts.named(batch.origin.layout)
+            gathered.append((batch, facts_of(job.path, batch.origin, layout)))
+            if (rows := rows + len(batch.table)) >= SLICE_ROWS or not batch.is_last:
+                ready, gathered, rows = gathered, [], 0
+                yield from in_pieces(ready)
+    except Exception:
+        # The error must come after the files that were read before it, to be blamed on its own.
+        yield from in_pieces(gathered)
+        raise
+    yield from in_pieces(gathered)
 
 
-def read_dump(job: Job, progress: Progress = lambda: None) -> Iterator[Batch]:
+def read_dump(
+    job: Job, progress: Progress = lambda: None, real: Real = storage.real
+) -> Iterator[Batch]:
     """Raises a DumpError for what is wrong with the file, and an OSError for its storage."""
     if unsupported := UNSUPPORTED.search(job.path):
         remedy = "unpack it" if unsupported["packed"] else "convert it to JSONL"
@@ -79,7 +98,7 @@ def read_dump(job: Job, progress: Progress = lambda: None) -> Iterator[Batch]:
         known_to = _known_to(job, progress) if job.anew else 0
         with format_of(job.path).open(job.path, progress) as file:
             unsure = is_recent(file.source.signature.ctime_ns)
-            for batch in _batches(job, file, rules, file.source.signature):
+            for batch in _batches(job, file, rules, real):
                 batch.known_to = known_to
                 batch.unsure = batch.is_last and (unsure or file.unsure)
                 yield batch
@@ -133,14 +152,14 @@ def _decoded_rules(settings: bytes) -> Rules:
     return Rules(msgspec.json.decode(settings, type=ReadingSettings))
 
 
-def _batches(job: Job, file: RowFile, rules: Rules, signature: Signature) -> Iterator[Batch]:
+def _batches(job: Job, file: RowFile, rules: Rules, real: Real) -> Iterator[Batch]:
     origin: Origin | None
     candidate = None
     if job.origin and job.bookmark and not job.anew and file.resume(job.bookmark):
         layout, origin, from_start = rules.layouts.named(job.origin.layout), job.origin, False
         carried = msgspec.msgpack.decode(job.bookmark, type=Carried)
     else:
-        layout, origin, candidate = _recognise(job, file, rules)
+        layout, origin, candidate = _recognise(job, file, rules, real)
         earlier = msgspec.msgpack.decode(job.bookmark or b"\x80", type=Carried)
         # What a file held before it was overwritten can tell what it holds now.
         is_one_call = origin is not None and origin.step is not None
@@ -148,11 +167,9 @@ def _batches(job: Job, file: RowFile, rules: Rules, signature: Signature) -> Ite
     samples = Samples(job, layout, origin, rules.keys(layout)[0], carried, file.progress)
 
     def cut(origin: Origin) -> Batch:
-        batch = Batch(origin, signature, b"", from_start)
+        batch = Batch(origin, file.source.signature, b"", from_start)
         samples.move_into(batch, file.unit)
-        # A log of single rows does not show where one call of the logger ended.
-        if layout.splits_of and (layout.leaves or origin.step is not None):
-            carried.logged = sort_logged(batch, layout, job.path, carried.logged)
+        carried.logged = sort_logged(batch, layout, job.path, carried.logged)
         batch.bookmark = msgspec.msgpack.encode(file.bookmark() | msgspec.to_builtins(carried))
         if from_start and not batch.segments and origin.step is not None:
             batch.segments = [Segment(origin.split or "train", origin.step, 0, len(batch.table))]
@@ -165,7 +182,7 @@ def _batches(job: Job, file: RowFile, rules: Rules, signature: Signature) -> Ite
             yield cut(origin)
             from_start = False
     if candidate:
-        origin = Origin.of(job, *identify(rules.layouts, candidate))
+        origin = Origin.of(job, *identify(rules.layouts, candidate), real)
     assert origin
     last = cut(origin)
     last.is_last, last.torn = True, file.torn
@@ -173,7 +190,7 @@ def _batches(job: Job, file: RowFile, rules: Rules, signature: Signature) -> Ite
 
 
 def _recognise(
-    job: Job, opened: RowFile, rules: Rules
+    job: Job, opened: RowFile, rules: Rules, real: Real
 ) -> tuple[Layout, Origin, None] | tuple[Layout, None, Candidate]:
     """A file whose header, which comes last, may name its step stays a candidate until then."""
     layouts, rows = rules.layouts, _Repeatable(opened.first_rows(rules.before_layout))
@@ -190,7 +207,7 @@ def _recognise(
         if job.origin:
             return layouts.named(job.origin.layout), job.origin, None
         layout, place = identify_empty(layouts, file)
-    return layout, Origin.of(job, layout, place), None
+    return layout, Origin.of(job, layout, place, real), None
 
 
 class _Repeatable(Iterable[Row]):
@@ -230,7 +247,7 @@ class Samples:
     ) -> None:
         self._job, self._layout, self._origin = job, layout, origin
         self._sample_keys, self._carried, self._progress = sample_keys, carried, progress
-        self._completer = Completer(job.path, layout)
+        self._completer = Completer(job.path, layout) if layout.has_companions else None
         self._note: str | None = None
         self._tables: list[SampleTable] = []
         self._segments: list[Segment] = []
@@ -240,8 +257,10 @@ class Samples:
     @property
     def fill_a_batch(self) -> bool:
         # A file that is one step is best summarised whole, in the worker.
-        most = SLICE_ROWS if self._origin and self._origin.step is None else 16 * SLICE_ROWS
-        return self._count + len(self._faults) >= most or self._bytes >= SLICE_BYTES
+        rows = self._count + len(self._faults)
+        if self._origin and self._origin.step is None:
+            return rows >= SLICE_ROWS or self._bytes >= SLICE_BYTES
+        return rows >= 16 * SLICE_ROWS or self._bytes >= 16 * SLICE_BYTES
 
     def move_into(self, batch: Batch, unit: str) -> None:
         batch.table, batch.segments = SampleTable.joined(self._tables), self._segments
@@ -262,7 +281,7 @@ class Samples:
             return
         if beside := self._layout.beside:
             rows = [beside(PurePath(self._job.path), row) for row in rows]
-        columns = Columns(self._completer.completed(rows))
+        columns = Columns(self._completer.completed(rows) if self._completer else rows)
         table = extract(columns, self._layout, self._job.settings)
         for name in LOCATION.names or ():
             table.numbers[name] = locations[name]
@@ -307,7 +326,9 @@ class Samples:
         """Returns the samples that have a place."""
         splits = self._splits(columns, origin)
         steps = self._steps(columns, splits, origin)
-        if (unplaced := (steps < 0) | (steps > HIGHEST_STEP) | (splits == _NEITHER)).any():
+        if np.count_nonzero(
+            unplaced := (steps < 0) | (steps > HIGHEST_STEP) | (splits == _NEITHER)
+        ):
             for row in np.flatnonzero(unplaced).tolist():
                 cause = "it has no valid step"
                 if splits[row] == _NEITHER:

@@ -6,8 +6,10 @@ import os
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from exporter import storage
 from exporter.errors import DumpError, Incomplete, NotADump, RepeatedBatch, Unreadable
@@ -37,10 +39,10 @@ MOST_STORAGE_FAILURES = 8
 LONGEST_BACK_OFF = 300
 LATELY_ROWS = 1000
 # Small files go to a worker together, since the way there and back costs more than reading one.
-FILES_IN_A_BUNDLE = 32
-BYTES_IN_A_BUNDLE = 512 << 10
+FILES_IN_A_BUNDLE = 64
+BYTES_IN_A_BUNDLE = 2 << 20
 # Small files share a transaction. Queries wait for it, so it stays short.
-BATCHES_IN_A_COMMIT = 32
+BATCHES_IN_A_COMMIT = 64
 ROWS_IN_A_COMMIT = 8192
 
 
@@ -76,6 +78,7 @@ class Intake:
         self._catalog, self._root, self._queue, self._reader = catalog, root, queue, reader
         self._clock, self.gatekeeper = catalog.clock, Gatekeeper(catalog.config)
         self._results: list[tuple[_Read, Batch | DumpError]] = []
+        self._rows = 0
         self._finished: list[Task] = []
         self._warned: dict[str, tuple[int, float]] = {}
 
@@ -95,8 +98,7 @@ class Intake:
                     break
                 reads, batches = started[0]
                 tried.append(reads[0].task)
-                is_whole = self._take(reads.popleft(), batches, scan, is_last=not reads)
-                if not (is_whole and reads):
+                if not (self._take(reads, batches, scan) and reads):
                     started.popleft().batches.close()
                     started.extendleft([self._start(reads)] if reads else [])
             self._commit(scan)
@@ -160,15 +162,15 @@ class Intake:
         only_settings = settings_changed and unchanged and was_read
         return _Read(task, job, only_settings, unsure, reported)
 
-    def _take(self, read: _Read, batches: Batches, scan: ScanState, is_last: bool) -> bool:
-        """Takes one file's batches. False if it broke off, so that no other file's can follow."""
-        is_whole = False
+    def _take(self, reads: deque[_Read], batches: Batches, scan: ScanState) -> bool:
+        """Takes the first file's batches. False if it broke off, so that no other's can follow."""
+        read, is_whole = reads.popleft(), False
         try:
             for batch in batches:
                 self._keep(read, batch, scan)
                 is_whole = batch.is_last
                 # After its last file the bundle runs out, which frees the worker.
-                if (is_whole and not is_last) or (read.is_refused and not is_whole):
+                if (is_whole and reads) or (read.is_refused and not is_whole):
                     break
         except DumpError as error:
             self._results = [result for result in self._results if result[0] is not read]
@@ -176,6 +178,12 @@ class Intake:
         except FileNotFoundError:
             pass  # The next scan tells whether it is gone for good.
         except (OSError, WorkerCrashed) as error:
+            if reads and isinstance(error, TimeoutError | WorkerCrashed):
+                # A worker reads ahead, so any of these may be at fault.
+                for each in (read, *reads):
+                    each.task.is_read_alone = True
+                reads.clear()
+                return False
             if not self._gives_up(read, error, scan.final):
                 return False
         self._finished.append(read.task)
@@ -191,9 +199,8 @@ class Intake:
             self._commit(scan)
             return
         self._results.append((read, batch))
-        batches = (each for _, each in self._results if isinstance(each, Batch))
-        rows = sum(piece.rows for each in batches for piece in each.pieces)
-        if len(self._results) >= BATCHES_IN_A_COMMIT or rows >= ROWS_IN_A_COMMIT:
+        self._rows += sum(piece.rows for piece in batch.pieces)
+        if len(self._results) >= BATCHES_IN_A_COMMIT or self._rows >= ROWS_IN_A_COMMIT:
             self._commit(scan)
 
     def _gives_up(self, read: _Read, error: OSError | WorkerCrashed, final: bool) -> bool:
@@ -214,7 +221,7 @@ class Intake:
         return hopeless and (crashed or final)
 
     def _commit(self, scan: ScanState) -> None:
-        results, self._results = self._results, []
+        results, self._results, self._rows = self._results, [], 0
         touched: dict[tuple[Run, Address], None] = {}
         if results:
             with self._catalog.change():
@@ -377,12 +384,12 @@ class Intake:
 
 def _bundled(tasks: Iterator[Task]) -> Iterator[list[Task]]:
     bundle: list[Task] = []
-    size = 0
+    size = 0.0
     for task in tasks:
-        size += task.found.signature[0]
+        size += (own := math.inf if task.is_read_alone else task.found.signature[0])
         if bundle and (len(bundle) == FILES_IN_A_BUNDLE or size > BYTES_IN_A_BUNDLE):
             yield bundle
-            bundle, size = [], task.found.signature[0]
+            bundle, size = [], own
         bundle.append(task)
     if bundle:
         yield bundle

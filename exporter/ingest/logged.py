@@ -14,9 +14,11 @@ from exporter.trainers.places import Split
 def sort_logged(batch: Batch, layout: Layout, path: str, before: Logged | None) -> Logged | None:
     """Has the layout give each row its split, or leave it out. Returns what was logged last.
 
-    One log call is a line of a log, or else a whole file.
+    One log call is a line of several samples, or else a whole file. In a log of single rows,
+    nothing shows where a call ended.
     """
-    assert layout.splits_of
+    if not layout.splits_of or (batch.origin.step is None and not layout.leaves):
+        return before
     table, segments, kept = batch.table, list[Segment](), list[int]()
     tasks, numbers = table.column("task"), table.numbers
     call_of = numbers["offset"] * (batch.origin.step is None)

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import select
 import subprocess
 import sys
 import threading
@@ -32,6 +33,8 @@ class Worker:
 
     def __init__(self, niceness: int) -> None:
         self._connection, theirs = Pipe()
+        self._poll = select.poll()
+        self._poll.register(self._connection, select.POLLIN)
         package_parent = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
         start = (
             "import runpy, sys; sys.path.append(sys.argv.pop());"
@@ -57,9 +60,8 @@ class Worker:
 
     def receive(self, timeout: float) -> tuple[Any, ...] | Exception | None:
         """A tuple of one result, an empty one at the end, an error, or None as a sign of life."""
-        if not self._connection.poll(
-            timeout if self._has_answered else max(timeout, STARTUP_SECONDS)
-        ):
+        patience = timeout if self._has_answered else max(timeout, STARTUP_SECONDS)
+        if not self._poll.poll(1000 * patience):
             raise TimeoutError(f"reading made no progress for {timeout:g} s")
         try:
             message: tuple[Any, ...] | Exception | None = self._connection.recv()

@@ -1,8 +1,10 @@
 """What a worker is asked, and what it answers."""
 
-from dataclasses import dataclass, field
+from collections.abc import Callable
 from pathlib import PurePath
 from typing import NamedTuple
+
+import msgspec
 
 from exporter import storage
 from exporter.signals.extract import ReadingSettings
@@ -16,9 +18,11 @@ EVERYTHING = 1 << 62
 """An offset beyond the end of any file."""
 TOO_MANY_SAMPLES = f"a step has more than {MOST_SAMPLES:,} samples, which is the limit"
 
+Real = Callable[[PurePath], str]
+"""Gives a folder's real path."""
 
-@dataclass(frozen=True, slots=True)
-class Origin:
+
+class Origin(msgspec.Struct, frozen=True, gc=False):
     """What a file was found to be."""
 
     layout: str
@@ -33,10 +37,10 @@ class Origin:
     """Where one folder holds the dumps of several models, each is a run of its own."""
 
     @classmethod
-    def of(cls, job: "Job", layout: Layout, place: Place) -> "Origin":
+    def of(cls, job: "Job", layout: Layout, place: Place, real: Real) -> "Origin":
         usual = usual_place(PurePath(job.path)).folder
-        real_folder = storage.real(place.folder)
-        home = real_folder if usual == place.folder else storage.real(usual)
+        real_folder = real(place.folder)
+        home = real_folder if usual == place.folder else real(usual)
         return cls(
             layout=layout.name,
             trainer=layout.trainer,
@@ -49,8 +53,7 @@ class Origin:
         )
 
 
-@dataclass(frozen=True, slots=True)
-class Job:
+class Job(msgspec.Struct, frozen=True):
     """A file to read."""
 
     path: str
@@ -86,8 +89,7 @@ class Piece(NamedTuple):
     packed: bytes
 
 
-@dataclass(slots=True)
-class Batch:
+class Batch(msgspec.Struct):
     """Some samples of a file, and how to go on after them. It is stored as a whole."""
 
     origin: Origin
@@ -96,12 +98,12 @@ class Batch:
     from_start: bool
     """The file is new, no longer holds what was read from it, or is read anew."""
     table: SampleTable = NO_SAMPLES
-    segments: list[Segment] = field(default_factory=list)
-    pieces: list[Piece] = field(default_factory=list)
+    segments: list[Segment] = []
+    pieces: list[Piece] = []
     """They take the place of `table` and `segments` before the batch leaves its worker."""
     known_to: int = 0
     """For a job that reads anew: how far the file still holds what the last reading read."""
-    bad_rows: list[str] = field(default_factory=list)
+    bad_rows: list[str] = []
     """Where each is, and why it is bad."""
     note: str | None = None
     """What is ambiguous about the file."""

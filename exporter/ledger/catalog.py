@@ -8,7 +8,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import msgspec
 from xxhash import xxh3_64_hexdigest
@@ -234,7 +234,7 @@ class Catalog:
                     del self.files[file.key]
                     file.key, file.path = key, origin.folder + file.path.removeprefix(old_folder)
                     home = file.origin.home.replace(old_real, origin.real_folder, 1)
-                    file.origin = replace(
+                    file.origin = msgspec.structs.replace(
                         file.origin, folder=origin.folder, real_folder=origin.real_folder, home=home
                     )
                     file.root = root.path if root.contains(file.path) else ""

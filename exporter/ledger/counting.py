@@ -21,8 +21,6 @@ from exporter.signals.summarise import summarise
 from exporter.signals.table import SampleTable, tally_of
 
 WHOLE_RUN = ""
-# Trainers number the episodes of a prompt consecutively, so neighbours stand in for a group.
-STAND_IN_GROUP_SIZE = 8
 
 
 def show(
@@ -146,9 +144,8 @@ def admit_labels(
 
         def spans_groups(name: str, signal: str = signal) -> bool:
             samples = get_samples()
-            blocks = -2 - samples.indices // STAND_IN_GROUP_SIZE
-            groups = np.where(samples.group_codes < 0, blocks, samples.group_codes)
-            return len(set(groups[samples.endings(signal).is_in({name})].tolist())) > 1
+            groups = samples.groups_or_neighbours[samples.endings(signal).is_in({name})]
+            return len(set(groups.tolist())) > 1
 
         recurring = {name for name in counts if remembered.get((signal, name), step.id) != step.id}
         # Unlike an error text, the name of a dataset is never a one-off.

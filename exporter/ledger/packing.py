@@ -23,7 +23,7 @@ from exporter.signals.table import (
     blank_numbers,
 )
 
-CHUNK_ROWS = 512
+CHUNK_ROWS = 2048
 
 CodedColumns = dict[str, tuple[bytes, list[Any]]]
 

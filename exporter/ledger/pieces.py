@@ -4,6 +4,7 @@ Most pieces are the whole of a new step, and are then stored just as they come.
 """
 
 from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import msgspec
@@ -13,10 +14,10 @@ from exporter.formats.registry import format_of
 from exporter.ledger.batch import Batch, Origin, Piece, Segment
 from exporter.ledger.packing import Chunk, chunks_of, pack
 from exporter.ledger.records import Sketch
-from exporter.ledger.restarts import FileFacts, Written
+from exporter.ledger.restarts import FileFacts, sketch_of_one_read
 from exporter.signals.registry import BUILT_IN
 from exporter.signals.step import StepSamples
-from exporter.signals.summarise import summarise
+from exporter.signals.summarise import summarise_each
 from exporter.signals.table import NO_SAMPLES, SampleTable, Selection, tally_of
 from exporter.trainers.layout import Layout
 from exporter.trainers.places import Split
@@ -44,7 +45,8 @@ class PieceRows(NamedTuple):
 
 def facts_of(path: str, origin: Origin, layout: Layout) -> FileFacts:
     can_grow = format_of(path).can_grow
-    return FileFacts(path, origin.step is None, can_grow, layout.redo, layout.slot == "task")
+    by_task, is_log = layout.slot == "task", origin.step is None
+    return FileFacts(path, is_log, can_grow, layout.redo, by_task, layout.shares_steps)
 
 
 def tally_endings(samples: StepSamples, rows: Selection = slice(None)) -> Tally:
@@ -58,29 +60,22 @@ def tally_endings(samples: StepSamples, rows: Selection = slice(None)) -> Tally:
     return tally
 
 
-def in_pieces(batch: Batch, path: str, layout: Layout) -> Batch:
-    """Moves the batch's table into a piece for each step."""
-    by_step: dict[tuple[Split, int], list[Segment]] = defaultdict(list)
-    for segment in batch.segments:
-        by_step[segment.split, segment.step].append(segment)
-    facts = facts_of(path, batch.origin, layout)
-    is_alone = not (layout.shares_steps or facts.rank or batch.known_to)
-    for (split, step), own in by_step.items():
-        if len(own) == 1:
-            rows = batch.table.take(slice(own[0].start, own[0].stop))
+def in_pieces(batches: Sequence[tuple[Batch, FileFacts]]) -> list[Batch]:
+    """Moves each batch's table into a piece for each step."""
+    found = [(batch, *each) for batch, facts in batches for each in _steps_in(batch, facts)]
+    summaries = summarise_each(samples for *_, samples, sketch in found if sketch)
+    for batch, split, step, samples, sketch in found:
+        if sketch:
+            whole = Whole(sketch, msgspec.msgpack.encode(next(summaries)), tally_endings(samples))
+            packed = msgspec.msgpack.encode(PieceRows(chunks_of(samples), whole))
         else:
-            rows = batch.table.take(np.concatenate([np.arange(s.start, s.stop) for s in own]))
-        rows = BUILT_IN.at_step(rows, step)
-        begins = batch.from_start or own[0] is not batch.segments[0]
-        ends = batch.is_last or own[-1] is not batch.segments[-1]
-        if is_alone and begins and ends and len(rows):
-            packed = _as_whole_step(rows, facts, split)
-        else:
-            packed = loose_rows(rows)
-        last = rows.numbers[["offset", "length"]][-1].tolist() if len(rows) else (0, 0)
-        batch.pieces.append(Piece(split, step, len(rows), sum(last), packed))
-    batch.table, batch.segments = NO_SAMPLES, []
-    return batch
+            packed = loose_rows(samples.table)
+        numbers = samples.table.numbers
+        end = numbers["offset"].item(-1) + numbers["length"].item(-1) if len(samples) else 0
+        batch.pieces.append(Piece(split, step, len(samples), end, packed))
+    for batch, _ in batches:
+        batch.table, batch.segments = NO_SAMPLES, []
+    return [batch for batch, _ in batches]
 
 
 def loose_rows(rows: SampleTable) -> bytes:
@@ -88,12 +83,22 @@ def loose_rows(rows: SampleTable) -> bytes:
     return msgspec.msgpack.encode(PieceRows(chunks))
 
 
-def _as_whole_step(rows: SampleTable, facts: FileFacts, split: Split) -> bytes:
-    rows.numbers["first_offset"] = rows.numbers["offset"]
-    sketch = Written(rows, {0: facts}, split == "train").sketch()
-    rows.numbers["first_offset"] = 0
-    if sketch.restarts:
-        return loose_rows(rows)
-    samples = StepSamples(rows)
-    whole = Whole(sketch, msgspec.msgpack.encode(summarise(samples)), tally_endings(samples))
-    return msgspec.msgpack.encode(PieceRows(chunks_of(samples), whole))
+def _steps_in(
+    batch: Batch, facts: FileFacts
+) -> Iterator[tuple[Split, int, StepSamples, Sketch | None]]:
+    """Each has a sketch if its rows here are likely to be all that it has."""
+    by_step: dict[tuple[Split, int], list[Segment]] = defaultdict(list)
+    for segment in batch.segments:
+        by_step[segment.split, segment.step].append(segment)
+    is_alone = not (facts.shares_steps or facts.rank or batch.known_to)
+    for (split, step), own in by_step.items():
+        if len(own) == 1:
+            rows = batch.table.take(slice(own[0].start, own[0].stop))
+        else:
+            rows = batch.table.take(np.concatenate([np.arange(s.start, s.stop) for s in own]))
+        rows, sketch = BUILT_IN.at_step(rows, step), None
+        begins = batch.from_start or own[0] is not batch.segments[0]
+        ends = batch.is_last or own[-1] is not batch.segments[-1]
+        if is_alone and begins and ends and len(rows):
+            sketch = sketch_of_one_read(rows, facts, split == "train")
+        yield split, step, StepSamples(rows), sketch

@@ -4,7 +4,9 @@ The facts are the rows. Each is stored once, with the file and the moment in whi
 up. A step's record holds a few more facts, and otherwise what is derived from them.
 """
 
+from collections.abc import Iterable, Iterator
 from enum import IntEnum, StrEnum
+from itertools import pairwise
 from typing import Any, NamedTuple, TypeVar
 
 import msgspec
@@ -358,6 +360,13 @@ class Step(msgspec.Struct, kw_only=True, gc=False, omit_defaults=True):
     dropped: bool = False
     """Retention has left only what is needed to know its rows again."""
     filled: dict[str, Filled] = {}
+
+
+def step_times(steps: Iterable[Step]) -> Iterator[tuple[Step, Step, float]]:
+    """Neighbours, and the seconds between their dumps. The gap across a resume is no step's."""
+    for earlier, later in pairwise(steps):
+        if later.attempt == earlier.attempt and later.dumped_at > earlier.dumped_at:
+            yield earlier, later, later.dumped_at - earlier.dumped_at
 
 
 class StoredSummary(msgspec.Struct, frozen=True, array_like=True):

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from exporter.ledger.records import Moment, Repeats, Restart, Sign, Sketch, file_of, version_of
-from exporter.signals.table import MISSING, SampleTable, codes_of, occurrences_of
+from exporter.signals.table import MISSING, SampleTable, are_distinct, codes_of, occurrences_of
 from exporter.trainers.layout import Redo
 
 Mask = NDArray[np.bool_]
@@ -42,6 +42,7 @@ class FileFacts(NamedTuple):
     can_grow: bool
     redo: Redo
     slot_is_task: bool
+    shares_steps: bool = False
 
     @property
     def rank(self) -> str:
@@ -191,7 +192,7 @@ class Written:
         if facts.slot_is_task:
             tasks = self.rows.column("task")
             opens = occurrences_of(self.rows.column("group").codes[own]) == 0
-            return np.where(opens & ~tasks.is_in({None})[own], tasks.codes[own], -1)
+            return np.where(opens & ~tasks.is_none[own], tasks.codes[own], -1)
         # An eval numbers each dataset anew. A redone train step can draw other datasets.
         datasets = [] if self._is_train else [self.rows.column("dataset").codes[own]]
         slots = codes_of(numbers["index"][own], *datasets)
@@ -200,8 +201,7 @@ class Written:
         return np.where(is_numbered(self.rows)[own] & ~is_later_leaf, slots, -1)
 
     def _repetitions(self, own: Positions, facts: FileFacts) -> tuple[list[int], Repeats]:
-        indices = self.rows.numbers["index"][own].tolist()
-        if len(set(indices)) == len(indices) and not facts.slot_is_task:
+        if are_distinct(self.rows.numbers["index"][own]) and not facts.slot_is_task:
             return [], Repeats.NONE
         slots, breaks = self._slots(own, facts), self._breaks(own, facts)
         cuts = [cut for cut in _cuts(slots, breaks) if facts.can_grow or breaks[cut]]
@@ -261,6 +261,19 @@ class Written:
             steps_back=int(self.rows.numbers["steps_back"][own[row]]),
             in_log=self._facts(own[row]).is_log,
         )
+
+
+def sketch_of_one_read(rows: SampleTable, facts: FileFacts, is_train: bool) -> Sketch | None:
+    """For rows that know no version or time yet. None if they may hold a restart."""
+    numbers = rows.numbers
+    offsets, could_return = numbers["offset"], np.count_nonzero(numbers["steps_back"][1:])
+    if are_distinct(numbers["index"]) and not (facts.slot_is_task or could_return):
+        first, last = (Moment(offset=offsets.item(at)) for at in (0, -1))
+        return Sketch(first, [last], size=len(rows))
+    numbers["first_offset"] = offsets
+    sketch = Written(rows, {0: facts}, is_train).sketch()
+    numbers["first_offset"] = 0
+    return None if sketch.restarts else sketch
 
 
 def _cuts(slots: NDArray[np.integer[Any]], breaks: Mask | None) -> list[int]:

@@ -32,6 +32,7 @@ SCHEMA = (
     "TABLE reading (name TEXT NOT NULL, since REAL NOT NULL)",
 )
 
+SUMMARIES_AT_ONCE = 500
 _SUMMARY = msgspec.msgpack.Decoder(StoredSummary)
 
 
@@ -119,9 +120,14 @@ class Index:
         self._sql("REPLACE INTO bookmarks VALUES (?, ?)", file.id, bookmark)
 
     def summary(self, step: Step) -> StoredSummary:
-        return decode_summary(self.summaries([step])[0])
+        return decode_summary(self.packed_summaries([step])[0])
 
-    def summaries(self, steps: Sequence[Step]) -> list[bytes | None]:
+    def summaries(self, steps: Sequence[Step]) -> Iterator[StoredSummary]:
+        for start in range(0, len(steps), SUMMARIES_AT_ONCE):
+            some = steps[start : start + SUMMARIES_AT_ONCE]
+            yield from map(decode_summary, self.packed_summaries(some))
+
+    def packed_summaries(self, steps: Sequence[Step]) -> list[bytes | None]:
         """Still encoded, so that decoding them needs no lock."""
         numbers = [step.id for step in steps]
         marks = ",".join("?" * len(numbers))

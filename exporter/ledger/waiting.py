@@ -3,11 +3,11 @@
 import math
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from exporter.config import Config
 from exporter.errors import Unreadable
-from exporter.formats.registry import format_of
+from exporter.formats.registry import format_of, plain_name
 from exporter.ledger import counting
 from exporter.ledger.admitting import Admitter, priority_of
 from exporter.ledger.batch import EVERYTHING, MOST_SAMPLES, TOO_MANY_SAMPLES, Piece
@@ -21,8 +21,7 @@ from exporter.trainers.places import SPLITS
 LONGEST_WAIT_IN_SETTLES = 6
 
 
-@dataclass(frozen=True)
-class ScanState:
+class ScanState(NamedTuple):
     """How much of what was on disk at the time `at` is in the index."""
 
     at: float
@@ -100,7 +99,7 @@ class Gatekeeper:
     def admit_if_new(self, run: Run, address: Address, scan: ScanState) -> None:
         """While files are being read, which spares most parts being stored."""
         is_new = address in run.waiting and not run.recorded(address)
-        if is_new and self._is_ready(run, address, replace(scan, final=False)):
+        if is_new and self._is_ready(run, address, scan._replace(final=False)):
             self.admitter.admit(run, address, may_overwrite=False)
             if (step := run.recorded(address)) and not step.settled:
                 self._settle_if_complete(run, step, scan)
@@ -137,8 +136,14 @@ class Gatekeeper:
         """Whether the parts may join their step at all."""
         parts, step = run.waiting[address], run.recorded(address)
         files = [run.files[part.file] for part in parts]
-        if not all(file.root for file in files) or any(file.half_read for file in files):
+        if not all(file.root for file in files):
             return False
+        if any(file.half_read for file in files):
+            # A log that is being read is like one that is being written, unless a checksum follows.
+            are_plain = all(f.is_log and plain_name(f.path) == f.path for f in files)
+            is_new = step is None and not any(part.known_to for part in parts)
+            if not (are_plain and is_new and run.is_overtaken(*address, parts[-1].stamp)):
+                return False
         has_all = min(part.stamp.found_at for part in parts) < scan.unread_since
         if step:
             # Rows that a file has lost may be in another one that the same scan has found.

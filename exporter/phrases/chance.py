@@ -50,7 +50,7 @@ class Samples:
     ) -> "Samples":
         """The first so many are the later side. A group's first sample speaks for its task."""
         _, firsts, codes = np.unique(groups, return_index=True, return_inverse=True)
-        named = np.where(tasks.is_in({None}), len(tasks.names) + codes, tasks.codes)
+        named = np.where(tasks.is_none, len(tasks.names) + codes, tasks.codes)
         return cls(
             is_now=np.arange(len(steps)) < later,
             steps=steps,

@@ -29,7 +29,7 @@ _CODE_OR_NUMBER = re.compile(
 def error_texts(table: SampleTable, positions: NDArray[np.intp]) -> Coded:
     """The error of each of these samples, or its stop detail if it has none."""
     errors, details = table.column("error"), table.column("stop_detail")
-    has_error = ~errors.is_in({None})[positions]
+    has_error = ~errors.is_none[positions]
     codes = np.where(
         has_error, errors.codes[positions], len(errors.names) + details.codes[positions]
     )

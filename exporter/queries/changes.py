@@ -206,7 +206,7 @@ def _draw(
         if dataset is not None:
             at = at[samples.table.column("dataset").is_in({dataset})]
         wanted_samples, opened_samples = wanted_samples + len(at), opened_samples + len(samples)
-        groups = np.unique(_groups(step)[at], return_inverse=True)[1]
+        groups = np.unique(samples.groups_or_episodes[at], return_inverse=True)[1]
         kept = occurrences_of(groups) < LARGEST_GROUP
         at, groups = at[kept], groups[kept]
         sizes = np.maximum(numbers["length"][at], numbers["characters"][at])
@@ -224,16 +224,10 @@ def _draw(
     return stretches, round(total * wanted_samples / opened_samples) if opened_samples else 0
 
 
-def _groups(step: OpenStep) -> Positions:
-    """A sample in no group is a group with the other leaves of its episode."""
-    codes = step.samples.group_codes.astype(np.intp)
-    return np.where(codes < 0, codes.max(initial=0) + 1 + step.samples.episodes, codes)
-
-
 def _samples(stretches: list[Stretch], later: int) -> Samples:
     steps = [stretch.step for stretch in stretches]
     nth = np.repeat(np.arange(len(steps)), [len(step.samples) for step in steps])
-    own = np.concatenate(list(map(_groups, steps)))
+    own = np.concatenate([step.samples.groups_or_episodes for step in steps])
     tasks, datasets = (
         Coded.joined([step.samples.table.column(name) for step in steps])
         for name in ("task", "dataset")

@@ -40,7 +40,6 @@ Positions = NDArray[np.intp]
 
 # Requests for a step of more samples than this share one decoded copy of it.
 LARGE_STEP = 10_000
-SUMMARIES_AT_ONCE = 500
 
 
 @dataclass(frozen=True)
@@ -142,7 +141,9 @@ class QueryContext:
         self.answers = Answers()
         self.hit_counts = Recent[dict[tuple[int, int], int]](16)
         """For each of the latest searches, its hits by a step's id and version."""
-        self.pools = Pools(lambda steps: [summary.stats for summary in self.summaries(steps)])
+        self.pools = Pools(
+            lambda steps: [summary.stats for summary in catalog.index.summaries(steps)]
+        )
 
     def with_links(self, links: Links) -> "QueryContext":
         other = copy.copy(self)
@@ -180,13 +181,6 @@ class QueryContext:
         with self.catalog.lock:
             return len(self._run(run).current_steps(split))
 
-    def summaries(self, steps: Sequence[Step]) -> list[StoredSummary]:
-        return [
-            decode_summary(packed)
-            for start in range(0, len(steps), SUMMARIES_AT_ONCE)
-            for packed in self.catalog.index.summaries(steps[start : start + SUMMARIES_AT_ONCE])
-        ]
-
     def resumes(self, run: str) -> list[Resume]:
         with self.catalog.lock:
             return self._run(run).resumes
@@ -213,7 +207,10 @@ class QueryContext:
             return None
         with self.catalog.lock:
             step = self._step(asked.run, asked.split, asked.step, asked.revision)
-            chunks, summary = self.catalog.index.chunks(step), self.catalog.index.summaries([step])
+            chunks, summary = (
+                self.catalog.index.chunks(step),
+                self.catalog.index.packed_summaries([step]),
+            )
         is_large = step.samples > LARGE_STEP
         samples = self._large_step.decode(chunks) if is_large else StepSamples(unpack(chunks))
         return self._open(asked.run, step, summary[0], samples, lambda at: (samples, at))
@@ -259,7 +256,10 @@ class QueryContext:
         while wanted is not None:
             with self.catalog.lock:
                 step = self._step(asked.run, asked.split, asked.step, None)
-                chunks, summary = index.chunks_around(step, wanted, group), index.summaries([step])
+                chunks, summary = (
+                    index.chunks_around(step, wanted, group),
+                    index.packed_summaries([step]),
+                )
             some = unpack_some(chunks)
             if (position := some.row_of(wanted, asked.occurrence)) is None:
                 break

@@ -4,7 +4,6 @@ import math
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import pairwise
 from statistics import median
 from typing import Annotated
 
@@ -13,6 +12,7 @@ from msgspec import Meta
 
 from exporter.detect.shift import STEP_TIME, Shift
 from exporter.errors import DumpError
+from exporter.ledger.records import step_times
 from exporter.masking import masked, masked_link
 from exporter.queries import wording
 from exporter.queries.context import QueryContext
@@ -30,7 +30,7 @@ from exporter.queries.parameters import BadParameter, NotFound, Query
 from exporter.queries.reasons import reason_for
 from exporter.status.finding import LEVELS, Finding, State
 from exporter.status.snapshots import USUAL_PACE_STEPS, RunSnapshot, SplitSnapshot
-from exporter.status.state import blind_spots, level_findings, path_finding, precedence, state_of
+from exporter.status.state import blind_spots, by_incident, level_findings, path_finding, state_of
 from exporter.text import encodable, printable
 from exporter.trainers.places import Split
 
@@ -148,8 +148,6 @@ class _Split:
         # What is wrong with older dumps may be the doing of an earlier job.
         is_news = (split if counted else view).last_dump_at >= start
         worst_counted = min(map(LEVELS.index, counted * is_news), default=len(TROUBLES))
-        steps = [step.stats for step in split.window if step.stats.samples]
-        lacks_reasons = steps and not any(stats.recorded["stop_reason"] for stats in steps)
         return DigestRow(
             run=view.name,
             split=self._name,
@@ -173,7 +171,7 @@ class _Split:
             doubt=self._doubt() or (None if is_news else "it has written no dump in this period"),
             history=sorted(events, key=lambda event: event.order),
             advice=self._context.layouts.named(view.layout).stop_reason_advice
-            if lacks_reasons
+            if split.lacks("stop_reason")
             else None,
             notes=[encodable(note) for note in view.notes],
             url=self._context.links.to("run", run=view.name, split=self._name),
@@ -231,7 +229,7 @@ class _Split:
         # All of an incident is as bad as its worst shift, from the first sign on.
         starts = [
             (members[0].severity, min(s.start_step for s in members))
-            for members in _by_incident(split)
+            for members in by_incident(_harmful(split))
             if members[0].incident in standing
         ]
         levels = split.verdict.levels
@@ -254,7 +252,7 @@ class _Split:
     def _incidents(self, start: float, causes: _Causes) -> Iterator[Event]:
         lasting = {shift.incident for shift in self._split.verdict.lasting}
         # The newest first, since there may not be time to explain them all.
-        for lead, *others in reversed(_by_incident(self._split)):
+        for lead, *others in reversed(by_incident(_harmful(self._split))):
             ends = [shift.end_step for shift in (lead, *others) if shift.end_step is not None]
             is_over = len(ends) > len(others) and lead.incident not in lasting
             ended_at = self._time_of(max(ends)) if is_over else None
@@ -300,14 +298,14 @@ class _Split:
         """Those that are over, as the times of the dumps show them."""
         run, settings = self._view.name, self._context.config.of_run(self._view.name).alerts
         steps = self._context.steps(run, self._name, superseded=False, highest=STEPS_FOR_STALLS)
-        pairs = [(a, b) for a, b in pairwise(steps) if a.attempt == b.attempt]
-        gaps = [later.dumped_at - earlier.dumped_at for earlier, later in pairs]
-        for at, (earlier, later) in enumerate(pairs if self._name == "train" else ()):
-            silence = gaps[at] - settings.stall_wait_seconds
+        times = list(step_times(steps)) if self._name == "train" else []
+        gaps = [seconds for *_, seconds in times]
+        for at, (earlier, later, seconds) in enumerate(times):
+            silence = seconds - settings.stall_wait_seconds
             if not at or silence <= settings.silent_seconds or later.dumped_at < start:
                 continue
             if silence > settings.silent_steps * median(gaps[:at][-USUAL_PACE_STEPS:]):
-                lasted = wording.duration(gaps[at])
+                lasted = wording.duration(seconds)
                 yield Event(
                     kind="finding",
                     at=earlier.dumped_at,
@@ -356,14 +354,6 @@ def _awaited(split: SplitSnapshot) -> list[Shift]:
 def _harmful(split: SplitSnapshot) -> list[Shift]:
     shifts = (*split.shifts, *_awaited(split))
     return [s for s in shifts if s.severity in TROUBLES and s.signal != STEP_TIME]
-
-
-def _by_incident(split: SplitSnapshot) -> list[list[Shift]]:
-    """In the order of their detection, each with the shift that speaks for it first."""
-    members: dict[int, list[Shift]] = {}
-    for shift in _harmful(split):
-        members.setdefault(shift.incident, []).append(shift)
-    return [sorted(shifts, key=precedence) for shifts in members.values()]
 
 
 def _words(finding: Finding, now: float) -> str:

@@ -10,11 +10,11 @@ from msgspec import UNSET, UnsetType
 
 TROUBLES = ("critical", "warning")
 PERIOD = r"^([0-9]{1,9}[smhdw])+$"
-_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
+SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
 
 
 def seconds_of(period: str) -> int:
-    return sum(int(count) * _SECONDS[unit] for count, unit in re.findall(r"(\d+)(\w)", period))
+    return sum(int(count) * SECONDS[unit] for count, unit in re.findall(r"(\d+)(\w)", period))
 
 
 def clock_time(

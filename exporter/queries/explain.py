@@ -445,7 +445,7 @@ class Comparison:
             return hits
         harmless = {None, UNKNOWN, *normal_endings(self.context, self.now.parts[0][0].run)}
         ended_well = pool.column("stop_reason").is_in(harmless)
-        return hits & ~(ended_well & pool.column("error").is_in({None}))
+        return hits & ~(ended_well & pool.column("error").is_none)
 
     def field_names(self) -> list[str]:
         tables = [step.samples.table for step, _ in self.now.parts]

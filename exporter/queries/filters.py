@@ -14,7 +14,7 @@ from exporter.queries.context import OpenStep, QueryContext
 from exporter.queries.parameters import FilterQuery, NotFound, StepQuery
 from exporter.queries.runs import normal_endings
 from exporter.signals.extract import left_out_keys
-from exporter.signals.groups import groups_of
+from exporter.signals.groups import in_flat_group
 from exporter.signals.step import UNKNOWN, StepSamples
 from exporter.signals.table import Coded
 from exporter.trainers.places import Split
@@ -68,7 +68,7 @@ def candidates(
     if asked.scored is not None:
         wanted &= np.isnan(samples.rewards) != asked.scored
     if asked.flat is not None:
-        wanted &= in_flat_group(samples) == asked.flat
+        wanted &= (in_flat_group(samples) == 1) == asked.flat
     if asked.where:
         wanted &= meeting(step, asked.where)
     if asked.detail:
@@ -127,11 +127,6 @@ def ends_abnormally(samples: StepSamples, normal: Container[str]) -> Mask:
         for endings in (samples.stop_reasons, samples.statuses)
     )
     return by_reason | (by_status & samples.stop_reasons.is_in({UNKNOWN}))
-
-
-def in_flat_group(samples: StepSamples) -> Mask:
-    flat: Mask = groups_of(samples).flat[samples.groups.codes]
-    return flat & (samples.group_codes >= 0)
 
 
 def _where(column: Coded, test: Callable[[str], bool]) -> Mask:

@@ -9,6 +9,7 @@ import msgspec
 
 from exporter.queries import wording
 from exporter.queries.context import QueryContext
+from exporter.queries.digest_rows import SECONDS
 from exporter.queries.parameters import BadParameter, NotFound, Query
 from exporter.queries.rows import Rows, all_of
 from exporter.status.acknowledging import marks_for
@@ -19,7 +20,6 @@ from exporter.trainers.places import Split
 
 LONGEST_NOTE = 2000
 MOST_NOTES_OF_A_RUN = 1000
-_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 _FARTHEST_SECONDS = 366 * 86400
 
 
@@ -172,8 +172,8 @@ def _run(context: QueryContext, name: str) -> RunSnapshot:
 def _moment(given: float | str, now: float) -> float:
     if not isinstance(given, str):
         moment = given
-    elif span := re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]+)?)([smhd])", given):
-        moment = now + float(span[1]) * _SECONDS[span[2]]
+    elif span := re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]+)?)([smhdw])", given):
+        moment = now + float(span[1]) * SECONDS[span[2]]
     else:
         try:
             moment = msgspec.convert(

@@ -34,13 +34,12 @@ from exporter.queries.rows import (
 )
 from exporter.signals.registry import Signals
 from exporter.signals.step import UNKNOWN
-from exporter.signals.summary import Summary
-from exporter.status.state import precedence, state_of
+from exporter.signals.summary import Spread, Summary
+from exporter.status.state import by_incident, state_of
 from exporter.trainers.places import Split
 
 P = TypeVar("P", bound=Query)
 
-SUMMARIES_AT_ONCE = 256
 # Reasons can be free text, and a row of 0 for each in every step would swamp a chart.
 MOST_NAMES_WITH_ZEROS = 32
 
@@ -109,7 +108,7 @@ def steps(context: QueryContext, asked: StepsQuery) -> Rows[StepRow]:
 def step_rows(context: QueryContext, asked: StepsQuery) -> Iterator[StepRow]:
     normal, declared = normal_endings(context, asked.run), context.config.declared
     for step, summary in _summaries(context, asked, superseded=True):
-        stats = _stats(summary, asked.dataset)
+        stats = summary.stats.of_dataset(asked.dataset)
         yield StepRow(
             step=step.step,
             attempt=step.attempt,
@@ -158,7 +157,7 @@ def ratios(context: QueryContext, asked: RatiosQuery) -> Rows[RatioRow]:
     counts: dict[int, dict[str, int]] = {}
     totals: Counter[str] = Counter()
     for step, summary in _summaries(context, asked, superseded=asked.step is not None):
-        stats = _stats(summary, asked.dataset)
+        stats = summary.stats.of_dataset(asked.dataset)
         counted = {
             "stop_reason": stats.stop_reasons,
             "status": stats.statuses,
@@ -212,7 +211,7 @@ def compare(context: QueryContext, asked: CompareQuery) -> Rows[CurveRow]:
         normal = normal_endings(context, run)
         own = StepsQuery(run, asked.split, from_step=asked.from_step, to_step=asked.to_step)
         for step, summary in _summaries(context, own, superseded=False):
-            stats = _stats(summary, asked.dataset)
+            stats = summary.stats.of_dataset(asked.dataset)
             rows.append(
                 CurveRow(
                     run=run,
@@ -252,7 +251,7 @@ def shifts(context: QueryContext, asked: RunQuery) -> Rows[ShiftRow]:
     if asked.run is None:
         return all_of([])
     found = shifts_of(context, asked.run, asked.split)
-    leads = {shift.incident: shift for shift in sorted(found, key=precedence, reverse=True)}
+    leads = {own[0].incident: own[0] for own in by_incident(found)}
     place = context.links, asked.run, asked.split
     return all_of([_shift_row(*place, shift, shift is leads[shift.incident]) for shift in found])
 
@@ -294,19 +293,12 @@ def covers(shift: Shift | ShiftRow, step: int) -> bool:
 def _summaries(
     context: QueryContext, asked: StepsQuery, superseded: bool
 ) -> Iterator[tuple[Step, StoredSummary]]:
-    """A few at a time, since a summary is several times as large as the row that is made of it."""
     if asked.run is None:
         return
     found = context.steps(
         asked.run, asked.split, *step_range(asked), superseded=superseded, highest=asked.last
     )
-    for start in range(0, len(found), SUMMARIES_AT_ONCE):
-        some = found[start : start + SUMMARIES_AT_ONCE]
-        yield from zip(some, context.summaries(some), strict=True)
-
-
-def _stats(summary: StoredSummary, dataset: str | None) -> Summary:
-    return summary.stats if dataset is None else summary.stats.datasets.get(dataset, Summary())
+    yield from zip(found, context.catalog.index.summaries(found), strict=True)
 
 
 def unscored_ratio(stats: Summary) -> float | None:
@@ -319,4 +311,9 @@ def _length_mean(stats: Summary) -> float | None:
 
 
 def _turns_mean(stats: Summary) -> float | None:
-    return stats.turns.mean if stats.turns and stats.recorded["turns"] else None
+    return turns.mean if (turns := turns_of(stats)) else None
+
+
+def turns_of(stats: Summary) -> Spread | None:
+    """Where no sample records its turns, the default of one turn says nothing."""
+    return stats.turns if stats.count("turns") else None

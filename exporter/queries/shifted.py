@@ -29,7 +29,7 @@ def _measure(step: OpenStep, shift: Shift) -> Floats:
         shift.signal, samples
     )
     if isinstance(values, Coded):
-        return np.where(values.is_in({None}), np.nan, values.is_in({shift.name}))
+        return np.where(values.is_none, np.nan, values.is_in({shift.name}))
     return (np.isnan(values) if shift.name == MISSING_SHARE else values).astype(float)
 
 
@@ -79,20 +79,16 @@ class Pool:
 
     @cached_property
     def groups(self) -> Codes:
-        """A sample in no group is a group with the other leaves of its episode."""
         codes, used = [np.zeros(0, np.int64)], 0
         for step, at in self.parts:
-            samples = step.samples
-            own = samples.group_codes[at].astype(np.int64)
-            if (own < 0).any():
-                own = np.where(own < 0, len(samples.groups.names) + samples.episodes[at], own)
+            own = step.samples.groups_or_episodes[at]
             codes.append(used + own)
             used += int(own.max(initial=-1)) + 1
         return np.concatenate(codes)
 
     def tasks(self) -> Codes:
         tasks = self.column("task")
-        own = np.where(tasks.is_in({None}), len(tasks.names) + self.groups, tasks.codes)
+        own = np.where(tasks.is_none, len(tasks.names) + self.groups, tasks.codes)
         of_group = np.zeros(int(self.groups.max()) + 1, np.int64)
         of_group[self.groups] = own
         return of_group[self.groups]

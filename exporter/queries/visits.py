@@ -127,7 +127,7 @@ def _visits(step: OpenStep, normal: Container[str], code_of: dict[Task, int]) ->
     """New tasks join `code_of`."""
     samples = step.samples
     names, datasets = samples.table.column("task"), samples.table.column("dataset")
-    at = np.flatnonzero(~names.is_in({None}))
+    at = np.flatnonzero(~names.is_none)
     pairs = datasets.codes[at].astype(np.int64) * len(names.names) + names.codes[at]
     distinct, members = np.unique(pairs, return_inverse=True)
     visits = np.zeros(len(distinct), VISIT)
@@ -138,7 +138,7 @@ def _visits(step: OpenStep, normal: Container[str], code_of: dict[Task, int]) ->
     ]
     rewards, reasons = samples.rewards[at], samples.stop_reasons
     ended, abnormal = (mask[at] for mask in endings(samples, normal))
-    in_error = ~samples.table.column("error").is_in({None})
+    in_error = ~samples.table.column("error").is_none
     in_error |= reasons.is_in({name for name in reasons.names if "error" in name.lower()})
     weights = (None, ~np.isnan(rewards), ended, abnormal, in_error[at] | np.isnan(rewards))
     for name, weight in zip((*COUNTS, "reward"), (*weights, np.nan_to_num(rewards)), strict=True):

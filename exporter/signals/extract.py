@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from exporter.formats.format import Row
 from exporter.signals import values
-from exporter.signals.columns import Columns, map_distinct
+from exporter.signals.columns import Choice, Columns
 from exporter.signals.conversation import Conversation, conversations
 from exporter.signals.own import SignalEntry, with_own
 from exporter.signals.signal import Rows
@@ -31,10 +31,7 @@ _WHOLE_REASONS = ("metadata.rollout_stop_reason", "rollout_stop_reason")
 _CUT_REASONS = ("metadata.stop_reason", "stop_reason")
 _TURNS = ("metadata.rollout_turns", "rollout_turns")
 
-Choice = tuple[Source, Callable[[Any], Any]]
-"""Where a value may be, and the function that converts it or else gives None."""
 Conversations = Callable[[], list[Conversation]]
-"""Those of all rows. A batch of plain prompts and responses is read faster without them."""
 
 
 class ReadingSettings(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -67,45 +64,53 @@ def left_out_keys(table: SampleTable) -> list[str]:
 def extract(columns: Columns, layout: Layout, settings: ReadingSettings) -> SampleTable:
     """Where each sample lies in its file is left for the caller to fill in."""
     numbers = blank_numbers(len(columns.rows))
-    read = cache(partial(conversations, columns, layout))
+    has_text = any(map(columns.raw, (*layout.response, *layout.messages)))
+    # A batch of plain prompts and responses is read faster without its conversations.
+    read: Conversations | None = cache(lambda: conversations(columns, layout)) if has_text else None
     numbers["index"], numbers["index_is_hash"] = _indices(columns, layout)
     numbers["turns"] = columns.integers((*_TURNS, *layout.turns), values.count)
     numbers["response_length"] = tokens = columns.integers(layout.response_length, values.count)
-    numbers["characters"] = _characters(columns, layout, tokens, read)
+    if read:
+        numbers["characters"] = _characters(columns, layout, tokens, read)
     numbers["reward"] = _rewards(columns, layout, settings)
 
     rules = _rules(layout, *_named_fields(settings))
-    endings = Coded.of(columns.first(rules.stop_reason) or [None] * len(numbers))
-    groups = columns.of_one_type(layout.group, int)
-    if not groups or None in (values.integer(min(groups)), values.integer(max(groups))):
-        groups = columns.each(layout.group, values.identity)
+    endings = columns.coded(rules.stop_reason)
+    if (groups := columns.counts(layout.group)) is None:
+        group = columns.coded(_choices(layout.group, values.identity))
+    else:
+        group = Coded.of_numbers(groups)
     coded = {
         "stop_reason": endings.renamed([ending and ending[0] for ending in endings.names]),
         "stop_detail": endings.renamed([ending and ending[1] for ending in endings.names]),
-        "status": Coded.of(columns.each(layout.status, values.status)),
-        "group": Coded.of(groups),
-        "dataset": Coded.of(columns.each(layout.dataset, values.name)),
+        "status": columns.coded(rules.status),
+        "group": group,
+        "dataset": columns.coded(rules.dataset),
     }
     optional = {name: columns.first(choices) for name, choices in rules.optional.items()}
-    optional["task"] = _tasks(columns, layout, optional["task"], read)
+    if read:
+        optional["task"] = _tasks(columns, layout, optional["task"], read)
     for name, sources in (("group_id", layout.group_id), ("sample_id", layout.sample_id)):
-        if not columns.of_one_type(sources, int):
-            optional[name] = columns.each(sources, values.own_id)
-    for name, found in (*optional.items(), *_metadata(columns, layout, rules.paths).items()):
+        if columns.counts(sources) is None:
+            optional[name] = columns.first(_choices(sources, values.own_id))
+    for name, found in (*optional.items(), *_metadata(columns, rules.paths).items()):
         if found and (column := Coded.of(found)).names != [None]:
             coded[name] = column
-    table = SampleTable(numbers, coded, _previews(columns, layout, read))
+    previews = _previews(columns, layout, read) if read else [""] * len(numbers)
+    table = SampleTable(numbers, coded, previews)
     rewards = settings.reward_keys, tuple(settings.reward_columns)
-    texts: Conversations = read if _has_text(columns, layout) else list
-    with_own(settings.signals).read(Rows(columns, layout, table, texts, rules.paths, *rewards))
+    rows = Rows(columns, layout, table, read or list, rules.paths, *rewards)
+    with_own(settings.signals).read(rows)
     return table
 
 
 class _Rules(NamedTuple):
     """What follows from a layout and the settings alone."""
 
-    stop_reason: list[Choice]
-    optional: dict[str, list[Choice]]
+    stop_reason: list[Choice[Any]]
+    status: list[Choice[Any]]
+    dataset: list[Choice[Any]]
+    optional: dict[str, list[Choice[Any]]]
     """The columns that a table has only if some sample has a value."""
     paths: frozenset[str]
     """Every path that is read."""
@@ -140,21 +145,22 @@ def _rules(
     )
     derived = (path for each in sources if isinstance(each, Derived) for path in each.paths)
     paths = frozenset(source for source in (*sources, *derived) if isinstance(source, str))
-    return _Rules(reasons, optional, paths)
+    status, dataset = _choices(layout.status, values.status), _choices(layout.dataset, values.name)
+    return _Rules(reasons, status, dataset, optional, paths)
 
 
-def _choices(sources: Sources, accept: Callable[[Any], Any]) -> list[Choice]:
+def _choices(sources: Sources, accept: Callable[[Any], Any]) -> list[Choice[Any]]:
     return [(source, accept) for source in sources]
 
 
-def _rules_for_field(field: str | None, layout: Layout) -> list[Choice]:
+def _rules_for_field(field: str | None, layout: Layout) -> list[Choice[Any]]:
     if field == "status":
         # The status as it is exported, which several layouts work out from other fields.
         return _choices(layout.status, values.status_as_reason)
     return [_cut(field, layout), (field, values.numbered_reason)] if field else []
 
 
-def _cut(source: Source, layout: Layout) -> Choice:
+def _cut(source: Source, layout: Layout) -> Choice[Any]:
     """An error's text can quote anything, so only its type becomes a reason."""
     return source, values.error_as_reason if source in layout.error else values.cut_reason
 
@@ -162,7 +168,7 @@ def _cut(source: Source, layout: Layout) -> Choice:
 def _indices(columns: Columns, layout: Layout) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
     indices = columns.integers(layout.index, values.integer)
     hashed = np.zeros(len(indices), bool)
-    if (missing := np.flatnonzero(indices == MISSING).tolist()) and layout.index:
+    if (missing := (indices == MISSING).nonzero()[0].tolist()) and layout.index:
         identities = columns.each(layout.index, values.identity)
         for row in missing:
             if isinstance(identity := identities[row], str):
@@ -184,14 +190,10 @@ def _characters(
     texts = None if _has_messages(columns, layout) else columns.of_one_type(layout.response, str)
     if texts and not may_have_tags("".join(texts)):
         lengths[rows] = [len(texts[row]) for row in rows]
-    elif _has_text(columns, layout):
+    else:
         counts = [read()[row].characters for row in rows]
         lengths[rows] = [MISSING if count is None else count for count in counts]
     return lengths
-
-
-def _has_text(columns: Columns, layout: Layout) -> bool:
-    return any(map(columns.raw, (*layout.response, *layout.messages)))
 
 
 def _tasks(
@@ -211,8 +213,9 @@ def _rewards(columns: Columns, layout: Layout, settings: ReadingSettings) -> NDA
         totals = [_total_reward(row, layout, weights, accept) for row in columns.rows]
         return np.array(totals, np.float64)
     if floats := columns.of_one_type(layout.reward, float):
-        rewards = np.array(floats, np.float64)
-        if np.isfinite(rewards).all():
+        rewards = np.fromiter(floats, np.float64, len(floats))
+        rewards[np.isinf(rewards)] = np.nan
+        if len(layout.reward) == 1 or not np.isnan(rewards).any():
             return rewards
     return np.array(columns.each(layout.reward, accept), np.float64)
 
@@ -237,7 +240,7 @@ def _weighted_sum(parts: Iterable[tuple[float | None, float]]) -> float | None:
 def _previews(columns: Columns, layout: Layout, read: Conversations) -> list[str]:
     texts = columns.of_one_type(layout.response, str) or columns.each(layout.response, values.text)
     previews = [text[: values.PREVIEW_LENGTH] if text else "" for text in texts]
-    if not all(previews) and _has_text(columns, layout):
+    if not all(previews):
         previews = [preview or read()[row].preview for row, preview in enumerate(previews)]
     try:
         "".join(previews).encode()
@@ -246,9 +249,7 @@ def _previews(columns: Columns, layout: Layout, read: Conversations) -> list[str
     return previews
 
 
-def _metadata(
-    columns: Columns, layout: Layout, read: frozenset[str]
-) -> dict[str, list[str | None]]:
+def _metadata(columns: Columns, read: frozenset[str]) -> dict[str, list[str | None]]:
     """The metadata that no other column holds, by which samples are filtered and explained."""
     if "metadata" not in columns.keys:
         return {}
@@ -260,8 +261,7 @@ def _metadata(
     # Rows can have keys of their own, such as ids, and each key costs a pass over all rows.
     for key in keys[: 4 * MOST_METADATA_KEYS]:
         if len(key) <= values.LONGEST_METADATA_VALUE and len(found) < MOST_METADATA_KEYS:
-            written = metadata.under(key)
-            kept = map_distinct(values.category, written)
+            written, kept = metadata.raw(key) or [], metadata.each([key], values.category)
             if (gaps := kept.count(None)) < len(kept):
                 found[key] = kept
             if not gaps or gaps == sum(value is None for value in written):

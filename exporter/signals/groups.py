@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from exporter.signals.step import StepSamples
+from exporter.signals.table import FLAG, Values
 
 
 class Groups(NamedTuple):
@@ -32,6 +33,13 @@ def groups_of(step: StepSamples) -> Groups:
         mean = np.where(flat, any_reward, np.bincount(codes, rewards, size) / scored)
         std = np.sqrt(np.bincount(codes, (rewards - mean[codes]) ** 2, size) / scored)
     return Groups(np.bincount(step.groups.codes, minlength=size), scored, mean, std, flat)
+
+
+def in_flat_group(step: StepSamples) -> Values:
+    """NaN outside the groups that have two rewards to compare."""
+    groups, codes = groups_of(step), step.groups.codes
+    comparable = (groups.scored[codes] > 1) & (step.group_codes >= 0)
+    return np.where(comparable, groups.flat[codes], np.nan).astype(FLAG)
 
 
 def mean_of(values: NDArray[np.float64]) -> float | None:

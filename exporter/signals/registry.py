@@ -21,6 +21,7 @@ class Signals:
         named = {signal.name: signal for signal in declared}
         self._named = {signal.name: signal for signal in sorted(named.values(), key=_order)}
         self.with_levels = [s for s in self if s.above is not None or s.below is not None]
+        self._reads = list(dict.fromkeys(s.read for s in self if s.read))
         self._sparse = [s.name for s in self if s.sparse]
         self.ruining = [s.name for s in self if s.ruins and s.bad != "never"]
 
@@ -65,7 +66,7 @@ class Signals:
 
     def read(self, rows: Rows) -> None:
         """Adds the columns to `rows.table`."""
-        for read in dict.fromkeys(signal.read for signal in self if signal.read):
+        for read in self._reads:
             for name, column in read(rows).items():
                 if isinstance(column, Coded):
                     rows.table.coded[CATEGORY + name] = column

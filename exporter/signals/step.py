@@ -8,10 +8,21 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from exporter.signals.table import MISSING, Coded, SampleTable, Selection, codes_of, occurrences_of
+from exporter.signals.table import (
+    MISSING,
+    Coded,
+    SampleTable,
+    Selection,
+    are_distinct,
+    codes_of,
+    occurrences_of,
+)
 
 UNKNOWN = "unknown"
 DEFAULT_TURNS = 1
+# Trainers number the episodes of a prompt consecutively. So where group ids are missing, blocks of
+# neighbouring indices catch most of the correlation, and cost little if there is none.
+STAND_IN_GROUP_SIZE = 8
 
 _ID_COLUMNS = ("digest", "bulk_digest", "leaf")
 _ID = re.compile(r"([0-9a-f]{16})([0-9a-f]{8})?(?:-([0-9]{1,9}))?")
@@ -37,9 +48,10 @@ class StepSamples:
     def indices(self) -> NDArray[np.int64]:
         """Without a numeric index, a sample gets the position of its episode's first leaf."""
         numbers = self.table.numbers
-        positions = np.arange(len(self)) - numbers["leaf"]
-        indices = np.where(numbers["index"] == MISSING, positions, numbers["index"])
-        if (hashed := np.flatnonzero(numbers["index_is_hash"])).size:
+        indices: NDArray[np.int64] = numbers["index"].copy()
+        if (missing := (indices == MISSING).nonzero()[0]).size:
+            indices[missing] = missing - numbers["leaf"][missing]
+        if (hashed := numbers["index_is_hash"].nonzero()[0]).size:
             _, first, episode = np.unique(indices[hashed], return_index=True, return_inverse=True)
             indices[hashed] = hashed[first][episode]
         return indices
@@ -57,13 +69,13 @@ class StepSamples:
         written = self.table.column("group")
         codes, names = written.codes, written.names
         if self._scopes.any():
-            codes = codes_of(codes, self._scopes * ~written.is_in({None}))
-            names = [written[row] for row in _first_rows(codes).tolist()]
-        numbers = count(max((n for n in names if isinstance(n, int)), default=-1) + 1)
-        return Coded(
-            codes,
-            [next(numbers) if isinstance(name, str) else name for name in names],
-        )
+            scopes = self._scopes * ~written.is_none if None in names else self._scopes
+            keyed = Coded.of_numbers(codes + scopes * np.int64(len(names)))
+            codes, names = keyed.codes, [names[key % len(names)] for key in keyed.names]
+        if str in map(type, names):
+            numbers = count(max((n for n in names if isinstance(n, int)), default=-1) + 1)
+            names = [next(numbers) if isinstance(name, str) else name for name in names]
+        return Coded(codes, names)
 
     @cached_property
     def _scopes(self) -> NDArray[np.integer[Any]]:
@@ -78,7 +90,23 @@ class StepSamples:
     @cached_property
     def group_codes(self) -> NDArray[np.int32]:
         """-1 for a sample in no group."""
-        return np.where(self.groups.is_in({None}), np.int32(-1), self.groups.codes)
+        return np.where(self.groups.is_none, np.int32(-1), self.groups.codes)
+
+    @property
+    def groups_or_episodes(self) -> NDArray[np.intp]:
+        """A sample in no group is a group with the other leaves of its episode."""
+        codes = self.group_codes.astype(np.intp)
+        if None in self.groups.names:
+            return np.where(codes < 0, len(self.groups.names) + self.episodes, codes)
+        return codes
+
+    @property
+    def groups_or_neighbours(self) -> NDArray[np.integer[Any]]:
+        """Samples in no group share a negative number with their neighbours by index."""
+        if None not in self.groups.names:
+            return self.groups.codes
+        blocks = np.unique(self.indices // STAND_IN_GROUP_SIZE, return_inverse=True)[1]
+        return np.where(self.group_codes < 0, ~blocks, self.group_codes)
 
     @cached_property
     def stop_reasons(self) -> Coded:
@@ -112,6 +140,12 @@ class StepSamples:
         last_rows = np.zeros(len(self), np.int64)
         last_rows[codes] = np.arange(len(self))
         return last_rows[codes]
+
+    @property
+    def is_last_leaf(self) -> NDArray[np.bool_]:
+        if are_distinct(self.indices):
+            return np.ones(len(self), bool)
+        return self.episodes == np.arange(len(self))  # type: ignore[no-any-return]
 
     def id_of(self, row: int) -> str:
         """Names a sample by its content."""

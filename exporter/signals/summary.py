@@ -97,6 +97,10 @@ class Summary(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True, 
         """The same numbers for each named dataset, or for the largest ones."""
         return self.parts or ({} if self.dataset is None else {self.dataset: self})
 
+    def of_dataset(self, name: str | None) -> "Summary":
+        """Without a name, of all samples."""
+        return self if name is None else self.datasets.get(name, Summary())
+
     def of(self, signal: str, name: str | None = None) -> Sums | None:
         """Without a name, the sums of a flag or a number."""
         found = self.sums.get(signal, {})

@@ -1,9 +1,10 @@
 """Samples as columns: a few dozen bytes each, and no Python object per sample."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
+from itertools import accumulate, count
 from operator import getitem
 from typing import Any, Self, overload
 
@@ -12,7 +13,7 @@ from numpy.typing import NDArray
 
 MISSING = np.iinfo(np.int64).min
 # Up to here, a loop in Python takes less time than the numpy calls that replace it.
-_FEW_ROWS = 128
+_FEW_ROWS, _FEW_NAMES = 128, 16
 Selection = NDArray[np.integer[Any]] | slice
 
 NUMBERS = np.dtype(
@@ -39,6 +40,14 @@ NUMBERS = np.dtype(
 )
 """The index stores these as they are. Further values of a sample are signals."""
 
+_NOT_RECORDED = dict.fromkeys(("index", "turns", "response_length", "characters"), MISSING)
+_BLANK = bytearray(
+    np.array(
+        tuple((_NOT_RECORDED | {"reward": np.nan}).get(name, 0) for name in NUMBERS.names or ()),
+        NUMBERS,
+    ).tobytes()
+)
+
 Values = NDArray[np.floating[Any]]
 """A signal's column, with NaN where it is not known. Its type tells a flag from a number."""
 FLAG, NUMBER = np.float16, np.float64
@@ -55,12 +64,23 @@ class Coded:
 
     @classmethod
     def of(cls, values: Sequence[Hashable]) -> Self:
-        code_of = {name: code for code, name in enumerate(dict.fromkeys(values))}
-        if len(code_of) == 1:
-            return cls(np.zeros(len(values), np.int32), list(code_of))
-        return cls(
-            np.fromiter(map(code_of.__getitem__, values), np.int32, len(values)), list(code_of)
-        )
+        code_of: dict[Hashable, int] = defaultdict(count().__next__)
+        codes = np.fromiter(map(code_of.__getitem__, values), np.int32, len(values))
+        return cls(codes, list(code_of))
+
+    @classmethod
+    def of_numbers(cls, values: NDArray[np.integer[Any]]) -> Self:
+        if len(values) <= _FEW_ROWS:
+            return cls.of(values.tolist())
+        order = values.argsort(kind="stable")
+        ascending, is_first = values[order], np.ones(len(values), bool)
+        is_first[1:] = ascending[1:] != ascending[:-1]
+        firsts = order[is_first]
+        appearances = firsts.argsort(kind="stable")
+        code_of, codes = np.empty(len(firsts), np.int32), np.empty(len(values), np.int32)
+        code_of[appearances] = np.arange(len(firsts))
+        codes[order] = code_of[is_first.cumsum() - 1]
+        return cls(codes, values[firsts[appearances]].tolist())
 
     @classmethod
     def blank(cls, length: int) -> Self:
@@ -68,15 +88,18 @@ class Coded:
 
     @classmethod
     def joined(cls, columns: Sequence[Self]) -> Self:
-        code_of: dict[Any, int] = {}
-        codes = [np.zeros(0, np.int32)]
-        for column in columns:
-            recoded = [code_of.setdefault(name, len(code_of)) for name in column.names]
-            codes.append(np.array(recoded, np.int32)[column.codes])
-        return cls(np.concatenate(codes), list(code_of))
+        names = cls.of([name for column in columns for name in column.names])
+        starts = accumulate((len(column.names) for column in columns), initial=0)
+        codes = [
+            names.codes[start:].take(each.codes)
+            for each, start in zip(columns, starts, strict=False)
+        ]
+        return cls(np.concatenate([np.zeros(0, np.int32), *codes]), names.names)
 
     def renamed(self, names: Sequence[Hashable]) -> "Coded":
         """With one new name for each old one. Names that have become equal are merged."""
+        if len(set(names)) == len(names):
+            return Coded(self.codes, list(names))
         merged = Coded.of(names)
         return Coded(merged.codes[self.codes], merged.names)
 
@@ -84,10 +107,14 @@ class Coded:
         codes = self.codes[rows]
         if len(self.names) == 1 and len(codes):
             return Coded(codes, self.names)
-        kept = list(dict.fromkeys(codes.tolist()))
+        if len(self.names) > _FEW_NAMES:
+            taken = Coded.of_numbers(codes)
+            return Coded(taken.codes, list(map(self.names.__getitem__, taken.names)))
+        find = codes.astype(np.uint8).tobytes().find
+        kept = sorted((code for code in range(len(self.names)) if find(code) >= 0), key=find)
         recoded = np.zeros(len(self.names), np.int32)
         recoded[kept] = np.arange(len(kept))
-        return Coded(recoded[codes], [self.names[code] for code in kept])
+        return Coded(recoded.take(codes), [self.names[code] for code in kept])
 
     def counts(self) -> dict[Any, int]:
         totals = np.bincount(self.codes, minlength=len(self.names))
@@ -95,6 +122,13 @@ class Coded:
 
     def is_in(self, wanted: set[Any]) -> NDArray[np.bool_]:
         return np.array([name in wanted for name in self.names], bool)[self.codes]
+
+    @property
+    def is_none(self) -> NDArray[np.bool_]:
+        mask: NDArray[np.bool_] = self.codes == (
+            self.names.index(None) if None in self.names else -1
+        )
+        return mask
 
     def __getitem__(self, row: int) -> Any:
         return self.names[self.codes[row]]
@@ -161,6 +195,11 @@ class SampleTable:
     def __len__(self) -> int:
         return len(self.numbers)
 
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        """Each batch leaves its worker with the empty table, whose dtype is slow to pickle."""
+        fields = self.numbers, self.coded, self.previews, self.signals
+        return "NO_SAMPLES" if self is NO_SAMPLES else (SampleTable, fields)
+
     def column(self, name: str) -> Coded:
         return self.coded.get(name) or Coded.blank(len(self))
 
@@ -208,11 +247,7 @@ def _as_bytes(numbers: NDArray[np.void]) -> NDArray[np.uint8]:
 
 def blank_numbers(length: int) -> NDArray[np.void]:
     """For samples of which nothing is recorded yet."""
-    numbers = np.zeros(length, NUMBERS)
-    for name in ("index", "turns", "response_length", "characters"):
-        numbers[name] = MISSING
-    numbers["reward"] = np.nan
-    return numbers
+    return np.frombuffer(_BLANK * length, NUMBERS)
 
 
 def occurrences_of(values: NDArray[Any]) -> NDArray[np.int64]:
@@ -222,6 +257,11 @@ def occurrences_of(values: NDArray[Any]) -> NDArray[np.int64]:
     occurrences = np.empty(len(values), np.int64)
     occurrences[order] = np.arange(len(values)) - np.searchsorted(ascending, ascending)
     return occurrences
+
+
+def are_distinct(values: NDArray[np.integer[Any]]) -> bool:
+    ascending = np.sort(values)
+    return not np.count_nonzero(ascending[1:] == ascending[:-1])
 
 
 def tally_of(values: NDArray[np.integer[Any]]) -> Iterable[tuple[int, int]]:
@@ -234,17 +274,10 @@ def tally_of(values: NDArray[np.integer[Any]]) -> Iterable[tuple[int, int]]:
 
 def codes_of(*columns: NDArray[Any]) -> NDArray[np.int32]:
     """A number for each distinct combination of values, counting up in order of appearance."""
-    if len(columns[0]) <= _FEW_ROWS:
-        return Coded.of(list(zip(*(c.tolist() for c in columns), strict=True))).codes
-    varying = [column for column in columns if (column != column[0]).any()] or [columns[0]]
-    order = np.lexsort(varying)
-    starts = np.zeros(len(order), bool)
-    starts[0] = True
-    for column in varying:
-        ascending = column[order]
-        starts[1:] |= ascending[1:] != ascending[:-1]
-    codes = np.empty(len(order), np.int32)
-    codes[order] = np.argsort(np.argsort(order[starts]))[np.cumsum(starts) - 1]
+    codes = Coded.of_numbers(columns[0]).codes
+    for column in columns[1:]:
+        if len((other := Coded.of_numbers(column)).names) > 1:
+            codes = Coded.of_numbers(codes * np.int64(len(other.names)) + other.codes).codes
     return codes
 
 

@@ -16,16 +16,16 @@ _SHOWN_CHARACTERS = 40
 
 def unusable(columns: Columns, table: SampleTable, layout: Layout) -> str | None:
     """A note on the first such value, if these rows have one."""
-    numbers = table.numbers
+    numbers, coded = table.numbers, table.coded
     fields = (
         (layout.reward, np.isnan(numbers["reward"]), "a number"),
         (("rollout_turns", *layout.turns), numbers["turns"] == MISSING, "a count"),
         (layout.response_length, numbers["response_length"] == MISSING, "a count"),
-        (("stop_reason",), table.column("stop_reason").is_in({None}), "a name"),
-        (layout.status, table.column("status").is_in({None}), "a name"),
+        (("stop_reason",), coded["stop_reason"].is_none, "a name"),
+        (layout.status, coded["status"].is_none, "a name"),
     )
     for sources, lacking, kind in fields:
-        for path in sources if lacking.any() else ():
+        for path in sources if np.count_nonzero(lacking) else ():
             if not isinstance(path, str) or not (written := columns.raw(path)):
                 continue
             for value in map(written.__getitem__, np.flatnonzero(lacking).tolist()):

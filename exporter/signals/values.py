@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from itertools import islice
 from typing import Any
 
@@ -47,7 +48,12 @@ def whole_text(value: Any) -> str | None:
 
 def name(value: Any) -> str | None:
     """Text that may become a label. It is masked first, since a key cut short is hard to tell."""
-    return _short(masked((text(value) or "").strip()[: 4 * LONGEST_NAME]))
+    return _label((text(value) or "").strip()[: 4 * LONGEST_NAME])
+
+
+@lru_cache(maxsize=256)
+def _label(trimmed: str) -> str | None:
+    return _short(masked(trimmed))
 
 
 def _short(trimmed: str) -> str | None:

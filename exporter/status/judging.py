@@ -323,13 +323,14 @@ class Verdicts:
         covered = filter(reported.covers, reversed(steps)) if reported and not has_adopted else ()
         through = next((step.step for step in covered), -1)
 
-        for number, step in enumerate(steps[first:], first + 1):
+        replayed = zip(steps[first:], run.index.summaries(steps[first:]), strict=True)
+        for number, (step, stored) in enumerate(replayed, first + 1):
             is_new = reported and (step.step > through or step.attempt > reported.attempt)
             if reported and is_new and not has_adopted:
                 detector.adopt(reported.as_of(previous, attempt), confirm=reported.is_upgrade)
                 has_adopted = True
             if self._counts(step):
-                summary = run.index.summary(step).stats
+                summary = stored.stats
                 if self._split == "train":
                     summary = timed(summary, steps[max(number - TIMED_STEPS - 1, 0) : number])
                 detector.observe(step.step, summary, step.reading or self._reading)

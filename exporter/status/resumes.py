@@ -7,11 +7,11 @@ from the attempt's first step is known by the steps and the number that it was f
 import dataclasses
 import math
 from collections.abc import Sequence
-from itertools import count
 
 import msgspec
 from msgspec.structs import replace
 
+from exporter.detect.incidents import renumbered
 from exporter.detect.shift import Shift
 from exporter.ledger.records import Step
 from exporter.ledger.run import Run
@@ -81,12 +81,7 @@ def _incident_numbers(
     for shift, old in before.items():
         if old.incident not in numbers.values():
             numbers.setdefault(shift.incident, old.incident)
-    taken = {*numbers.values(), *(entry.shift.incident for entry in waiting)}
-    for shift in shifts:
-        if shift.incident not in numbers:
-            numbers[shift.incident] = next(n for n in count(shift.incident) if n not in taken)
-            taken.add(numbers[shift.incident])
-    return numbers
+    return renumbered(shifts, numbers, {entry.shift.incident for entry in waiting})
 
 
 def _subject(shift: Shift) -> tuple[object, ...]:

@@ -8,7 +8,6 @@ import logging
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 from statistics import median
 from typing import NamedTuple
 
@@ -19,7 +18,7 @@ from exporter.config import Config
 from exporter.detect.shift import Shift
 from exporter.ledger.catalog import Catalog
 from exporter.ledger.labels import OTHER, folded
-from exporter.ledger.records import Counts, Step
+from exporter.ledger.records import Counts, Step, step_times
 from exporter.ledger.roots import PathHealth
 from exporter.ledger.run import Run
 from exporter.signals.summary import Summary, pool
@@ -78,6 +77,15 @@ class SplitSnapshot:
     @property
     def shifts(self) -> tuple[Shift, ...]:
         return self.verdict.shifts
+
+    @property
+    def summaries(self) -> list[Summary]:
+        """Of the steps in the window that have samples."""
+        return [step.stats for step in self.window if step.stats.samples]
+
+    def lacks(self, field: str) -> bool:
+        """Whether the window has samples, and none of them records this."""
+        return bool(self.summaries) and not any(each.recorded[field] for each in self.summaries)
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -187,8 +195,7 @@ class SnapshotStore:
         splits = run.splits.values()
         if run.id in self._advised or not any(split.latest for split in splits):
             return
-        steps = [step.stats for split in splits for step in split.window if step.stats.samples]
-        if steps and not any(stats.recorded["stop_reason"] for stats in steps):
+        if {split.lacks("stop_reason") for split in splits if split.summaries} == {True}:
             self._advised.add(run.id)
             advice = Layouts(self.config.layouts).named(run.layout).stop_reason_advice
             log.warning("run %s records no stop reason: %s", run.name, advice)
@@ -312,13 +319,8 @@ def _signal_faults(run: Run, config: Config) -> Iterable[tuple[str, str]]:
 
 
 def _pace_of(steps: Sequence[Step]) -> Pace:
-    """The gap across a resume is downtime, not a step."""
     settled = [step for step in steps[-2 * USUAL_PACE_STEPS :] if step.settled]
-    durations = [
-        later.dumped_at - earlier.dumped_at
-        for earlier, later in pairwise(settled[-USUAL_PACE_STEPS - 1 :])
-        if later.attempt == earlier.attempt and later.dumped_at > earlier.dumped_at
-    ]
+    durations = [seconds for *_, seconds in step_times(settled[-USUAL_PACE_STEPS - 1 :])]
     if not durations:
         return Pace()
     return Pace(durations[-1], median(durations[-RECENT_PACE_STEPS:]), median(durations))

@@ -3,7 +3,7 @@
 It is a list of findings, the worst first. Each alert about a run is one of them.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from statistics import fmean
@@ -138,6 +138,14 @@ def precedence(shift: Shift) -> tuple[int, int, object, bool, str, str]:
     )
 
 
+def by_incident(shifts: Iterable[Shift]) -> list[list[Shift]]:
+    """In the order of the shifts, each with the one that speaks for it first."""
+    members: dict[int, list[Shift]] = {}
+    for shift in shifts:
+        members.setdefault(shift.incident, []).append(shift)
+    return [sorted(own, key=precedence) for own in members.values()]
+
+
 def blind_spots(store: SnapshotStore, run: RunSnapshot, now: float) -> Iterator[Finding]:
     """Why the exporter may not know the run's newest dumps."""
     yield from filter(None, (path_finding(store, path, now) for path in run.roots))
@@ -232,12 +240,7 @@ def _shift_findings(split: SplitSnapshot, now: float) -> Iterator[Finding]:
 def level_findings(split: SplitSnapshot, others: Sequence[Finding] = ()) -> list[Finding]:
     verdict, findings = split.verdict, []
     if broken := tuple(level for level in verdict.levels if level.kind == "broken"):
-        paged = (
-            f.shift.incident for f in others if f.shift and f.leads and f.severity == "critical"
-        )
-        findings.append(
-            Finding(State.BROKEN, "critical", levels=broken, follows=max(paged, default=None))
-        )
+        findings.append(Finding(State.BROKEN, "critical", levels=broken, follows=_paged(others)))
     findings += (
         Finding(State.DEGRADED, level.severity, signal=level.signal, levels=(level,))
         for level in verdict.levels
@@ -249,13 +252,18 @@ def level_findings(split: SplitSnapshot, others: Sequence[Finding] = ()) -> list
     ]
 
 
+def _paged(findings: Sequence[Finding]) -> int | None:
+    """The latest incident that has paged."""
+    leads = (f.shift for f in findings if f.leads and f.severity == "critical")
+    return max((shift.incident for shift in leads if shift), default=None)
+
+
 def _with_phrase(split: SplitSnapshot, finding: Finding) -> Finding:
     shifts = filter(None, (finding.shift, *finding.followers))
     return replace(finding, phrase=next(filter(None, map(split.looks.phrase_of, shifts)), None))
 
 
 def _takeover(split: SplitSnapshot, others: Sequence[Finding]) -> list[Finding]:
-    paged = [f.shift.incident for f in others if f.shift and f.leads and f.severity == "critical"]
     return [
         Finding(
             State.DEGRADED,
@@ -263,7 +271,7 @@ def _takeover(split: SplitSnapshot, others: Sequence[Finding]) -> list[Finding]:
             signal="text",
             current=phrase.rate,
             phrase=phrase,
-            follows=max(paged, default=None),
+            follows=_paged(others),
         )
         for phrase in split.looks.learned[:1]
         if phrase.has_taken_over
@@ -327,13 +335,12 @@ def _slowdown(settings: AlertSettings, split: SplitSnapshot, now: float) -> Iter
 
 def _coverage(split: SplitSnapshot, is_alone: bool) -> Finding:
     """What the absence of other findings is worth."""
-    steps = [step.stats for step in split.window if step.stats.samples]
     fields = ("stop_reason", "status", "reward")
-    unrecorded = tuple(f for f in fields if steps and not any(s.recorded[f] for s in steps))
+    unrecorded = tuple(filter(split.lacks, fields))
     if unrecorded == fields:
         return Finding(State.UNRECORDED, "info", unrecorded=unrecorded)
     if not split.verdict.judged:
         # An eval with no training beside it is usually all there will be.
-        needed = None if is_alone and len(steps) == 1 else split.verdict.steps_needed
+        needed = None if is_alone and len(split.summaries) == 1 else split.verdict.steps_needed
         return Finding(State.UNJUDGED, "info", current=needed)
     return Finding(State.ACTIVE, "ok", unrecorded=unrecorded, history=split.shifts)

@@ -6,7 +6,8 @@ The scanner asks about every new name, so the layouts' patterns are joined into 
 import re
 from collections.abc import Container, Iterable
 
-from exporter.formats.registry import TORCH, UNSUPPORTED, format_of
+from exporter.formats.registry import UNSUPPORTED, format_of
+from exporter.formats.torch.rows import TORCH
 from exporter.trainers.places import ROTATED, mentions_rollouts, step_in_name
 from exporter.trainers.registry import BUILT_IN
 

@@ -1,5 +1,6 @@
 """What a file's path says about its run, split and step."""
 
+import os
 import re
 from collections.abc import Callable
 from functools import lru_cache
@@ -122,10 +123,17 @@ def locate_eval(pattern: str) -> Callable[[PurePath], Place | None]:
 @lru_cache(maxsize=64)
 def usual_place(path: PurePath) -> Place:
     """Reads `<run>/[<dump folder>/][<split>/][step_<n>/]<file>`, with the last two in any order."""
-    folder, step = path.parent, step_in_name(path.name)
-    split: Split | None = "eval" if mentions_eval(stem_of(path.name)) else None
+    step, is_eval = step_in_name(path.name), mentions_eval(stem_of(path.name))
+    place = _place_of_folder(os.path.dirname(path), is_eval, step is None)
+    return place if step is None else Place(place.folder, place.split, step)
+
+
+@lru_cache(maxsize=64)
+def _place_of_folder(path: str, is_eval: bool, may_name_step: bool) -> Place:
+    folder, step = PurePath(path), None
+    split: Split | None = "eval" if is_eval else None
     for _ in range(2):
-        if step is None and (numbered := _STEP_FOLDER.fullmatch(folder.name)):
+        if may_name_step and step is None and (numbered := _STEP_FOLDER.fullmatch(folder.name)):
             folder, step = folder.parent, int(numbered[1])
         elif folder.name.lower() != "test" and (named := split_named(folder.name)):
             folder, split = folder.parent, split or named

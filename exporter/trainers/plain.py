@@ -1,7 +1,8 @@
 """Anyone's own logger: a JSONL file per step, or one file whose rows carry their step."""
 
 from exporter.formats.format import Row
-from exporter.formats.registry import JSONL, PARQUET
+from exporter.formats.parquet import PARQUET
+from exporter.formats.whole import JSONL
 from exporter.trainers.layout import Candidate, Layout, first_present
 from exporter.trainers.miles import generation_calls, was_trained
 from exporter.trainers.places import (

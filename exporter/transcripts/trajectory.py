@@ -169,7 +169,7 @@ class Completer:
         step = last_number_in_name(os.path.basename(dump)) if place.step is None else place.step
         self._place: tuple[str, Split, int] = dump, place.split or "train", step or 0
         self._layout, self._seen = layout, Counter[int | None]()
-        self._has_file = layout.has_companions and trajectory_file(*self._place) is not None
+        self._has_file = trajectory_file(*self._place) is not None
 
     def completed(self, rows: list[Row]) -> list[Row]:
         """Takes the dump's rows in order, some at a time."""

@@ -1,6 +1,7 @@
 """The routes under /api/v1, and an OpenAPI description that is made from the queries' types."""
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any, NamedTuple, get_type_hints
 
 import msgspec
@@ -90,6 +91,7 @@ ENDPOINTS = (
 )
 
 
+@cache
 def openapi(prefix: str) -> dict[str, Any]:
     answers = [get_type_hints(endpoint.answer)["return"] for endpoint in ENDPOINTS]
     written = [get_type_hints(w.change)[part] for w in WRITES for part in ("asked", "return")]

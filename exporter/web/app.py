@@ -68,6 +68,9 @@ def make_app(
             return PlainTextResponse("Ready.\n")
         return PlainTextResponse("Still reading the dumps that were there at the start.\n", 503)
 
+    async def description(_: Request) -> Response:
+        return _json(await run_in_threadpool(api.openapi, prefix))
+
     async def reloaded(_: Request) -> Response:
         if reload and (fault := await run_in_threadpool(reload)):
             return PlainTextResponse(f"Not reloaded: {masked_line(fault)}\n", 500)
@@ -141,7 +144,6 @@ def make_app(
         routes |= {spec.path: endpoint(spec) for spec in api.ENDPOINTS}
         routes[api.EXPORT_PATH] = partial(export_response, context, lanes)
         routes[api.TASK_IDS_PATH] = in_lane(TasksQuery, False, listed_ids)
-        description = _fixed(msgspec.json.encode(api.openapi(prefix)), "application/json")
         routes |= {"/openapi.json": description, f"{api.PREFIX}/openapi.json": description}
     table = [Route(path, handler) for path, handler in routes.items()]
     if reload and not metrics_only:

@@ -39,16 +39,22 @@ def wheel(tmp_path_factory):
     shutil.rmtree(folder)
 
 
-@pytest.fixture
-def git(tmp_path):
+def test_an_install_from_git_has_the_pages_the_rules_and_the_dashboards(tmp_path):
     require("git")
-    yield install(f"git+file://{REPO}", tmp_path / "venv")
-    shutil.rmtree(tmp_path / "venv")
+    source, target = f"git+file://{REPO}", tmp_path / "installed"
+    run(sys.executable, "-m", "pip", "install", "--no-deps", f"--target={target}", source)
+    away = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(target)}}
+    command = (target / "bin" / "rollout-exporter",)
+    run(*command, "stack", "cluster", "--format=kubernetes", **away)
+    assert '"uid": "rollout-run"' in (tmp_path / "cluster/kubernetes/grafana.yaml").read_text()
+    with Exporter(tmp_path / "serve", RUNS, command=(*command, "serve"), **away) as served:
+        assert 'id="rolloutstopreasonshift"' in served.get("/runbook").text
+    where = run(sys.executable, "-c", "import exporter; print(exporter.__file__)", **away)
+    assert where.startswith(str(target))
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_demo_serve_and_stack(request, tmp_path, source):
-    away = {"cwd": tmp_path, "env": request.getfixturevalue(source) | {"TMPDIR": str(tmp_path)}}
+def test_demo_serve_and_stack(wheel, tmp_path):
+    away = {"cwd": tmp_path, "env": wheel | {"TMPDIR": str(tmp_path)}}
     with Exporter(tmp_path / "demo", command=("rollout-exporter", "demo"), **away) as demo:
         shift = next(s for s in demo.rows("shifts", run="demo") if s["name"] == "env_error")
         assert "us-2" in demo.get(shift["url"]).text

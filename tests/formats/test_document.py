@@ -54,7 +54,7 @@ def test_several_documents_get_a_command_that_converts_them(tmp_path):
 
 
 def test_a_document_beyond_the_limit_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr("exporter.formats.document.LONGEST_ROW", 100_000)
+    monkeypatch.setattr("exporter.formats.whole.LONGEST_ROW", 100_000)
     with pytest.raises(Unreadable, match="the document is longer than"):
         followed(write(tmp_path / "0.json", TEXT))
 

@@ -11,10 +11,11 @@ import sys
 import numpy as np
 import pytest
 
+from bench.materialise import materialise
 from exporter.errors import Unreadable
 from exporter.formats.torch import limits, memo
 from exporter.formats.torch.file import TorchFile
-from exporter.formats.torch.values import materialise, plain
+from exporter.formats.torch.values import plain
 from tests.support.dumps import samples, write_pt
 from tests.support.tensors import Tensor, write_pickle, write_with_tensors
 

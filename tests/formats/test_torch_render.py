@@ -6,9 +6,10 @@ import math
 import numpy as np
 import pytest
 
+from bench.materialise import materialise
 from exporter.formats.torch import values
 from exporter.formats.torch.file import TorchFile
-from exporter.formats.torch.values import Placeholder, materialise, plain
+from exporter.formats.torch.values import Placeholder, plain
 from tests.support.dumps import write_torch
 
 

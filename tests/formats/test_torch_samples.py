@@ -10,10 +10,11 @@ import tracemalloc
 import numpy as np
 import pytest
 
+from bench.materialise import materialise
 from exporter.errors import NotADump, Unreadable
 from exporter.formats.torch import limits, memo
 from exporter.formats.torch.file import TorchFile
-from exporter.formats.torch.values import LazyList, materialise
+from exporter.formats.torch.values import LazyList
 from tests.support.dumps import sample, samples, write_pt, write_torch
 from tests.support.tensors import Tensor, write_pickle, write_with_tensors
 

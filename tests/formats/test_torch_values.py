@@ -14,6 +14,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from bench.materialise import materialise
 from exporter.formats.torch import archive, memo
 from exporter.formats.torch.file import TorchFile
 from exporter.formats.torch.values import (
@@ -22,7 +23,6 @@ from exporter.formats.torch.values import (
     LazyList,
     LazyText,
     Placeholder,
-    materialise,
 )
 from tests.support.dumps import write_pt
 from tests.support.tensors import Tensor, bfloat16, write_pickle, write_with_tensors

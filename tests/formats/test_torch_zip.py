@@ -8,10 +8,10 @@ import zipfile
 import numpy as np
 import pytest
 
+from bench.materialise import materialise
 from exporter.errors import DumpError, Incomplete, NotADump, Unreadable
 from exporter.formats.torch import limits
 from exporter.formats.torch.file import TorchFile
-from exporter.formats.torch.values import materialise
 from tests.support.dumps import sample, samples, write, write_pt
 from tests.support.tensors import Tensor, write_pickle, write_with_tensors
 

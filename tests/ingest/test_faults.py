@@ -1,6 +1,7 @@
 """What clusters do to files."""
 
 import errno
+import gzip
 import os
 import shutil
 
@@ -135,14 +136,35 @@ def test_lasting_storage_errors_blame_the_storage_and_then_the_file(rig):
     assert (rig.wait(300).counters(), files(rig, "unreadable")) == ({"env_done": 2}, 0)
 
 
-def test_a_file_that_kills_workers_is_given_up_on(rig):
-    for step in range(2):
+def test_a_file_that_kills_workers_is_given_up_on_and_those_read_with_it_are_not_blamed(
+    rig, caplog
+):
+    for step in range(6):
         write_pt(rig.run / f"{step}.pt", samples(2))
     failing(rig, "1.pt", WorkerCrashed("the worker process ended with status -9"), times=99)
     for _ in range(6):
         rig.wait(60)
-    assert (list(rig.steps()), files(rig, "unreadable"), files(rig, "pending")) == ([0], 1, 0)
-    assert rig.reads.count(str(rig.run / "1.pt")) == 3
+    assert list(rig.steps()) == [0, 2, 3, 4, 5]
+    assert (files(rig, "unreadable"), files(rig, "pending")) == (1, 0)
+    assert rig.reads.count(str(rig.run / "1.pt")) == 1 + 3
+    assert all("1.pt" in message for message in caplog.messages)
+
+
+@pytest.mark.parametrize("name", ["log.jsonl", "log.jsonl.gz"])
+def test_a_long_log_shows_its_whole_steps_while_it_is_read_unless_a_checksum_follows(rig, name):
+    text = lines(row for step in range(40) for row in samples(500, step=step))
+    write(rig.run / name, gzip.compress(text) if name.endswith("gz") else text)
+
+    def first_slice(job):
+        yield next(read_dump(job))
+        raise OSError(errno.EIO, "Input/output error")
+
+    rig.read = first_slice
+    (run,) = rig.scan().service.catalog.runs.values()
+    assert {step.samples for step in run.all_steps()} == (set() if name.endswith("gz") else {500})
+    rig.read = read_dump
+    assert rig.wait(5).settle().counters() == {"env_done": 20_000}
+    assert rig.column("samples") == dict.fromkeys(range(40), 500)
 
 
 def test_one_bad_file_among_many_small_ones_costs_only_itself(rig, tmp_path):

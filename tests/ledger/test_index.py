@@ -6,6 +6,7 @@ from contextlib import closing
 import pytest
 
 from exporter.errors import StartupError
+from exporter.ledger.packing import CHUNK_ROWS
 from exporter.ledger.records import Opening
 from tests.support.dumps import append, lines, sample, samples, write, write_jsonl, write_pt
 
@@ -73,12 +74,12 @@ def test_the_index_is_private(indexed):
 
 
 def test_a_file_that_grows_line_by_line_leaves_few_chunks(rig):
-    path = write_jsonl(rig.run / "0.jsonl", samples(500))
-    for index in range(500, 520):
+    path = write_jsonl(rig.run / "0.jsonl", samples(CHUNK_ROWS - 10))
+    for index in range(CHUNK_ROWS - 10, CHUNK_ROWS + 10):
         append(path, lines([sample(index, f"r{index % 2}")]))
         rig.scan()
-    assert [row["sample_index"] for row in rig.rows("samples", step=0, limit=999)] == list(
-        range(520)
+    assert [row["sample_index"] for row in rig.rows("samples", step=0, limit=9999)] == list(
+        range(CHUNK_ROWS + 10)
     )
     rig.stop()
     assert execute(rig, "SELECT count(*) FROM samples") == [(2,)]

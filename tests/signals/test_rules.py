@@ -19,7 +19,7 @@ from exporter.signals.extract import (
     sample_keys,
 )
 from exporter.signals.step import StepSamples
-from exporter.signals.summarise import summarise
+from exporter.signals.summarise import summarise, summarise_each
 from exporter.signals.table import MISSING, SampleTable
 from exporter.signals.values import LONGEST_DETAIL
 from exporter.trainers.custom import CustomLayout
@@ -309,3 +309,9 @@ def test_any_rows_mean_the_same_together_as_apart_and_are_left_unchanged(rows, l
     assert np.array_equal(together.indices, apart.indices)
     assert together.table.previews == apart.table.previews
     assert repr(rows) == repr(before)
+
+
+@given(st.lists(st.lists(st.dictionaries(KEYS, VALUES, max_size=12), max_size=5), max_size=6))
+def test_a_step_gets_the_same_summary_whichever_others_it_comes_with(rows_by_step):
+    steps = [step_of(rows) for rows in rows_by_step]
+    assert list(summarise_each(steps)) == list(map(summarise, steps))

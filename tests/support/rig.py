@@ -9,6 +9,7 @@ import httpx
 from exporter.config import Config
 from exporter.ingest.dump import for_ledger, read_dump
 from exporter.ingest.intake import Reader
+from exporter.ingest.pool import WorkerCrashed
 from exporter.ledger.roots import parse_roots
 from exporter.metrics.exposition import Exposition
 from exporter.service import Service
@@ -25,6 +26,10 @@ class InProcess:
     def stream(self, function, *arguments):
         results = function(*pickle.loads(pickle.dumps(arguments)), progress=lambda: None)
         return (pickle.loads(pickle.dumps(result)) for result in results)
+
+
+class _Crash(BaseException):
+    """A worker that dies takes along what it has not sent."""
 
 
 class Rig:
@@ -128,6 +133,15 @@ class Rig:
         )
 
     def _read(self, jobs):
-        for job in jobs:
-            self.reads.append(job.path)
-            yield from (for_ledger(job, batch) for batch in self.read(job))
+        def batches():
+            for job in jobs:
+                self.reads.append(job.path)
+                try:
+                    yield from ((job, batch) for batch in self.read(job))
+                except WorkerCrashed as crash:
+                    raise _Crash from crash
+
+        try:
+            yield from for_ledger(batches())
+        except _Crash as crash:
+            raise crash.__cause__ from None

@@ -5,6 +5,7 @@ import socket
 import subprocess
 import sys
 import time
+from functools import lru_cache
 from pathlib import Path
 
 import httpx
@@ -37,12 +38,18 @@ def eventually(check, timeout=60):
         time.sleep(0.05)
 
 
+@lru_cache(maxsize=20_000)
+def _parsed(line):
+    """Most lines are the same in many scrapes, and the parser is slow."""
+    return [sample for family in text_string_to_metric_families(line) for sample in family.samples]
+
+
 class Scrape:
     """A parsed /metrics body."""
 
     def __init__(self, text):
         self.text = text
-        self.samples = [s for f in text_string_to_metric_families(text) for s in f.samples]
+        self.samples = [s for line in text.split("\n") if line[:1] != "#" for s in _parsed(line)]
 
     def select(self, metric, /, **labels):
         wanted = {key: str(value) for key, value in labels.items()}.items()

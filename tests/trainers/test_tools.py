@@ -519,7 +519,7 @@ def test_the_index_of_slime_is_named(rig):
 @pytest.mark.parametrize("name", ["3.json", "3.jsonl", "rollouts.json"])
 @pytest.mark.parametrize("indent", [None, 2])
 def test_an_array_of_rows_reads_as_lines_do(rig, monkeypatch, name, indent):
-    monkeypatch.setattr("exporter.formats.array.READ_SIZE", 300)
+    monkeypatch.setattr("exporter.formats.whole.READ_SIZE", 300)
     rows = [
         sample(n, step=3, response=f"答案 {n}", reward=float("nan") if n == 2 else 1)
         for n in range(9)

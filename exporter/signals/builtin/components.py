@@ -28,12 +28,13 @@ def _read(rows: Rows) -> dict[str, Values]:
         *(path for path in layout.reward if isinstance(path, str)),
         *_PLACES,
     ]
-    written = columns.first([(p, lambda v: v if type(v) is dict else None) for p in places])
+    places = [place for place in places if dict in columns.types(place)]
+    written = columns.each(places, lambda value: value if type(value) is dict else None)
     found: dict[str, list[Any]] = {}
-    if written and any(written):
+    if places:
         parts = Columns([each or {} for each in written])
         names = sorted(key for key in parts.keys if is_name(key))
-        found = {name: parts.under(name) for name in names if name not in rows.reward_keys}
+        found = {name: parts.raw(name) or [] for name in names if name not in rows.reward_keys}
     for path in rows.reward_columns:
         found[path.rpartition(".")[2]] = columns.raw(path) or []
     # A lone term of the sum would only repeat the reward.

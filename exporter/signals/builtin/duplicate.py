@@ -36,7 +36,7 @@ def _derive(step: StepSamples) -> Values:
         return np.full(len(step), np.nan, FLAG)
     alike = codes_of(step.group_codes, digests.codes)
     firsts = np.unique(alike, return_index=True)[1][alike]
-    is_known = (step.group_codes >= 0) & ~digests.is_in({None})
+    is_known = (step.group_codes >= 0) & ~digests.is_none
     return np.where(is_known, step.indices[firsts] != step.indices, np.nan).astype(FLAG)
 
 

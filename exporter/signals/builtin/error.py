@@ -6,7 +6,7 @@ from exporter.signals.table import FLAG, Values
 
 def _read(rows: Rows) -> dict[str, Values]:
     errors = rows.table.coded.get("error")
-    return {"error": (~errors.is_in({None})).astype(FLAG)} if errors else {}
+    return {"error": (~errors.is_none).astype(FLAG)} if errors else {}
 
 
 ERROR = Signal(

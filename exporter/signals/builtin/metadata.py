@@ -17,9 +17,10 @@ def _read(rows: Rows) -> dict[str, Values]:
     found: dict[str, Values] = {}
     # Rows can have keys of their own, such as ids, and each key costs a pass over all rows.
     for key in sorted(filter(is_name, metadata.keys))[: 8 * MOST_KEYS]:
-        written = metadata.under(key)
-        types = set(map(type, written)) & {bool, int, float}
-        if types and f"metadata.{key}" not in rows.paths and len(found) < MOST_KEYS:
+        if f"metadata.{key}" in rows.paths or len(found) == MOST_KEYS:
+            continue
+        if types := metadata.types(key) & {bool, int, float}:
+            written = metadata.raw(key) or ()
             numbers = [None if type(each) is str else values.number(each) for each in written]
             if numbers.count(None) < len(numbers):
                 kind = FLAG if types == {bool} else NUMBER

@@ -30,7 +30,7 @@ def _advantages(rows: Rows) -> dict[str, Values]:
 
 def _rewards(rows: Rows) -> dict[str, Values]:
     unscored, layout = np.isnan(rows.table.numbers["reward"]), rows.layout
-    if not unscored.any():
+    if not np.count_nonzero(unscored):
         return {}
     sources: Sources = (*layout.reward, *rows.reward_columns, *filter(None, [layout.reward_parts]))
 

@@ -2,17 +2,9 @@
 
 import numpy as np
 
-from exporter.signals.groups import groups_of
+from exporter.signals.groups import in_flat_group
 from exporter.signals.signal import Signal
-from exporter.signals.step import StepSamples
-from exporter.signals.table import FLAG, Values
-
-
-def _in_flat_group(step: StepSamples) -> Values:
-    groups, codes = groups_of(step), step.groups.codes
-    comparable = (groups.scored[codes] > 1) & (step.group_codes >= 0)
-    return np.where(comparable, groups.flat[codes], np.nan).astype(FLAG)
-
+from exporter.signals.table import FLAG
 
 REWARD = Signal(
     name="reward",
@@ -41,7 +33,7 @@ FLAT_GROUPS = Signal(
     name="flat_groups",
     kind="flag",
     subject="the share of groups with equal rewards",
-    derive=_in_flat_group,
+    derive=in_flat_group,
     least_shift=0.2,
     rank=8,
     betrays_hack=True,

@@ -18,6 +18,8 @@ def by_tool(
     family: str, samples: Sequence[Mapping[str | None, float]], kind: Any
 ) -> dict[str, Values]:
     """A column for each of the commonest tools, which is null where a sample did not use it."""
+    if not any(samples):
+        return {}
     used = Counter(tool for sample in samples for tool in sample)
     tools = [tool for tool, _ in used.most_common() if tool and _TOOL_NAME.fullmatch(tool)]
     return {

@@ -7,7 +7,7 @@ from exporter.detect.shift import Shift
 from exporter.queries import runs
 from exporter.queries.context import QueryContext
 from exporter.status.finding import Finding
-from exporter.status.state import RunState, precedence
+from exporter.status.state import RunState, by_incident, precedence
 
 
 def palette_of(context: QueryContext, run: str | None) -> Palette:
@@ -28,8 +28,5 @@ def happened(state: RunState) -> list[Finding]:
 
 def incidents(shifts: Iterable[Shift], dataset: str | None) -> list[list[Shift]]:
     """The shifts of each incident that bear on this dataset, the most telling first."""
-    members: dict[int, list[Shift]] = {}
-    for shift in sorted(shifts, key=precedence):
-        if dataset in (None, shift.dataset or dataset):
-            members.setdefault(shift.incident, []).append(shift)
-    return list(members.values())
+    own = (shift for shift in shifts if dataset in (None, shift.dataset or dataset))
+    return by_incident(sorted(own, key=precedence))

@@ -75,7 +75,7 @@ def compare_page(context: QueryContext, asked: ComparePageQuery) -> dict[str, An
     curves = _curves(context, steps, size, shared, asked.dataset)
     columns = sorted({start for curve in curves for start in curve.steps})
     axis = StepAxis([_span(context, asked, curves, start) for start in columns])
-    totals = [timeline.of_dataset(curve.whole, asked.dataset) for curve in curves]
+    totals = [curve.whole.of_dataset(asked.dataset) for curve in curves]
 
     def compared(title: str, field: str | None, measure: Measure, is_share: bool) -> Comparison:
         series = [
@@ -178,9 +178,7 @@ def _curves(
     curves = []
     for name, own in steps.items():
         columns = {start: list(some) for start, some in groupby(own, column_of)}
-        pooled = {
-            n: timeline.of_dataset(context.pools.of(some), dataset) for n, some in columns.items()
-        }
+        pooled = {n: context.pools.of(some).of_dataset(dataset) for n, some in columns.items()}
         whole = context.pools.of([step for step in own if step.step in shared] or own)
         curves.append(Curve(name, runs.normal_endings(context, name), columns, pooled, whole))
     return curves

@@ -16,7 +16,7 @@ from exporter.status.state import precedence, state_of
 from exporter.web.charts import AMBER, BLUE, LINE_COLOURS, Chart, Series
 from exporter.web.pages.common import happened, incidents, palette_of
 from exporter.web.pages.signals import endings_chart, signal_charts
-from exporter.web.pages.timeline import Timeline, of_dataset
+from exporter.web.pages.timeline import Timeline
 
 HEAT_ROWS_OF_OVERVIEW, MOST_HEAT_ROWS = 12, 48
 NO_DATASET = "no dataset"
@@ -128,7 +128,7 @@ def _rewards(timeline: Timeline) -> dict[str, Chart]:
     marks = {name: timeline.marks("reward", dataset=name) for name in timeline.datasets}
     ranked = sorted(marks, key=lambda name: (-len(marks[name]), -timeline.datasets[name].samples))
     means = {
-        name: [of_dataset(column.whole, name).reward_mean for column in timeline.columns]
+        name: [column.whole.of_dataset(name).reward_mean for column in timeline.columns]
         for name in sorted(ranked[:MOST_REWARD_CHARTS])
     }
     reach = [mean for own in means.values() for mean in own if mean is not None]
@@ -161,7 +161,7 @@ def _heat_map(
         return value_of(stats), stats.samples
 
     rows = {
-        name: [cell(of_dataset(column.whole, name)) for column in timeline.columns]
+        name: [cell(column.whole.of_dataset(name)) for column in timeline.columns]
         for name in timeline.datasets
         if asked.dataset in (None, name)
     }

@@ -2,13 +2,13 @@
 
 import re
 from collections.abc import Callable
-from itertools import pairwise
 from operator import attrgetter
 from statistics import fmean
 from typing import Any, NamedTuple
 
 from exporter.colours import Palette
 from exporter.detect.shift import CORE_SIGNALS, STEP_TIME
+from exporter.ledger.records import step_times
 from exporter.queries import runs, wording
 from exporter.queries.context import QueryContext
 from exporter.queries.parameters import FilterQuery, StepsQuery
@@ -19,7 +19,7 @@ from exporter.signals.signal import Signal
 from exporter.signals.summary import Spread, Summary
 from exporter.web.charts import AMBER, BLUE, LINE_COLOURS, PURPLE, TEAL, Chart, Series, StepAxis
 from exporter.web.pages.common import incidents, palette_of
-from exporter.web.pages.timeline import Timeline, in_columns, turns_of
+from exporter.web.pages.timeline import Timeline, in_columns
 
 HIGH_SHARE = 0.2
 LATEST_COLUMNS = 5
@@ -141,7 +141,7 @@ def _core_plans(context: QueryContext, timeline: Timeline, asked: StepsQuery) ->
         return endings_chart(context, timeline, asked, "status", height)
 
     unit = "tokens" if timeline.total.response_tokens else "characters"
-    turns, lengths = timeline.each(turns_of), timeline.each(attrgetter(f"response_{unit}"))
+    turns, lengths = timeline.each(runs.turns_of), timeline.each(attrgetter(f"response_{unit}"))
     unscored = timeline.each(runs.unscored_ratio)
     flat = timeline.each(attrgetter("flat_group_ratio"))
     longest_first = {"sort": "-response_length"}
@@ -215,12 +215,7 @@ def _chart(
 
 
 def _step_times(timeline: Timeline) -> list[float | None]:
-    """The gap across a resume is downtime, not a step."""
-    gaps = {
-        later.step: later.dumped_at - earlier.dumped_at
-        for earlier, later in pairwise(timeline.steps)
-        if later.attempt == earlier.attempt and later.dumped_at > earlier.dumped_at
-    }
+    gaps = {later.step: seconds for _, later, seconds in step_times(timeline.steps)}
     columns = in_columns(list(gaps), lambda step: step, timeline.size)
     seconds = [
         fmean(map(gaps.__getitem__, own))

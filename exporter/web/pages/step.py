@@ -19,7 +19,6 @@ from exporter.queries.samples import group_rows, sample_rows, selection
 from exporter.web import charts
 from exporter.web.pages.common import incidents, palette_of
 from exporter.web.pages.navigation import StepPageQuery, in_list
-from exporter.web.pages.timeline import of_dataset
 
 MOST_DOTS = 1000
 MOST_GROUPS = 256
@@ -36,7 +35,7 @@ def step_page(context: QueryContext, asked: StepPageQuery) -> dict[str, Any] | N
     run, number, stats = (
         step.run,
         step.record.step,
-        of_dataset(step.summary.stats, asked.one_dataset),
+        step.summary.stats.of_dataset(asked.one_dataset),
     )
     before = context.steps(run, asked.split, last=number - 1, highest=1) if number else []
     after = context.steps(run, asked.split, first=number + 1, lowest=1)

@@ -13,7 +13,7 @@ from exporter.queries.context import QueryContext
 from exporter.queries.links import Links
 from exporter.queries.parameters import StepsQuery, step_range
 from exporter.signals.summarise import MOST_DATASETS
-from exporter.signals.summary import Spread, Summary, pool
+from exporter.signals.summary import Summary, pool
 from exporter.web.charts import Mark, Span, StepAxis, round_up
 from exporter.web.pages.navigation import changed
 
@@ -55,7 +55,7 @@ class Timeline:
         )
         self.axis = StepAxis([column.span for column in self.columns])
         self.whole = pool([column.whole for column in self.columns])
-        self.total, self.datasets = of_dataset(self.whole, asked.dataset), self.whole.datasets
+        self.total, self.datasets = self.whole.of_dataset(asked.dataset), self.whole.datasets
 
     def each(self, value_of: Callable[[Summary], T]) -> list[T]:
         return [value_of(column.stats) for column in self.columns]
@@ -130,7 +130,7 @@ class Timeline:
     def _column(self, steps: list[Step]) -> Column:
         span = Span(steps[0].step, steps[-1].step, None, not steps[-1].settled)
         whole = self._context.pools.of(steps)
-        own = of_dataset(whole, self._asked.dataset)
+        own = whole.of_dataset(self._asked.dataset)
         return Column(span._replace(url=self.link(span)), steps[-1], own, whole)
 
 
@@ -167,15 +167,6 @@ def in_columns(
     """`items` are in the order of their steps."""
     width = size or column_size(map(step_of, items))
     return {nth: list(some) for nth, some in groupby(items, lambda item: step_of(item) // width)}
-
-
-def of_dataset(stats: Summary, dataset: str | None) -> Summary:
-    return stats if dataset is None else stats.datasets.get(dataset, Summary())
-
-
-def turns_of(stats: Summary) -> Spread | None:
-    """Where no sample records its turns, the default of one turn says nothing."""
-    return stats.turns if stats.recorded.get("turns") else None
 
 
 def weighted_mean(weighted: Iterable[tuple[float | None, float]]) -> float | None:
