@@ -96,11 +96,14 @@ class Intake:
                     started.append(self._start(deque(self._plan(t, scan.final) for t in tasks)))
                 if not started:
                     break
-                reads, batches = started[0]
-                tried.append(reads[0].task)
-                if not (self._take(reads, batches, scan) and reads):
-                    started.popleft().batches.close()
-                    started.extendleft([self._start(reads)] if reads else [])
+                # Only now, so that no worker is idle meanwhile.
+                self._commit_if_full(scan)
+                (reads, batches), is_whole = started[0], True
+                while reads and is_whole:
+                    tried.append(reads[0].task)
+                    is_whole = self._take(reads, batches, scan)
+                started.popleft().batches.close()
+                started.extendleft([self._start(reads)] if reads else [])
             self._commit(scan)
         finally:
             for bundle in started:
@@ -200,6 +203,10 @@ class Intake:
             return
         self._results.append((read, batch))
         self._rows += sum(piece.rows for piece in batch.pieces)
+        if not batch.is_last:
+            self._commit_if_full(scan)
+
+    def _commit_if_full(self, scan: ScanState) -> None:
         if len(self._results) >= BATCHES_IN_A_COMMIT or self._rows >= ROWS_IN_A_COMMIT:
             self._commit(scan)
 

@@ -57,6 +57,7 @@ def test_demo_serve_and_stack(wheel, tmp_path):
     away = {"cwd": tmp_path, "env": wheel | {"TMPDIR": str(tmp_path)}}
     with Exporter(tmp_path / "demo", command=("rollout-exporter", "demo"), **away) as demo:
         shift = next(s for s in demo.rows("shifts", run="demo") if s["name"] == "env_error")
+        assert "baseline" in demo.get("/").text  # With no sign-in.
         assert "us-2" in demo.get(shift["url"]).text
         assert 'id="rolloutstopreasonshift"' in demo.get("/runbook").text
     assert not list(tmp_path.glob("rollout-exporter-demo-*"))

@@ -16,7 +16,7 @@ from exporter.commands import serve
 from exporter.web import api, peers
 from exporter.web.pages.site import PAGES
 from tests.support.dumps import samples, write_jsonl
-from tests.support.servers import COMMAND, Exporter, eventually, free_port
+from tests.support.servers import Exporter, eventually, free_port
 from tests.support.tools import require
 
 NOBODY = 65534
@@ -150,11 +150,6 @@ def test_one_flag_opens_everything(dumps, tmp_path):
     with Exporter(tmp_path, dumps, "--web.open") as served:
         assert TEXT in curl(served.url + EXPORT, "-H", "Host: other.example", user=NOBODY)[1]
         assert "anyone who reaches the port" in served.log
-
-
-def test_the_demo_opens_with_no_sign_in(tmp_path):
-    with Exporter(tmp_path, command=(COMMAND, "demo")) as demo:
-        assert "baseline" in curl(demo.url)[1]
 
 
 def test_a_client_that_has_closed_its_socket_is_nobodys():

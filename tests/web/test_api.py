@@ -184,7 +184,9 @@ def test_steps_and_ratios_of_a_range_and_a_dataset(rig, monkeypatch):
     two_datasets(rig)
     decoded, summaries = [], rig.service.catalog.index.summaries
     monkeypatch.setattr(
-        rig.service.catalog.index, "summaries", lambda steps: decoded.extend(steps) or summaries(steps)
+        rig.service.catalog.index,
+        "summaries",
+        lambda steps: decoded.extend(steps) or summaries(steps),
     )
     assert rig.column("samples", from_step=1, to_step="002", dataset="b") == {1: 2, 2: 2}
     assert [step.step for step in decoded] == [1, 2]

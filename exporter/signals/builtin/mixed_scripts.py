@@ -1,7 +1,11 @@
 """The model's text is garbled, or moves into scripts that it was not given."""
 
 import re
-from functools import cache, lru_cache
+from collections.abc import Iterator
+from functools import cache
+
+import numpy as np
+from numpy.typing import NDArray
 
 from exporter.signals.conversation import Conversation, Piece
 from exporter.signals.passages import is_code, text_flag, within
@@ -20,9 +24,9 @@ _SCRIPTS: tuple[str, ...] = (
     "\u0900-\u0dff",  # of India
     "\u0e01-\u0eff",  # Thai and Lao
     "\u1000-\u137f",  # Burmese, Georgian and Ethiopic
-    "\ufffd",  # what is left of bytes that are no character
+    "\ufffd-\ufffd",  # what is left of bytes that are no character
 )
-_BROKEN = _SCRIPTS[-1]
+_BROKEN = len(_SCRIPTS)
 _QUOTED = re.compile(
     r'"[^"\n]{1,200}"|“[^”\n]{1,200}”|«[^»\n]{1,200}»|「[^」\n]{1,200}」|《[^》\n]{1,200}》'
     r"|\([^()\n]{1,200}\)|`[^`\n]{1,200}`|\*[^*\n]{1,80}\*|(?<!\w)'[^'\n]{1,80}'"
@@ -38,47 +42,57 @@ _NAMES_A_LANGUAGE = re.compile(
 
 
 @cache
-def _letters(scripts: tuple[str, ...]) -> re.Pattern[str]:
-    return re.compile(f"[{''.join(scripts)}]")
+def _script_numbers() -> NDArray[np.uint8]:
+    """For each code point, the number of its script from 1, or else 0."""
+    numbers = np.zeros(1 << 16, np.uint8)
+    for number, ranges in enumerate(_SCRIPTS, 1):
+        for first, last in re.findall("(.)-(.)", ranges):
+            numbers[ord(first) : ord(last) + 1] = number
+    return numbers
 
 
-@lru_cache(maxsize=8192)
-def _script_and_others(letter: str, scripts: tuple[str, ...]) -> tuple[str, tuple[str, ...]]:
-    script = next(each for each in scripts if _letters((each,)).match(letter))
-    return script, tuple(each for each in scripts if each != script)
+def _scripts_in(text: str) -> bytes:
+    """One number for each character."""
+    points = np.frombuffer(text.encode("utf-32-le", "surrogatepass"), "<u4")
+    return _script_numbers().take(points, mode="clip").tobytes()
 
 
 def _find(conversation: Conversation) -> Piece | None:
     piece = next((p for p in reversed(conversation.response) if type(p.field) is str), None)
     if piece is None or piece.text.isascii():
         return None
-    text, unseen, foreign = piece.text, _SCRIPTS, list[str]()
-    at = start = max(len(text) - WINDOW, 0)
-    while unseen and (letter := _letters(unseen).search(text, at)):
-        (script, unseen), at = _script_and_others(letter[0], unseen), letter.end()
-        if not _was_given(conversation, script):
-            foreign.append(script)
-    if not foreign:
+    start = max(len(piece.text) - WINDOW, 0)
+    scripts = _scripts_in(window := piece.text[start:])
+    foreign = [script for script in range(1, len(_SCRIPTS) + 1) if script in scripts]
+    for given in _given(conversation) if foreign else ():
+        known = b"" if given.isascii() else _scripts_in(given[:GIVEN_WINDOW])
+        if not (foreign := [script for script in foreign if script not in known]):
+            return None
+    if sum(map(scripts.count, foreign)) < min(FEWEST_LETTERS, FEWEST_SCRIPTS, FEWEST_BROKEN):
         return None
-    unquoted = _QUOTED.sub(lambda quoted: " " * len(quoted[0]), text[start:])
-    places = [start + each.start() for each in _letters(tuple(foreign)).finditer(unquoted)]
-    if not places or is_code(text, places[0]):
+    unquoted = bytearray(scripts)
+    for quoted in _QUOTED.finditer(window):
+        unquoted[quoted.start() : quoted.end()] = bytes(len(quoted[0]))
+    if not (foreign := [script for script in foreign if script in unquoted]):
         return None
-    scripts = sum(_letters((each,)).search(unquoted) is not None for each in foreign)
-    is_broken = _BROKEN in foreign and unquoted.count(_BROKEN) >= FEWEST_BROKEN
-    has_moved = len(places) >= FEWEST_LETTERS or scripts >= FEWEST_SCRIPTS
-    if is_broken or (has_moved and not _was_asked_for(conversation)):
-        return within(piece, places[0], places[-1] + 1)
-    return None
-
-
-def _was_given(conversation: Conversation, script: str) -> bool:
-    """Without a prompt, the language is the one that the model began in."""
-    given = conversation.prompt or [within(piece, 0, 100) for piece in conversation.response]
-    search = _letters((script,)).search
-    return any(search(piece.text, 0, GIVEN_WINDOW) for piece in given) or any(
-        search(piece.text, 0, GIVEN_WINDOW) for piece in conversation.tool_results
+    first, last = (
+        start + min(map(unquoted.find, foreign)),
+        start + max(map(unquoted.rfind, foreign)),
     )
+    is_broken = _BROKEN in foreign and unquoted.count(_BROKEN) >= FEWEST_BROKEN
+    has_moved = (
+        sum(map(unquoted.count, foreign)) >= FEWEST_LETTERS or len(foreign) >= FEWEST_SCRIPTS
+    )
+    is_mixed = is_broken or (has_moved and not _was_asked_for(conversation))
+    return within(piece, first, last + 1) if is_mixed and not is_code(piece.text, first) else None
+
+
+def _given(conversation: Conversation) -> Iterator[str]:
+    """Without a prompt, the language is the one that the model began in."""
+    if not conversation.prompt:
+        yield from (piece.text[:100] for piece in conversation.response)
+    yield from (piece.text for piece in conversation.prompt)
+    yield from (piece.text for piece in conversation.tool_results)
 
 
 def _was_asked_for(conversation: Conversation) -> bool:
