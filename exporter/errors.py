@@ -13,6 +13,10 @@ class Unreadable(DumpError):
     """The file is damaged, in the wrong format or beyond a limit. Only a change to it can help."""
 
 
+class Fault(Unreadable):
+    """The exporter has failed at the file, by a bug or for lack of memory."""
+
+
 class NotADump(DumpError):
     """The file is sound but holds no samples: a checkpoint, a metrics log, a data set."""
 

@@ -74,6 +74,8 @@ class RowFile(ABC):
     """What messages call an item of the file."""
     header: Row
     """What the file holds beside its rows. It is complete once `read` has ended."""
+    is_sound_so_far = False
+    """No fault further on, such as a wrong checksum, can take back the rows that were read."""
     torn = False
     """After `read`: the file ends in the middle of a row."""
     unsure = False

@@ -113,7 +113,7 @@ class JsonlFile(RowFile):
                 yield decoder.row(line)
 
     def read(self, wanted: Wanted, at_rest: bool) -> Iterator[Chunk]:
-        decoder = RowDecoder(wanted.keys)
+        decoder, self.is_sound_so_far = RowDecoder(wanted.keys), self._stream.raw is self.source
         for lines in self._reader.batches(decoder.is_row):
             yield self._chunk(lines, decoder)
             del lines  # A line can be huge, and would stay while the next is read.

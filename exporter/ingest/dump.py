@@ -99,7 +99,7 @@ def read_dump(
         with format_of(job.path).open(job.path, progress) as file:
             unsure = is_recent(file.source.signature.ctime_ns)
             for batch in _batches(job, file, rules, real):
-                batch.known_to = known_to
+                batch.known_to, batch.is_sound = known_to, file.is_sound_so_far
                 batch.unsure = batch.is_last and (unsure or file.unsure)
                 yield batch
     except (WrongForm, Unfinished, NoRows) as error:
@@ -260,7 +260,9 @@ class Samples:
         rows = self._count + len(self._faults)
         if self._origin and self._origin.step is None:
             return rows >= SLICE_ROWS or self._bytes >= SLICE_BYTES
-        return rows >= 16 * SLICE_ROWS or self._bytes >= 16 * SLICE_BYTES
+        return rows >= 16 * SLICE_ROWS or self._bytes >= SLICE_BYTES * (
+            4 if rows < SLICE_ROWS else 1
+        )
 
     def move_into(self, batch: Batch, unit: str) -> None:
         batch.table, batch.segments = SampleTable.joined(self._tables), self._segments

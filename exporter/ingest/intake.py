@@ -12,7 +12,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from exporter import storage
-from exporter.errors import DumpError, Incomplete, NotADump, RepeatedBatch, Unreadable
+from exporter.errors import DumpError, Fault, Incomplete, NotADump, RepeatedBatch, Unreadable
 from exporter.formats.format import Empty
 from exporter.formats.registry import format_of
 from exporter.ingest.changes import ReadQueue, Task
@@ -175,19 +175,19 @@ class Intake:
                 # After its last file the bundle runs out, which frees the worker.
                 if (is_whole and reads) or (read.is_refused and not is_whole):
                     break
-        except DumpError as error:
-            self._results = [result for result in self._results if result[0] is not read]
-            self._results.append((read, error))
         except FileNotFoundError:
             pass  # The next scan tells whether it is gone for good.
-        except (OSError, WorkerCrashed) as error:
-            if reads and isinstance(error, TimeoutError | WorkerCrashed):
-                # A worker reads ahead, so any of these may be at fault.
+        except (DumpError, OSError, WorkerCrashed) as error:
+            if reads and isinstance(error, Fault | TimeoutError | WorkerCrashed):
+                # A worker reads ahead, so any of these files may be the cause.
                 for each in (read, *reads):
                     each.task.is_read_alone = True
                 reads.clear()
                 return False
-            if not self._gives_up(read, error, scan.final):
+            if isinstance(error, DumpError):
+                self._results = [result for result in self._results if result[0] is not read]
+                self._results.append((read, error))
+            elif not self._gives_up(read, error, scan.final):
                 return False
         self._finished.append(read.task)
         return is_whole
@@ -276,7 +276,7 @@ class Intake:
             run.sketched(step)
             run.save(step)
         for piece in batch.pieces:
-            add_part(run, file, piece, stamp, read_at)
+            add_part(run, file, piece, stamp, read_at).is_sound = batch.is_sound
         catalog.index.set_bookmark(file, batch.bookmark)
         _note_bad_rows(
             file, batch.bad_rows, rows, None if read.only_settings_changed else self._warn

@@ -9,7 +9,7 @@ import traceback
 from multiprocessing.connection import Connection
 
 import exporter.signals.extract  # noqa: F401  Every call needs it, and it is slow to import.
-from exporter.errors import DumpError, Unreadable
+from exporter.errors import DumpError, Fault
 
 HEARTBEAT_SECONDS = 0.25
 
@@ -33,11 +33,11 @@ def work(connection: Connection) -> None:
         except (DumpError, OSError) as error:
             connection.send(error)
         except MemoryError:
-            connection.send(Unreadable("reading it needs more memory than there is"))
+            connection.send(Fault("reading it needs more memory than there is"))
         except Exception as error:
             where = traceback.extract_tb(error.__traceback__)[-1]
             cause = f"{error!r} in {os.path.basename(where.filename)}:{where.lineno}"
-            connection.send(Unreadable(f"a fault in the exporter, please report it: {cause}"))
+            connection.send(Fault(f"a fault in the exporter, please report it: {cause}"))
 
 
 def _exit_with_parent() -> None:

@@ -107,6 +107,8 @@ class Batch(msgspec.Struct):
     """Where each is, and why it is bad."""
     note: str | None = None
     """What is ambiguous about the file."""
+    is_sound: bool = False
+    """Its rows stand, however the rest of the file turns out."""
     is_last: bool = False
     torn: bool = False
     unsure: bool = False

@@ -38,6 +38,8 @@ class Launch:
     sign: Sign
     cut: Cut
     redone: set[int] = field(default_factory=set)
+    highest: int = 0
+    """Of the steps that it has redone."""
     files: set[object] = field(default_factory=set, compare=False)
     steps_back: set[int] = field(default_factory=set, compare=False)
     has_passed_all: bool = False
@@ -144,7 +146,7 @@ def _has_rows_after(step: Step, cut: Cut) -> bool:
 
 def _was_redone_alike(step: Step, launch: Launch) -> bool:
     """Its file was written again with the very same rows, and the attempt has gone on from it."""
-    has_gone_on = launch.has_passed_all or max(launch.redone) > step.step
+    has_gone_on = launch.has_passed_all or launch.highest > step.step
     return step.seen_at >= launch.cut.time and bool(step.sketch.first_whole_at) and has_gone_on
 
 
@@ -204,7 +206,7 @@ class _Deriver:
             return
         if launch is None:
             self.launches.append(launch := Launch(step.step, restart.sign, Cut(restart.since, {})))
-        launch.step = min(launch.step, step.step)
+        launch.step, launch.highest = min(launch.step, step.step), max(launch.highest, step.step)
         launch.redone.add(step.step)
         if file not in launch.files:
             launch.cut.offsets.setdefault(restart.at.version, restart.at.offset)
@@ -228,7 +230,7 @@ class _Deriver:
 
     def _adjoins(self, launch: Launch, step: Step) -> bool:
         """Whether each step on its way to this one has a take left for it."""
-        nearest = min(max(step.step, launch.step), max(launch.redone))
+        nearest = min(max(step.step, launch.step), launch.highest)
         lower, upper = map(self._at, sorted((nearest, step.step)))
         return all(self._unweighed[each.step] for each in self._between(lower + 1, upper))
 
@@ -252,7 +254,7 @@ class _Deriver:
             or self._setting == RepeatedRows.RESUME
             or not restart.sign == last.sign == Sign.REPEATED_INDICES
             or last.steps_back != {restart.steps_back}
-            or self._at(step.step) != self._at(max(last.redone)) + 1
+            or self._at(step.step) != self._at(last.highest) + 1
             or len(last.redone) != restart.steps_back + 1
             or not last.cut.precedes(step.sketch.first)
             or any(each.sketch.first.is_before(restart.at) for each in self._between(far, far + 1))

@@ -284,6 +284,8 @@ class Part(msgspec.Struct, kw_only=True, gc=False):
     written_at: float
     known_to: int = 0
     """That of its file. The step's rows below it that no part brings again are withdrawn."""
+    is_sound: bool = False
+    """That of its batch."""
     only_withdraws: bool = False
     """It does not say, as an empty dump does, that the step exists."""
 

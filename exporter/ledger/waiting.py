@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from exporter.config import Config
 from exporter.errors import Unreadable
-from exporter.formats.registry import format_of, plain_name
+from exporter.formats.registry import format_of
 from exporter.ledger import counting
 from exporter.ledger.admitting import Admitter, priority_of
 from exporter.ledger.batch import EVERYTHING, MOST_SAMPLES, TOO_MANY_SAMPLES, Piece
@@ -139,10 +139,10 @@ class Gatekeeper:
         if not all(file.root for file in files):
             return False
         if any(file.half_read for file in files):
-            # A log that is being read is like one that is being written, unless a checksum follows.
-            are_plain = all(f.is_log and plain_name(f.path) == f.path for f in files)
-            is_new = step is None and not any(part.known_to for part in parts)
-            if not (are_plain and is_new and run.is_overtaken(*address, parts[-1].stamp)):
+            # A log that is being read is like one that is being written.
+            are_new = step is None and all(p.is_sound and not p.known_to for p in parts)
+            is_passed = files[-1].is_log and run.is_overtaken(*address, parts[-1].stamp)
+            if not (are_new and is_passed):
                 return False
         has_all = min(part.stamp.found_at for part in parts) < scan.unread_since
         if step:

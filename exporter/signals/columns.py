@@ -126,7 +126,7 @@ class Columns:
             return None
         try:
             packed = struct.pack(f"<{len(values)}q", *msgspec.convert(values, list[int]))
-        except (msgspec.ValidationError, struct.error):
+        except (msgspec.ValidationError, UnicodeEncodeError, struct.error):
             return None
         counts = np.frombuffer(bytearray(packed), "<i8")
         return None if np.count_nonzero(counts < 0) else counts

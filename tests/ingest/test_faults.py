@@ -2,12 +2,14 @@
 
 import errno
 import gzip
+import json
 import os
 import shutil
 
 import pytest
 
 from exporter.config import Config
+from exporter.errors import Fault
 from exporter.ingest.dump import read_dump
 from exporter.ingest.pool import WorkerCrashed
 from exporter.ledger.roots import Root
@@ -150,9 +152,17 @@ def test_a_file_that_kills_workers_is_given_up_on_and_those_read_with_it_are_not
     assert all("1.pt" in message for message in caplog.messages)
 
 
-@pytest.mark.parametrize("name", ["log.jsonl", "log.jsonl.gz"])
-def test_a_long_log_shows_its_whole_steps_while_it_is_read_unless_a_checksum_follows(rig, name):
-    text = lines(row for step in range(40) for row in samples(500, step=step))
+def test_a_fault_of_the_exporter_is_blamed_on_the_file_that_causes_it(rig):
+    for step in range(6):
+        write_pt(rig.run / f"{step}.pt", samples(2))
+    failing(rig, "1.pt", Fault("reading it needs more memory than there is"), times=99)
+    assert (list(rig.scan().steps()), files(rig, "unreadable")) == ([0, 2, 3, 4, 5], 1)
+
+
+@pytest.mark.parametrize("name", ["log.jsonl", "log.jsonl.gz", "rollouts.json"])
+def test_a_long_log_shows_its_whole_steps_while_it_is_read_unless_its_end_can_refute_it(rig, name):
+    rows = [row for step in range(40) for row in samples(500, step=step)]
+    text = json.dumps(rows).encode() if name.endswith("json") else lines(rows)
     write(rig.run / name, gzip.compress(text) if name.endswith("gz") else text)
 
     def first_slice(job):
@@ -161,7 +171,7 @@ def test_a_long_log_shows_its_whole_steps_while_it_is_read_unless_a_checksum_fol
 
     rig.read = first_slice
     (run,) = rig.scan().service.catalog.runs.values()
-    assert {step.samples for step in run.all_steps()} == (set() if name.endswith("gz") else {500})
+    assert {step.samples for step in run.all_steps()} == ({500} if name == "log.jsonl" else set())
     rig.read = read_dump
     assert rig.wait(5).settle().counters() == {"env_done": 20_000}
     assert rig.column("samples") == dict.fromkeys(range(40), 500)

@@ -1,7 +1,8 @@
+import os
 import shutil
 
 from tests.alerts.runs import HEALTHY, HOUR, TIMEOUTS, dump, history, rows
-from tests.support.dumps import write
+from tests.support.dumps import samples, write, write_jsonl
 
 KEY = "sk-abcdefgh12345678ABCDEFGH"
 
@@ -43,6 +44,13 @@ def test_a_stall_stays_in_the_history(rig):
     row = digest(rig.settle())
     assert [event["summary"] for event in row["history"]] == ["no train dump for 3 h after step 9"]
     assert row["fails_on"] == []
+
+
+def test_the_times_of_rotated_logs_show_no_stall(rig):
+    for name, steps, age in (("log.jsonl.1", range(5), 3 * HOUR), ("log.jsonl", range(5, 10), 0)):
+        path = write_jsonl(rig.run / name, [row for n in steps for row in samples(8, step=n)])
+        os.utime(path, (rig.now() - age,) * 2)
+    assert digest(rig.settle())["history"] == []
 
 
 def test_a_run_that_never_worked_has_no_good_step(rig):

@@ -315,3 +315,8 @@ def test_any_rows_mean_the_same_together_as_apart_and_are_left_unchanged(rows, l
 def test_a_step_gets_the_same_summary_whichever_others_it_comes_with(rows_by_step):
     steps = [step_of(rows) for rows in rows_by_step]
     assert list(summarise_each(steps)) == list(map(summarise, steps))
+
+
+@pytest.mark.parametrize("key", ["index", "group_index", "rollout_turns", "response_length"])
+def test_half_an_emoji_where_a_number_may_stand_costs_no_sample(key):
+    assert summarise(step_of([{key: "q\ud83d"}, {key: 2}])).samples == 2

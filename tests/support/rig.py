@@ -7,6 +7,7 @@ import time
 import httpx
 
 from exporter.config import Config
+from exporter.errors import Fault
 from exporter.ingest.dump import for_ledger, read_dump
 from exporter.ingest.intake import Reader
 from exporter.ingest.pool import WorkerCrashed
@@ -29,7 +30,7 @@ class InProcess:
 
 
 class _Crash(BaseException):
-    """A worker that dies takes along what it has not sent."""
+    """A worker that dies or fails takes along what it has not sent."""
 
 
 class Rig:
@@ -138,7 +139,7 @@ class Rig:
                 self.reads.append(job.path)
                 try:
                     yield from ((job, batch) for batch in self.read(job))
-                except WorkerCrashed as crash:
+                except (WorkerCrashed, Fault) as crash:
                     raise _Crash from crash
 
         try:
