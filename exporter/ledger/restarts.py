@@ -7,6 +7,7 @@ neighbouring steps.
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -73,8 +74,9 @@ class Written:
         self.overwrites: list[Overwrite] = []
         self._restarts: list[Restart] = []
         self._distinct: list[int] = sorted(set(self.versions.tolist()))
-        for version in self._distinct if len(self._distinct) > 1 else ():
-            self._note_overwrite(version)
+        for earlier, version in pairwise(self._distinct):
+            if file_of(earlier) == file_of(version):
+                self._note_overwrite(version)
 
     def sketch(self) -> Sketch:
         counted = np.flatnonzero(~self.rows.numbers["withdrawn"])
@@ -113,8 +115,6 @@ class Written:
 
     def _note_overwrite(self, version: int) -> None:
         numbers, file = self.rows.numbers, file_of(version)
-        if not version_of(file, 0) <= self._distinct[self._distinct.index(version) - 1] < version:
-            return
         facts, new = self._files[file], self.standing & (self.versions == version)
         earlier = self.standing & (self.versions < version) & (file_of(self.versions) == file)
         is_there = (numbers["file"] != file) | (

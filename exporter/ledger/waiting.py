@@ -180,7 +180,7 @@ def _is_only_reread(run: Run, address: Address) -> bool:
 
 
 def _can_be_put_off(run: Run, address: Address, scan: ScanState) -> bool:
-    """Admitting costs as much as the whole step, so in a backlog it waits for half as much more."""
+    """Admitting costs as much as the whole step, so in a backlog it waits for as much again."""
     step, parts = run.recorded(address), run.waiting[address]
     is_gaining = not scan.final and parts[-1].read_at >= scan.at and scan.unread_since < math.inf
-    return bool(is_gaining and step and 2 * sum(part.count for part in parts) < step.samples)
+    return bool(is_gaining and step and sum(part.count for part in parts) < step.samples)
