@@ -47,7 +47,7 @@ LEAST_WAIT_IN_SETTLES = 6
 # The latest of the rarest kind is stored, and a restart goes on from it.
 CHECKPOINTS = ((1, 2), (8, 3), (256, 2))
 # Those that lie further back are seldom needed, and are packed.
-NEAR_STEPS = 24
+NEAR_STEPS = CHECKPOINTS[0][1]
 # Reading old steps again gives no news, so a long replay for that waits until the reading pauses.
 LONG_REPLAY, REREAD_PAUSE = 500, 30
 
@@ -104,7 +104,9 @@ class Checkpoint(NamedTuple):
     def packed(self) -> "Checkpoint":
         """A twentieth of the size."""
         if isinstance(self.state, Detector):
-            return self._replace(state=zstandard.compress(self.state.dump(), 1))
+            # A copy, since the library's result keeps the room that the worst case would take.
+            packed = memoryview(zstandard.compress(self.state.dump(), 1)).tobytes()
+            return self._replace(state=packed)
         return self
 
 

@@ -14,8 +14,6 @@ from exporter.signals.conversation import Part
 from exporter.signals.summary import Summary, pool
 from exporter.status.judging import Verdict
 
-RECENT_STEPS = 10
-
 
 class Learned(msgspec.Struct, frozen=True, kw_only=True):
     """A phrase of the model's that became commoner."""
@@ -59,7 +57,7 @@ def key_of(shift: Shift) -> str:
     return f"{start} {detected} {shift.dataset or ''}"
 
 
-def with_looks(verdict: Verdict, looks: Looks, window: Sequence[Summary]) -> Verdict:
+def with_looks(verdict: Verdict, looks: Looks, steps: Sequence[Summary]) -> Verdict:
     """A jump of reward that pays for a new phrase is critical, and stays bad while it lasts."""
 
     def judged(shift: Shift) -> Shift:
@@ -69,7 +67,7 @@ def with_looks(verdict: Verdict, looks: Looks, window: Sequence[Summary]) -> Ver
     def lasts(shift: Shift) -> bool:
         if not looks.phrase_of(shift) or shift.outcome != "new_normal":
             return False
-        recent = pool(window[-RECENT_STEPS:])
+        recent = pool(steps)
         own = recent if shift.dataset is None else recent.datasets.get(shift.dataset)
         level = own.reward_mean if own else None
         return level is not None and level > shift.baseline / 2 + shift.current / 2

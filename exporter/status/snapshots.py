@@ -8,6 +8,7 @@ import logging
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from statistics import median
 from typing import NamedTuple
 
@@ -34,9 +35,12 @@ log = logging.getLogger(__name__)
 RECENT_PACE_STEPS = 3
 USUAL_PACE_STEPS = 50
 # A small dataset has too few samples in one step for a ratio to mean much.
-RECENT_DATASET_STEPS = 10
+RECENT_STEPS = 10
 SILENT_STEPS_TO_RETIRE = 20
 _LOOKS = "train looks"
+
+_Version = tuple[int, int, int]
+_VERSION = attrgetter("id", "version", "attempt")
 
 
 class Pace(NamedTuple):
@@ -49,7 +53,10 @@ class Pace(NamedTuple):
 
 @dataclass(frozen=True, slots=True, eq=False)
 class StepSnapshot:
-    """One step's numbers, with the endings that have no label of their own added together."""
+    """One step's numbers, with the endings that have no label of their own added together.
+
+    They are of the whole step only, since its datasets would take several times the memory.
+    """
 
     step: int
     attempt: int
@@ -66,8 +73,10 @@ class SplitSnapshot:
     """The newest step that has settled, or that is still growing but is overdue."""
     counters: Counts
     dataset_counters: dict[str, Counts]
+    recent: tuple[Summary, ...]
+    """Of the `RECENT_STEPS` steps up to the latest, with their datasets."""
     datasets: dict[str, Summary]
-    """Each one's samples in the newest `RECENT_DATASET_STEPS` steps, pooled."""
+    """Each one's samples in those steps, pooled."""
     current_step: int | None
     last_dump_at: float
     pace: Pace
@@ -207,7 +216,8 @@ class _RunBuilder:
     def __init__(self, config: Config, reading: str) -> None:
         self._config = config
         self._verdicts = {split: Verdicts(config, split, reading) for split in SPLITS}
-        self._steps: dict[Split, dict[tuple[int, int, int], StepSnapshot]] = {s: {} for s in SPLITS}
+        self._steps: dict[Split, dict[_Version, StepSnapshot]] = {split: {} for split in SPLITS}
+        self._recent: dict[Split, dict[_Version, Summary]] = {split: {} for split in SPLITS}
         self._last: RunSnapshot | None = None
         self._due_at = math.inf
 
@@ -274,12 +284,16 @@ class _RunBuilder:
         kept = self._steps[split] = {}
 
         def snapshot_of(step: Step) -> StepSnapshot:
-            key = (step.id, step.version, step.attempt)
+            key = _VERSION(step)
             kept[key] = kept.get(key) or before.get(key) or _step_snapshot(run, step)
             return kept[key]
 
         latest, record = verdict.latest, run.record
-        recent = [s for s in steps[-2 * RECENT_DATASET_STEPS :] if latest and s.step <= latest.step]
+        judged = [s for s in steps[-2 * RECENT_STEPS :] if latest and s.step <= latest.step]
+        recent = self._recent[split] = {
+            _VERSION(step): self._recent[split].get(_VERSION(step)) or run.index.summary(step).stats
+            for step in judged[-RECENT_STEPS:]
+        }
         return SplitSnapshot(
             window=tuple(map(snapshot_of, steps[-self._config.steps_window :])),
             latest=snapshot_of(latest) if latest else None,
@@ -288,9 +302,8 @@ class _RunBuilder:
                 name: _copy(counts)
                 for name, counts in record.dataset_counters.get(split, {}).items()
             },
-            datasets=_pool_datasets(
-                (snapshot_of(step).stats for step in recent[-RECENT_DATASET_STEPS:]), record.labels
-            ),
+            recent=tuple(recent.values()),
+            datasets=_pool_datasets(recent.values(), record.labels),
             current_step=steps[-1].step if steps else None,
             last_dump_at=run.last_dump_at(split),
             pace=pace,
@@ -301,7 +314,7 @@ class _RunBuilder:
 def _with_looks(run: RunSnapshot, looks: Looks) -> RunSnapshot:
     if (train := run.splits.get("train")) is None:
         return run
-    verdict = with_looks(train.verdict, looks, [step.stats for step in train.window])
+    verdict = with_looks(train.verdict, looks, train.recent)
     train = dataclasses.replace(train, verdict=verdict, looks=looks)
     return dataclasses.replace(run, splits=run.splits | {"train": train})
 
@@ -328,7 +341,7 @@ def _pace_of(steps: Sequence[Step]) -> Pace:
 
 def _step_snapshot(run: Run, step: Step) -> StepSnapshot:
     stored = run.index.summary(step)
-    stats = _folded(stored.stats, stored.labelled)
+    stats = replace(_folded(stored.stats, stored.labelled), parts={}, cells=())
     return StepSnapshot(step.step, step.attempt, stats, stored.labelled["stop_reason"])
 
 
