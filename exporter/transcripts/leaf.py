@@ -35,29 +35,28 @@ class Leaves:
         Lazy values can be loaded until the next sample is taken. Samples that cannot contain the
         text may be left out.
         """
-        order, done = np.argsort(self.numbers["offset"], kind="stable"), 0
-        if not len(order):
+        numbers, done = self.numbers, 0
+        if not len(numbers):
             return
-        # Taking whole records is ten times faster than taking them field by field.
-        numbers = self.numbers.take(order)
+        offsets, digests = (np.ascontiguousarray(numbers[name]) for name in ("offset", "digest"))
+        order = offsets.argsort(kind="stable")
         # One row can hold a whole step, and is decoded once for all its samples.
-        places = numbers[["offset", "digest"]]
-        starts = [0, *(np.flatnonzero(places[1:] != places[:-1]) + 1).tolist(), len(numbers)]
+        is_next_row = np.diff(offsets[order]).astype(bool) | np.diff(digests[order]).astype(bool)
+        starts = np.flatnonzero(np.concatenate([[True], is_next_row, [True]]))
+        rows = numbers.take(order[starts[:-1]])
         beside, containing = self.layout.beside, None if self.layout.beside else containing
         try:
             with format_of(self.path).open(self.path, progress) as file:
-                for at, row in file.fetch(numbers.take(starts[:-1]), self.bookmark, containing):
+                for at, row in file.fetch(rows, self.bookmark, containing):
                     samples = [] if row is None else self.layout.samples_in(row)
                     for own in range(starts[at], starts[at + 1]):
-                        leaf, done = int(numbers["leaf"][own]), own + 1
-                        if leaf >= len(samples):
-                            yield int(order[own]), self.gone()
+                        position, done = order.item(own), own + 1
+                        if (leaf := numbers["leaf"].item(position)) >= len(samples):
+                            yield position, self.gone()
+                        elif beside:
+                            yield position, beside(PurePath(self.path), samples[leaf])
                         else:
-                            sample = samples[leaf]
-                            yield (
-                                int(order[own]),
-                                beside(PurePath(self.path), sample) if beside else sample,
-                            )
+                            yield position, samples[leaf]
         except (FileNotFoundError, NotADirectoryError, DumpError) as error:
             gone = self.gone(is_deleted=isinstance(error, OSError))
             yield from ((position, gone) for position in order[done:].tolist())
