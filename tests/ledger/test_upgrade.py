@@ -89,17 +89,19 @@ def test_an_index_of_the_release_gives_the_same_answers(rig):
 
 def test_an_upgrade_moves_no_counter_and_pages_nobody_wherever_it_is_stopped(rig, monkeypatch):
     recorded = install(rig, "v1-in-use", untouched=True)
-    monkeypatch.setattr(watcher, "READING_SPELL", 0.02)
-    more = True
+    monkeypatch.setattr(watcher, "READING_SPELL", 0.002)
+    monkeypatch.setattr(intake, "FILES_IN_A_BUNDLE", 3)
+    more, starts = True, 0
     while more:
-        watching = rig.start().service.watchers[0]
-        watching.turn()
-        rig.elapsed += rig.config.settle
-        more = watching.turn()
+        watching, starts = rig.start().service.watchers[0], starts + 1
+        while not rig.service.snapshots.ready:
+            more = watching.turn()
+            rig.elapsed += rig.config.settle
         before, now = series(rig, recorded)
         assert now == before
         firing = rig.service.snapshots.named("collapse").splits["train"].verdict.firing(rig.now())
         assert firing == []
+    assert starts > 1
     assert_same_answers(rig, recorded)
     assert rig.column("samples", run="ranks") == {3: 8}
 
