@@ -31,7 +31,7 @@ from exporter.trainers.places import Split
 log = logging.getLogger(__name__)
 
 CHECK_SECONDS = 1.0
-SECONDS_FOR_REASONS = 4.0
+SECONDS_FOR_REASONS, TEXT_SECONDS = 4.0, 3.0
 FIRST_RETRY_SECONDS, LONGEST_RETRY_SECONDS = 2.0, 60.0
 # Longer than Apprise waits for a receiver, so that a message under way is recorded as sent.
 SECONDS_TO_STOP = 10.0
@@ -179,7 +179,7 @@ class Notifier:
         if self._context and subject.run and (finding.shift or finding.levels):
             # Whatever goes wrong here, the alert is sent.
             with suppress(Exception):
-                found = reason_for(self._context, subject.run, finding)
+                found = reason_for(self._context, subject.run, finding, TEXT_SECONDS)
                 return found.result(max(deadline - time.monotonic(), 0))
         return None
 

@@ -14,12 +14,11 @@ from exporter.queries.rows import ExplanationRow
 from exporter.status.finding import Finding
 from exporter.text import shortened
 
-TEXT_SECONDS = 3.0
 LONGEST_QUOTE = 120
 
 
 def reason_for(
-    context: QueryContext, run: str, finding: Finding, patience: float = TEXT_SECONDS
+    context: QueryContext, run: str, finding: Finding, patience: float
 ) -> Future[str | None]:
     """It is looked for in a thread, so that the alert need not wait for storage that hangs.
 

@@ -51,7 +51,7 @@ def verdict(rig):
 def messages(rig, monkeypatch):
     for limit in (
         "notify.SECONDS_FOR_REASONS",
-        "queries.reasons.TEXT_SECONDS",
+        "notify.TEXT_SECONDS",
         "web.pages.step.TEXT_SECONDS",
     ):
         monkeypatch.setattr(f"exporter.{limit}", 60)
