@@ -20,6 +20,7 @@ Choice = tuple[Source, Callable[[Any], T | None]]
 
 _NO_ROW: Row = {}
 _LONG_TEXT = 256
+_COUNTS = list[int]
 # Only these are safe as keys together: True equals 1, and lists have no hash.
 _KEY_TYPES = frozenset({str, int, type(None)})
 
@@ -125,11 +126,11 @@ class Columns:
         if not (values := next(filter(None, map(self.raw, sources)), None)):
             return None
         try:
-            packed = struct.pack(f"<{len(values)}q", *msgspec.convert(values, list[int]))
+            packed = struct.pack(f"<{len(values)}q", *msgspec.convert(values, _COUNTS))
         except (msgspec.ValidationError, UnicodeEncodeError, struct.error):
             return None
-        counts = np.frombuffer(bytearray(packed), "<i8")
-        return None if np.count_nonzero(counts < 0) else counts
+        # The last byte of each holds its sign.
+        return np.frombuffer(bytearray(packed), "<i8") if packed[7::8].isascii() else None
 
     def _are_keys(self, source: Source, values: list[Any]) -> bool:
         # Looking up a long text costs more than converting it again.
