@@ -1,4 +1,5 @@
 import os
+import signal
 
 import jinja2
 import pytest
@@ -11,6 +12,9 @@ settings.register_profile(
     "repeatable", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("repeatable")
+
+# A shell's background job ignores Ctrl-C, and the servers that the tests start would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.hookimpl(wrapper=True)
