@@ -129,6 +129,7 @@ def flat_costs(folder: Path) -> Iterator[Result]:
             ((1000, 64), (10_000, 64)),
             "/run?from_step=0&",
         ),
+        ("a scrape, likewise", ((1000, 64), (10_000, 64)), "/metrics?"),
         (
             "one sample's page, in a step of 200,000 samples against 20,000",
             ((1, 20_000), (1, 200_000)),
