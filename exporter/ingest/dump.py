@@ -182,7 +182,7 @@ def _batches(job: Job, file: RowFile, rules: Rules, real: Real) -> Iterator[Batc
             yield cut(origin)
             from_start = False
     if candidate:
-        origin = Origin.of(job, candidate.path, *identify(rules.layouts, candidate), real)
+        origin = Origin.of(job, *identify(rules.layouts, candidate), real)
     assert origin
     last = cut(origin)
     last.is_last, last.torn = True, file.torn
@@ -207,7 +207,7 @@ def _recognise(
         if job.origin:
             return layouts.named(job.origin.layout), job.origin, None
         layout, place = identify_empty(layouts, file)
-    return layout, Origin.of(job, file.path, layout, place, real), None
+    return layout, Origin.of(job, layout, place, real), None
 
 
 class _Repeatable(Iterable[Row]):

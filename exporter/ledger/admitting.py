@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache
 
 import msgspec
 import numpy as np
@@ -111,7 +112,8 @@ class Admitter:
         step.samples, step.started_at = part.count, part.read_at
         run.index.set_chunks(step, chunks)
         counting.note_sources(run, step, [Source(part.file, part.generation, part.count)])
-        counting.admit_labels(run, step, whole.tally, lambda: run.samples(step), self._config)
+        samples = cache(lambda: run.samples(step))
+        counting.admit_labels(run, step, whole.tally, samples, self._config)
         counting.set_summary(run, step, whole.summary, whole.tally, {})
         counting.count(run, step, whole.tally)
         run.sketched(step)

@@ -37,8 +37,8 @@ class Origin(msgspec.Struct, frozen=True, gc=False):
     """Where one folder holds the dumps of several models, each is a run of its own."""
 
     @classmethod
-    def of(cls, job: "Job", path: PurePath, layout: Layout, place: Place, real: Real) -> "Origin":
-        usual = usual_place(path).folder
+    def of(cls, job: "Job", layout: Layout, place: Place, real: Real) -> "Origin":
+        usual = usual_place(PurePath(job.path)).folder
         real_folder = real(place.folder)
         home = real_folder if usual == place.folder else real(usual)
         return cls(

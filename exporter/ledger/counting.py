@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Callable
-from functools import cache
 from itertools import islice
 
 import msgspec
@@ -74,12 +73,10 @@ def show(
 
 def set_summary(run: Run, step: Step, summary: bytes, tally: Tally, labelled: Counts) -> None:
     """`labelled` are the step's own counters so far, and `tally` is what they gain."""
-    known = run.record.labels
     for signal in ENDINGS:
         labelled.setdefault(signal, {})
     for signal, name, _, number in tally:
-        own, label = labelled[signal], labels.label_of(name, known[signal])
-        own[label] = own.get(label, 0) + number
+        _add(labelled, signal, labels.label_of(name, run.record.labels[signal]), number)
     run.index.set_summary(step, summary, labelled)
     step.version += 1
 
@@ -116,9 +113,8 @@ def settle(run: Run, step: Step) -> None:
     for dataset, gained in step.uncounted.items():
         totals = whole if dataset == WHOLE_RUN else by_dataset.setdefault(dataset, {})
         for signal, counts in gained.items():
-            own = totals.setdefault(signal, {})
             for label, number in counts.items():
-                own[label] = own.get(label, 0) + number
+                _add(totals, signal, label, number)
     step.settled, step.uncounted = True, {}
     run.save(step)
     run.save(record)
@@ -135,19 +131,15 @@ def admit_labels(
     run: Run, step: Step, tally: Tally, get_samples: Callable[[], StepSamples], config: Config
 ) -> None:
     """Gives labels to the endings and datasets in the tally, as far as there is room."""
-    have = {signal: run.record.labels.setdefault(signal, []) for signal in (*ENDINGS, "dataset")}
-    datasets = {None, *have["dataset"]}
-    if all(name in have[signal] and dataset in datasets for signal, name, dataset, _ in tally):
-        return
     always, remembered = {UNKNOWN, *config.normal_endings}, run.refused_labels
-    found: Counts = {signal: {} for signal in have}
-    get_samples = cache(get_samples)
+    found: Counts = {signal: {} for signal in (*ENDINGS, "dataset")}
     for signal, name, dataset, number in tally:
         _add(found, signal, name, number)
         if dataset and signal == ENDINGS[0]:
             _add(found, "dataset", dataset, number)
     for signal, counts in found.items():
-        if counts.keys() <= set(known := have[signal]):
+        known = run.record.labels.setdefault(signal, [])
+        if counts.keys() <= set(known):
             continue
 
         def spans_groups(name: str, signal: str = signal) -> bool:

@@ -20,7 +20,6 @@ Choice = tuple[Source, Callable[[Any], T | None]]
 
 _NO_ROW: Row = {}
 _LONG_TEXT = 256
-_COUNTS = list[int]
 # Only these are safe as keys together: True equals 1, and lists have no hash.
 _KEY_TYPES = frozenset({str, int, type(None)})
 
@@ -126,11 +125,11 @@ class Columns:
         if not (values := next(filter(None, map(self.raw, sources)), None)):
             return None
         try:
-            packed = struct.pack(f"<{len(values)}q", *msgspec.convert(values, _COUNTS))
+            packed = struct.pack(f"<{len(values)}q", *msgspec.convert(values, list[int]))
         except (msgspec.ValidationError, UnicodeEncodeError, struct.error):
             return None
-        # The last byte of each holds its sign.
-        return np.frombuffer(bytearray(packed), "<i8") if packed[7::8].isascii() else None
+        counts = np.frombuffer(bytearray(packed), "<i8")
+        return None if np.count_nonzero(counts < 0) else counts
 
     def _are_keys(self, source: Source, values: list[Any]) -> bool:
         # Looking up a long text costs more than converting it again.
